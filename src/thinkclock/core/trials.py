@@ -1,0 +1,40 @@
+"""The table of trials. It holds facts only: lateness comes from a clock and a deadline."""
+
+from dataclasses import dataclass
+
+import polars as pl
+
+COLUMNS = pl.Schema(
+    {
+        "model": pl.String,
+        "scenario": pl.String,
+        "task": pl.String,
+        "budget": pl.String,
+        "attempt": pl.String,
+        "correct": pl.Boolean,
+        "answered": pl.Boolean,
+        "error": pl.String,
+        "thinking_tokens": pl.Float64,
+        "output_tokens": pl.Float64,
+        "seconds": pl.Float64,
+        "first_token_seconds": pl.Float64,
+        "deadline": pl.Float64,
+    }
+)
+
+IDENTITY = ("model", "scenario", "task", "budget", "attempt")
+
+
+@dataclass(frozen=True)
+class Trials:
+    """Checked trials, and what their reader has to say of them.
+
+    `frame` has every column of COLUMNS. Whatever is unknown is null.
+    """
+
+    frame: pl.DataFrame
+    notes: tuple[str, ...] = ()
+    warnings: tuple[str, ...] = ()
+
+    def has(self, column: str) -> bool:
+        return self.frame[column].null_count() < self.frame.height
