@@ -1,0 +1,1 @@
+"""Estimators, intervals, curves and the choice of budget: arrays in, tables out."""
