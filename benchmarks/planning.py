@@ -1,0 +1,107 @@
+"""The planner beside plain-Python loops that compute the same figures."""
+
+import hashlib
+import random
+import resource
+from collections import defaultdict
+from functools import partial
+from math import comb
+
+import numpy as np
+import polars as pl
+
+import thinkclock
+from benchmarks.common import figure, timed
+from thinkclock.planning import study
+from thinkclock.planning.simulator import Simulator
+
+BUDGETS = (0, 32, 64, 96, 128, 160, 256)
+
+
+def deadline_of(task):
+    return (
+        2 + 10 * int(hashlib.sha256(f"deadline:{task}".encode()).hexdigest()[:8], 16) / 0xFFFFFFFF
+    )
+
+
+def plain_grid(deadline):
+    grid = []
+    for wall in study.WALLS:
+        for budget in study.GRID:
+            total = 0.0
+            for task in range(study.TASKS):
+                if budget * wall.latency_s <= deadline(task):
+                    total += budget / (budget + 192)
+            grid.append((total / study.TASKS) ** 3)
+    return grid
+
+
+def our_grid():
+    question, budgets = study.question(study.WALLS), np.array(study.GRID, dtype=float)
+    simulator = Simulator(study.CURVE)
+    return [simulator.pass_k(budgets, wall, question, 3) for wall in study.WALLS]
+
+
+def our_cold_grid():
+    study.uniforms.cache_clear()
+    return our_grid()
+
+
+def grid():
+    stored = [deadline_of(task) for task in range(study.TASKS)]
+    as_written_s, expected = timed(partial(plain_grid, deadline_of), 5)
+    stored_s, _ = timed(partial(plain_grid, stored.__getitem__), 20)
+    ours_s, found = timed(our_grid, 200)
+    cold_s, _ = timed(our_cold_grid, 20)
+    assert np.allclose(np.ravel(found), expected)
+    print(
+        f"13 x 4 grid: {ours_s * 1e6:.0f} us, or {cold_s * 1e3:.2f} ms with hashing the deadlines"
+    )
+    figure(
+        "  speed-up, the loop hashing in every cell, ours hashed before",
+        as_written_s / ours_s,
+        at_least=300,
+    )
+    figure("  speed-up, both hashing inside the timing", as_written_s / cold_s, at_least=300)
+    figure("  speed-up, both hashed before", stored_s / ours_s, at_least=300)
+
+
+def trials(count):
+    rng, tasks = np.random.default_rng(0), -(-count // (3 * len(BUDGETS)))
+    task, budget, attempt = (a.ravel() for a in np.meshgrid(np.arange(tasks), BUDGETS, range(3)))
+    correct = rng.random(len(task)) < budget / (budget + rng.lognormal(4, 1, tasks)[task])
+    seconds = 0.5 + 0.027 * budget * rng.lognormal(0, 0.2, len(task))
+    columns = {"task": task, "budget": budget, "attempt": attempt}
+    return pl.DataFrame(columns | {"correct": correct, "seconds": seconds})
+
+
+def plain_plan(rows, resamples):
+    passes = defaultdict(lambda: dict.fromkeys(BUDGETS, 0))
+    for task, budget, _, correct, seconds in rows:
+        passes[task][budget] += correct and seconds <= 5
+    scores = [[comb(task[budget], 3) for task in passes.values()] for budget in BUDGETS]
+    rng, tasks, unseen_scores = random.Random(0), range(len(passes)), []
+    for _ in range(resamples):
+        drawn = rng.choices(tasks, k=len(tasks))
+        chosen = max(scores, key=lambda column: sum(column[task] for task in drawn))
+        unseen = set(tasks) - set(drawn)
+        unseen_scores.append(sum(chosen[task] for task in unseen) / len(unseen))
+    return max(map(sum, scores)) / len(tasks), sum(unseen_scores) / resamples
+
+
+def million():
+    small, large = trials(100_000), trials(1_000_000)
+    small_s, _ = timed(lambda: thinkclock.plan(small, deadline="5s"), 3)
+    large_s, result = timed(lambda: thinkclock.plan(large, deadline="5s"), 3)
+    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
+    plain_s, expected = timed(partial(plain_plan, large.rows(), 2000))
+    assert np.allclose(result.best.select("pass_k", "expected").row(0), expected, atol=1e-3)
+    print(f"1 million trials, 2,000 resamples: {large_s:.2f} s; plain Python {plain_s:.1f} s")
+    figure("  speed-up", plain_s / large_s, at_least=8)
+    figure("  peak memory of the process, GB", peak_gb, at_most=1)
+    figure("  time for ten times the trials", large_s / small_s, at_most=12)
+
+
+if __name__ == "__main__":
+    grid()
+    million()

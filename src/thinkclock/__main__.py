@@ -1,0 +1,5 @@
+"""`python -m thinkclock`."""
+
+from thinkclock.cli.app import main
+
+main()

@@ -1,0 +1,1 @@
+"""Parse flags, call the library, print. Heavy imports wait until a command runs."""

@@ -1,0 +1,45 @@
+"""The `thinkclock` command: its subcommands, and how their errors end."""
+
+import io
+import sys
+from typing import Annotated
+
+import typer
+
+import thinkclock
+from thinkclock.cli import planning
+from thinkclock.cli.output import tell
+
+app = typer.Typer(
+    no_args_is_help=True,
+    add_completion=False,
+    rich_markup_mode=None,
+    pretty_exceptions_enable=False,
+)
+for command in (planning.demo, planning.plan, planning.simulate, planning.reproduce):
+    app.command()(command)
+
+
+def _version(asked: bool) -> None:
+    if asked:
+        print(f"thinkclock {thinkclock.__version__}")
+        raise typer.Exit
+
+
+@app.callback()
+def _root(
+    version: Annotated[
+        bool, typer.Option("--version", callback=_version, is_eager=True, help="Show the version.")
+    ] = False,
+) -> None:
+    """How long should your model think, given your latency and your deadlines?"""
+
+
+def main(arguments: list[str] | None = None) -> None:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    try:
+        app(arguments, prog_name="thinkclock")
+    except (thinkclock.InputError, OSError) as error:
+        tell(f"error: {error}")
+        sys.exit(2)

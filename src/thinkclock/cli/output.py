@@ -1,0 +1,23 @@
+"""Results go to stdout; progress and warnings to stderr."""
+
+import json
+import sys
+from typing import TYPE_CHECKING
+
+from thinkclock.report.terminal import plain, render
+
+if TYPE_CHECKING:
+    from thinkclock.api.results import Result
+
+
+def tell(message: str) -> None:
+    print(plain(message).plain, file=sys.stderr, flush=True)
+
+
+def show(result: "Result", as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(result.to_dict(), indent=2, allow_nan=False), flush=True)
+    else:
+        print(render(result._parts(), colour=sys.stdout.isatty()), flush=True)
+    for warning in result.warnings:
+        tell(f"warning: {warning}")

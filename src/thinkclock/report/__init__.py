@@ -1,0 +1,1 @@
+"""Results as people see them: sentences, terminal tables, charts and pages."""

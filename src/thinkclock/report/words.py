@@ -1,0 +1,79 @@
+"""A plan in sentences, shared by the terminal, the page and the notebook."""
+
+from thinkclock.core.clocks import Clock, ModelledWall, Paused
+from thinkclock.core.errors import listed
+from thinkclock.core.units import format_duration
+from thinkclock.planning.results import Arm, Comparison, Plan
+
+
+def percent(rate: float | None) -> str:
+    """A rate in points, without the sign. One that is small but not 0 never reads as 0."""
+    if rate is None:
+        return "-"
+    return f"{rate * 100:.2f}" if 0 < rate < 0.01 else f"{rate * 100:.1f}"
+
+
+def span(low: float | None, high: float | None) -> str:
+    return "-" if low is None else f"{percent(low)} to {percent(high)}"
+
+
+def headline(plan: Plan) -> str:
+    """The answer in one sentence."""
+    overall, metric = plan.overall, f"pass^{plan.question.k}"
+    if len(overall) > 1:
+        picks = [f"{_pick(plan, each)} under {each.clock.label}" for each in overall]
+        if len({_pick(plan, each) for each in overall}) == 1 and overall[0].best.pass_k:
+            return f"Use {_choice(plan, overall[0].best.arm)}: it has the best {metric} every time."
+        return f"The best budget depends on the clock: {listed(picks, 6)}."
+    best, setting = overall[0].best, _setting(plan, overall[0].clock)
+    if not any(row.on_time for row in overall[0].rows):
+        return f"No budget works: nothing is on time {setting}."
+    score = f"{metric} is {percent(best.pass_k)}% {setting}"
+    if best.low is not None:
+        score += f" (95% interval {span(best.low, best.high)})"
+    if len(overall[0].rows) == 1:
+        return f"{score}, with no other budget to compare."
+    if not best.pass_k:
+        return f"No budget works: {score}."
+    return f"Use {_choice(plan, best.arm)}: {score}."
+
+
+def confidence(plan: Plan, comparison: Comparison) -> list[str]:
+    """How sure the choice is, and what follows from it."""
+    best, sentences = comparison.best, []
+    if others := [plan.name(arm) for arm in best.ties if arm != best.arm]:
+        relation = "It ties with" if best.low is None else "The data cannot tell it from"
+        sentences.append(f"{relation} {listed(others)}.")
+    elif best.low is not None and len(comparison.rows) > 1:
+        sentences.append("It beats every other budget by more than chance would.")
+    if best.expected is not None:
+        sentences.append(f"Expect about {percent(best.expected)}% on new tasks.")
+    if (steps := plan.question.steps) and (row := comparison.row(best.arm)):
+        sentence = (
+            f"A chain of {steps} decisions all succeed {100 * (row.chain or 0):.3g}% of the time"
+        )
+        top = max(comparison.rows, key=lambda each: each.pass_1)
+        if top.pass_1 > row.pass_1:
+            sentence += f", or {100 * (top.chain or 0):.3g}% at {plan.name(top.arm)}"
+        sentences.append(f"{sentence}.")
+    return sentences
+
+
+def _pick(plan: Plan, comparison: Comparison) -> str:
+    return plan.name(comparison.best.arm) if comparison.best.pass_k else "nothing"
+
+
+def _choice(plan: Plan, arm: Arm) -> str:
+    if plan.several_models:
+        return plan.name(arm)
+    unit = " tokens" if isinstance(arm.budget, int) else ""
+    return f"a budget of {arm.budget}{unit}" if unit else f"the budget {plan.name(arm)}"
+
+
+def _setting(plan: Plan, clock: Clock) -> str:
+    if isinstance(clock, Paused):
+        return "with the clock paused"
+    within = f"within {plan.question.deadlines}"
+    if isinstance(clock, ModelledWall):
+        return f"{within} at {format_duration(clock.latency_s)} a token"
+    return within if clock.name == "wall" else f"{within} under {clock.name}"

@@ -1,0 +1,75 @@
+import subprocess
+import sys
+
+import pytest
+
+GOOD = "task,scenario,correct,seconds\na,chat,1,1\nb,search,0,2\n"
+
+
+@pytest.mark.parametrize(
+    ("text", "flags", "phrases"),
+    [
+        ("task,corect\na,1\n", "", ['no column "correct"', 'Did you mean "corect"', "--column"]),
+        ("task,correct\na,1\nb,maybe\n", "", ['row 3: "correct" is "maybe"', "pass/fail"]),
+        ("task,correct\na,0.5\n", "", ["row 2", "true/false"]),
+        ("task,correct\na,\n", "", ["row 2", "empty"]),
+        ("task,correct,seconds\na,1,-1\n", "", ['row 2: "seconds"', "0 or more"]),
+        ("task,correct,seconds\na,1,NaN\n", "", ['row 2: "seconds"', "leave it empty"]),
+        ("task,attempt,correct\na,0,1\na,0,0\n", "", ["row 3 is a duplicate", "row 2"]),
+        ("task,budget,correct\na,1,1\nb,,1\n", "", ["row 3", '"budget" is empty']),
+        ("task,correct\n", "", ["trials.csv has no rows"]),
+        ("", "", ["trials.csv has no rows"]),
+        (GOOD, "--deadline 12s..2s", ["--deadline", "reversed", "2s..12s"]),
+        (GOOD, "--deadline 5s --latency 20", ["--latency", "20ms"]),
+        (GOOD, "--clock sundial", ["--clock", "paused, wall"]),
+        (GOOD, "--clock wall", ["needs a deadline"]),
+        (GOOD, "--deadline chta=3s", ['"chta"', 'Did you mean "chat"']),
+        (GOOD, "--deadline chat=3s", ['"search"', "--deadline search=5s"]),
+        (GOOD, "--deadline 5s --deadline 6s", ["twice"]),
+        (GOOD, "--deadline 5s --clock token", ['"output_tokens"', "--column"]),
+        ("task,correct\na,1\n", "--deadline 5s", ['"seconds"', "--latency"]),
+        (GOOD, "-k 0", ["-k is 0"]),
+        (GOOD, "--column right=correct", ['"right" is not a trials column']),
+    ],
+)
+def test_bad_input_names_the_place_and_the_remedy(cli, write, text, flags, phrases):
+    outcome = cli(f"plan {flags}", write(text))
+    assert (outcome.code, outcome.out) == (2, "")
+    assert all(phrase in outcome.err for phrase in phrases), outcome.err
+
+
+def test_json_follows_the_contract(cli, smollm2):
+    document = cli("plan --json --deadline 5s --clock wall,token --latency 20ms", smollm2).json
+    keys = {"clock", "latency_s", "model", "scenario", "budget", "pass_k"}
+    assert document["k"] == 3
+    assert keys | {"tasks", "pass_1", "low", "high"} <= set(document["rows"][0])
+    assert keys | {"ties"} <= set(document["best"][0])
+    clocks = {(row["clock"], row["latency_s"]) for row in document["rows"]}
+    assert clocks == {("wall", 0.02), ("token:64", None)}
+
+
+@pytest.mark.parametrize("flags", ["", "--steps 5", "--latency 5ms,10ms,20ms,30ms,40ms,60ms,80ms"])
+def test_the_answer_comes_first_and_fits_80_columns(cli, smollm2, flags):
+    outcome = cli(f"plan --deadline 5s {flags}", smollm2)
+    assert outcome.out.startswith("The best budget depends" if "ms" in flags else "Use a budget of")
+    assert max(map(len, outcome.out.splitlines())) <= 80
+    assert "…" not in outcome.out
+
+
+def test_simulate_has_no_intervals(cli):
+    document = cli("simulate --curve saturating:192 --deadline 2s..12s --latency 20ms --json").json
+    assert document["best"][0]["budget"] == 318
+    assert {row["low"] for row in document["rows"]} == {None}
+
+
+def test_the_demo_draws_its_chart_and_gives_its_caveat(cli, tmp_path):
+    assert "overthinking is induced" in cli("demo").words
+    assert (tmp_path / "thinkclock-demo" / "chart.png").read_bytes().startswith(b"\x89PNG")
+
+
+def test_help_imports_nothing_heavy():
+    command = [sys.executable, "-X", "importtime", "-m", "thinkclock", "--help"]
+    done = subprocess.run(command, capture_output=True, text=True, check=True)
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "typer" in imported
+    assert not imported & {"numpy", "scipy", "polars", "vl_convert", "torch", "openai"}
