@@ -7,16 +7,32 @@ from thinkclock.core.errors import InputError
 
 if TYPE_CHECKING:
     from thinkclock.api.demo import demo
+    from thinkclock.api.measure import measure
+    from thinkclock.api.runs import RunResult, grade, show
     from thinkclock.api.plan import plan
     from thinkclock.api.results import PlanResult, StudyResult
     from thinkclock.api.simulate import reproduce, simulate
 
 __version__ = "0.1.0"
-__all__ = ["InputError", "PlanResult", "StudyResult", "demo", "plan", "reproduce", "simulate"]
+__all__ = [
+    "InputError",
+    "PlanResult",
+    "StudyResult",
+    "RunResult",
+    "demo",
+    "grade",
+    "measure",
+    "show",
+    "plan",
+    "reproduce",
+    "simulate",
+]
 
 # Imported on first use, so that `thinkclock --help` loads no numerical library.
 _HOMES = {
     "api.demo": ["demo"],
+    "api.measure": ["measure"],
+    "api.runs": ["RunResult", "grade", "show"],
     "api.plan": ["plan"],
     "api.results": ["PlanResult", "StudyResult"],
     "api.simulate": ["reproduce", "simulate"],

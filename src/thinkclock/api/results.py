@@ -27,37 +27,41 @@ class Result(ABC):
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints."""
 
-    @property
-    @abstractmethod
-    def chart(self) -> dict[str, Any]:
-        """pass^k against budget, as a Vega-Lite specification."""
-
     @abstractmethod
     def _parts(self) -> Iterator[str | Grid]: ...
 
     @property
     def table(self) -> pl.DataFrame:
-        """A row for each clock, scenario, model and budget: the `rows` of `to_dict`."""
+        """The `rows` of `to_dict`."""
         return _frame(self.to_dict()["rows"])
+
+    @property
+    def warnings(self) -> list[str]:
+        return list(self.to_dict()["warnings"])
+
+    def __repr__(self) -> str:
+        return terminal.render([*self._parts(), "\n".join(self.warnings)])
+
+
+class Charted(Result):
+    """A result whose rows compare budgets: one for each clock, scenario, model and budget."""
+
+    @property
+    @abstractmethod
+    def chart(self) -> dict[str, Any]:
+        """pass^k against budget, as a Vega-Lite specification."""
 
     @property
     def best(self) -> pl.DataFrame:
         """A row for each clock and scenario: the `best` of `to_dict`."""
         return _frame(self.to_dict()["best"])
 
-    @property
-    def warnings(self) -> list[str]:
-        return list(self.to_dict()["warnings"])
-
     def save_chart(self, path: FilePath) -> None:
         """Write the chart as PNG or SVG, by the file's ending."""
         write_file(Path(path), charts.picture(self.chart, Path(path).suffix))
 
-    def __repr__(self) -> str:
-        return terminal.render([*self._parts(), "\n".join(self.warnings)])
 
-
-class PlanResult(Result):
+class PlanResult(Charted):
     """The best budget, how sure that is, and why."""
 
     def __init__(self, plan: Plan, notes: list[str], warnings: list[str]) -> None:
@@ -90,7 +94,7 @@ class PlanResult(Result):
         yield " ".join([tables.legend(plan), *plan.notes])
 
 
-class StudyResult(Result):
+class StudyResult(Charted):
     """The reference study, recomputed."""
 
     _METHOD = (
@@ -133,7 +137,7 @@ class StudyResult(Result):
 
 def _frame(records: list[dict[str, Any]]) -> pl.DataFrame:
     """Budgets stay numbers unless there are labels among them."""
-    labels = any(isinstance(record["budget"], str) for record in records)
+    labels = any(isinstance(record.get("budget"), str) for record in records)
     frame = [{key: value for key, value in each.items() if key != "tied_pairs"} for each in records]
     for record in frame if labels else []:
         record["budget"] = str(record["budget"])

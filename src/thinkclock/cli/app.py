@@ -7,7 +7,7 @@ from typing import Annotated
 import typer
 
 import thinkclock
-from thinkclock.cli import planning
+from thinkclock.cli import planning, running
 from thinkclock.cli.output import tell
 
 app = typer.Typer(
@@ -16,7 +16,15 @@ app = typer.Typer(
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (planning.demo, planning.plan, planning.simulate, planning.reproduce):
+for command in (
+    planning.demo,
+    running.measure,
+    running.show,
+    running.grade,
+    planning.plan,
+    planning.simulate,
+    planning.reproduce,
+):
     app.command()(command)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from thinkclock.report.terminal import plain, render
 
@@ -21,3 +21,8 @@ def show(result: "Result", as_json: bool) -> None:
         print(render(result._parts(), colour=sys.stdout.isatty()), flush=True)
     for warning in result.warnings:
         tell(f"warning: {warning}")
+
+
+def flags(parameters: dict[str, Any], *own: str) -> dict[str, Any]:
+    """A command's parameters as the library's arguments: all but those about output."""
+    return {name: value for name, value in parameters.items() if name not in ("as_json", *own)}

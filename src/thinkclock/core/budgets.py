@@ -1,7 +1,7 @@
 """A budget: a cap on thinking tokens, `unlimited`, or a provider's effort label."""
 
 import re
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from typing import Any, TypeAlias
 
 from thinkclock.core.errors import InputError, quoted
@@ -60,3 +60,15 @@ def budget_name(budget: Budget) -> str:
 def overshoots(thinking_tokens: Any, budget: Any) -> Any:
     """Whether thinking ran past its cap by more than closing it takes. For numbers or columns."""
     return thinking_tokens > budget * 1.1 + 8
+
+
+def no_effect(spent: Mapping[int, float]) -> str | None:
+    """The verdict, if thinking ran past the smallest budget and as far as under the largest."""
+    if len(spent) < 2 or not overshoots(spent[low := min(spent)], low):
+        return None
+    if spent[low] < 0.8 * spent[high := max(spent)]:
+        return None
+    return (
+        f"The budget has no effect on this server: it thought for {spent[low]:,.0f} tokens at a "
+        f"budget of {low}, and for {spent[high]:,.0f} at {high}."
+    )

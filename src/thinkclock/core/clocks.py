@@ -1,6 +1,7 @@
 """Clocks: pure functions from what a trial used to the seconds that the world charges."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Iterable
 from dataclasses import dataclass
 from typing import ClassVar, Literal, TypeAlias, TypeVar
 
@@ -126,3 +127,15 @@ def parse_clock(text: str) -> Clock:
         f"--clock: {quoted(text)} is not a clock; use paused, wall, token or token:RATE."
         + suggestion(kind, ["paused", "wall", "token"])
     )
+
+
+def fit_wall(
+    calls: Iterable[tuple[float | None, float | None, float | None]],
+) -> ModelledWall | None:
+    """The speed of calls, each given as its tokens, its seconds to the first, and its seconds."""
+    known = [(tokens, first or 0.0, total) for tokens, first, total in calls if tokens and total]
+    if not known:
+        return None
+    tokens, first_s, total_s = np.array(known).T
+    latency_s = max(float((total_s - first_s).sum() / tokens.sum()), 1e-9)
+    return ModelledWall(latency_s, float(np.median(first_s)))

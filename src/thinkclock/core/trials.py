@@ -19,10 +19,11 @@ COLUMNS = pl.Schema(
         "seconds": pl.Float64,
         "first_token_seconds": pl.Float64,
         "deadline": pl.Float64,
+        "played_clock": pl.String,
     }
 )
 
-IDENTITY = ("model", "scenario", "task", "budget", "attempt")
+IDENTITY = ("model", "scenario", "task", "budget", "attempt", "played_clock")
 
 
 @dataclass(frozen=True)

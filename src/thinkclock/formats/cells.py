@@ -23,6 +23,7 @@ class Table:
     name: str
     cells: pl.DataFrame
     decimal_comma: bool = False
+    notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 
     def text(self, column: str) -> pl.Series:

@@ -85,3 +85,16 @@ def write_file(path: Path, content: str | bytes) -> None:
         if draft.is_file():
             draft.unlink()
         raise InputError(f"Cannot write {path}: {error.strerror}; choose another place.") from None
+
+
+def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
+    """A JSON document that thinkclock wrote, in this version of its format or an earlier one."""
+    document = next((value for _, value in json_values(read_text(path), path)), None)
+    if not isinstance(document, dict) or document.get("format") != kind:
+        raise InputError(f'{path} lacks "format": "{kind}"; name a file that thinkclock wrote.')
+    if document.get("version") not in range(1, version + 1):
+        raise InputError(
+            f"{path} has format version {document.get('version')}, and this release reads up to "
+            f"{version}; upgrade thinkclock."
+        )
+    return document

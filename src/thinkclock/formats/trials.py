@@ -5,6 +5,7 @@ from collections.abc import Mapping, Sequence
 import polars as pl
 
 from thinkclock.core.budgets import overshoots, parse_budget
+from thinkclock.core.clocks import parse_clock
 from thinkclock.core.errors import InputError, counted, listed, quoted, suggestion
 from thinkclock.core.trials import COLUMNS, IDENTITY, Trials
 from thinkclock.formats.cells import ROW, Table
@@ -54,7 +55,8 @@ def to_trials(tables: Sequence[Table]) -> Trials:
             "the file as FILE=BUDGET."
         )
     warnings = [warning for table in tables for warning in table.warnings]
-    return Trials(frame.select(COLUMNS.names()), warnings=(*warnings, *_doubts(frame)))
+    notes = dict.fromkeys(note for table in tables for note in table.notes)
+    return Trials(frame.select(COLUMNS.names()), tuple(notes), (*warnings, *_doubts(frame)))
 
 
 def _typed(table: Table) -> pl.DataFrame:
@@ -80,6 +82,7 @@ def _typed(table: Table) -> pl.DataFrame:
         "seconds": table.numbers("seconds"),
         "first_token_seconds": table.numbers("first_token_seconds"),
         "deadline": deadline_column(table),
+        "played_clock": table.parsed("played_clock", lambda text, _: parse_clock(text).name),
     }
     return pl.DataFrame(columns).cast(COLUMNS)
 

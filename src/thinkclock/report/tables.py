@@ -1,6 +1,7 @@
 """The tables of a plan and of the study, as text that any view can lay out."""
 
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any
 
 from thinkclock.planning.results import Comparison, Plan, Row
 from thinkclock.planning.study import Study, best_row
@@ -176,3 +177,23 @@ def study_grids(study: Study) -> Iterator[Grid]:
             for v in study.variations
         ],
     )
+
+
+def run_grid(rows: Sequence[Mapping[str, Any]]) -> Grid:
+    def mean(value: float | None, digits: int) -> str:
+        return "-" if value is None else f"{value:.{digits}f}"
+
+    clock = ["clock"] * ("played_clock" in rows[0])
+    body = [
+        [
+            *(row["played_clock"] for _ in clock),
+            *(str(row[name]) for name in ("budget", "trials")),
+            percent(row["accuracy"]),
+            str(row["errors"]),
+            mean(row["mean_thinking_tokens"], 0),
+            mean(row["mean_seconds"], 2),
+        ]
+        for row in rows
+    ]
+    header = [*clock, "budget", "trials", "right %", "errors", "mean thinking", "mean seconds"]
+    return Grid("", header, body, 1 + len(clock))

@@ -1,0 +1,46 @@
+"""Flags that several commands share."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Model = Annotated[
+    str,
+    Option(
+        metavar="PROVIDER:NAME", help="Providers: local, llamacpp, vllm, openai, anthropic, gemini."
+    ),
+]
+BaseUrl = Annotated[str | None, Option(metavar="URL", help="The server, such as http://HOST/v1.")]
+Control = Annotated[
+    str | None, Option(metavar="HOW", help="cut, budget or effort. Default: the first that works.")
+]
+BudgetField = Annotated[
+    str | None,
+    Option(metavar="PATH", help="Where the server takes a number: reasoning.max_tokens."),
+]
+Precision = Annotated[
+    str | None, Option(metavar="TYPE", help="For local: float32, float16 (default) or int8.")
+]
+Budgets = Annotated[str, Option(metavar="B,...", help="Tokens, unlimited, or effort labels.")]
+Out = Annotated[Path, Option(metavar="RUN_DIR", help="The run to start, resume or extend.")]
+RunDir = Annotated[Path, Argument(metavar="RUN_DIR", help="What measure or play wrote.")]
+Attempts = Annotated[int, Option(metavar="N", help="Attempts at each task.")]
+Grader = Annotated[
+    str | None,
+    Option(
+        metavar="NAME",
+        help="auto, exact, number, choice, regex, regex:PATTERN, math or module:function.",
+    ),
+]
+Temperature = Annotated[float | None, Option(metavar="T", help="Default: the model's own.")]
+AnswerPrefix = Annotated[
+    str | None, Option(metavar="TEXT", help='Words that start a forced answer: "The answer is".')
+]
+AnswerTokens = Annotated[int, Option(metavar="N", help="The answer's own cap.")]
+MaxThinking = Annotated[int, Option(metavar="N", help="The cap for unlimited and effort labels.")]
+Seed = Annotated[int, Option(metavar="N", help="Seeds the tasks and the sampling.")]
+RetryErrors = Annotated[bool, Option("--retry-errors", help="Run failed calls again.")]
+Check = Annotated[bool, Option(help="Check the server with a few calls first.")]
+TASKS_HELP = "A file with prompt and answer, chains, chains-plain or reasoning-gym:NAME."

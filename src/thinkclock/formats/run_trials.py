@@ -1,0 +1,87 @@
+"""A run as a table of trials, with the times that one user would see."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from statistics import median
+
+from thinkclock.core.clocks import ModelledWall, fit_wall
+from thinkclock.core.errors import InputError, counted, listed
+from thinkclock.core.units import format_duration
+from thinkclock.formats.cells import Table
+from thinkclock.formats.runs import Record, Run
+from thinkclock.formats.tables import Columns, from_records
+
+ALIKE = 1.2
+"""Speeds within this factor of each other are taken as the same."""
+
+
+def run_table(run: Run, columns: Columns, *, as_recorded: bool = False) -> Table:
+    if not run.trials:
+        raise InputError(f"{run.path} has no trials yet; run the command that made it again.")
+    trials = [
+        trial | {"model": run.config["model"], "error": trial["error"] or trial.get("grader_error")}
+        for trial in run.trials.values()
+    ]
+    ran = [trial for trial in trials if not trial["error"]]
+    warnings = list(_doubts(ran))
+    notes = [] if "world" in run.config else [*_methods(ran), *_unbatch(ran, as_recorded)]
+    table = from_records(enumerate(trials, start=1), columns, str(run.path))
+    table.notes, table.warnings = notes, warnings
+    return table
+
+
+def _methods(trials: Sequence[Record]) -> Iterator[str]:
+    if any(trial["composed"] for trial in trials):
+        yield "Seconds are composed: a shared trace up to each cut, plus that cut's forced answer."
+    if estimated := sum(trial["thinking_estimated"] for trial in trials):
+        yield f"Thinking tokens are estimated from streamed chunks in {counted(estimated, 'trial')}."
+
+
+def _doubts(trials: Sequence[Record]) -> Iterator[str]:
+    if capped := sum(trial.get("finish") == "length" for trial in trials):
+        yield (
+            f"{counted(capped, 'answer')} reached the cap on output; see --answer-tokens and "
+            "--max-thinking."
+        )
+    by_host = defaultdict(list)
+    for trial in trials:
+        by_host[f"{trial['host']} ({trial['hardware']})"].append(trial)
+    paces = [wall.latency_s for each in by_host.values() if (wall := _speed(each))]
+    unlike = len({trial["hardware"] for trial in trials}) > 1
+    if unlike or (paces and max(paces) > ALIKE * min(paces)):
+        yield (
+            f"Recorded times are pooled from unlike hosts: {listed(by_host, 4)}. Use --latency or "
+            "--speed for the one that will serve."
+        )
+
+
+def _unbatch(trials: Sequence[Record], as_recorded: bool) -> Iterator[str]:
+    """Where a batch slowed its trials, give them the single-stream speed, and say so."""
+    batched = [trial for trial in trials if trial["concurrency"] > 1]
+    if not batched:
+        yield "Recorded seconds are single-stream."
+        return
+    where = f"at concurrency {max(trial['concurrency'] for trial in batched)}"
+    alone = _speed([trial for trial in trials if trial["concurrency"] == 1])
+    timed = [trial for trial in batched if trial["output_tokens"]]
+    if as_recorded or not alone or not timed:
+        yield f"Seconds are as recorded {where}, which may be slower than a single stream."
+        return
+    slowdown = median(t["seconds"] / alone.charge(t["output_tokens"], 0.0) for t in timed)
+    if slowdown <= ALIKE:
+        yield f"Seconds are as recorded {where}, which was about as fast as a single stream."
+        return
+    for trial in timed:
+        trial["seconds"] = alone.charge(trial["output_tokens"], 0.0)
+        trial["first_token_seconds"] = alone.first_token_s
+    yield (
+        f"Trials ran {slowdown:.1f} times slower {where}, so their seconds are modelled from the "
+        f"measured single-stream speed: {format_duration(alone.first_token_s)} + "
+        f"{format_duration(alone.latency_s)} a token. --as-recorded keeps the batch's times."
+    )
+
+
+def _speed(trials: Sequence[Record]) -> ModelledWall | None:
+    return fit_wall(
+        (each["output_tokens"], each["first_token_seconds"], each["seconds"]) for each in trials
+    )

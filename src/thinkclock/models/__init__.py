@@ -1,0 +1,1 @@
+"""One Model protocol, the embedded engine, and the provider adapters."""

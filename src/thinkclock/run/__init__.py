@@ -1,0 +1,1 @@
+"""Measurement and episode runners, the run log, and executors."""
