@@ -2,6 +2,8 @@
 
 import time
 
+MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
+
 
 def timed(work, repeats=1):
     """The shortest of several runs, in seconds, and what the last one returned."""

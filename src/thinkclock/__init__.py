@@ -6,36 +6,50 @@ from typing import TYPE_CHECKING, Any
 from thinkclock.core.errors import InputError
 
 if TYPE_CHECKING:
+    from thinkclock.api.advice import PlanResult
     from thinkclock.api.demo import demo
+    from thinkclock.api.govern import Governor, serve
+    from thinkclock.govern.turn import DeadlineError, GovernedReply
+    from thinkclock.models.protocol import ModelError
+    from thinkclock.api.play import play
+    from thinkclock.worlds.checker import check_world
+    from thinkclock.worlds.protocol import World
     from thinkclock.api.measure import measure
-    from thinkclock.api.runs import RunResult, grade, show
     from thinkclock.api.plan import plan
-    from thinkclock.api.results import PlanResult, StudyResult
-    from thinkclock.api.simulate import reproduce, simulate
+    from thinkclock.api.runs import RunResult, grade, show
+    from thinkclock.api.simulate import simulate
+    from thinkclock.api.study import StudyResult, reproduce
 
 __version__ = "0.1.0"
 __all__ = [
-    "InputError",
+    "InputError", "play", "World", "check_world", "Governor", "serve", "DeadlineError", "GovernedReply", "ModelError",
     "PlanResult",
-    "StudyResult",
     "RunResult",
+    "StudyResult",
     "demo",
     "grade",
     "measure",
-    "show",
     "plan",
     "reproduce",
+    "show",
     "simulate",
 ]
 
 # Imported on first use, so that `thinkclock --help` loads no numerical library.
 _HOMES = {
+    "api.advice": ["PlanResult"],
     "api.demo": ["demo"],
+    "api.govern": ["Governor", "serve"],
     "api.measure": ["measure"],
-    "api.runs": ["RunResult", "grade", "show"],
     "api.plan": ["plan"],
-    "api.results": ["PlanResult", "StudyResult"],
-    "api.simulate": ["reproduce", "simulate"],
+    "api.play": ["play"],
+    "api.runs": ["RunResult", "grade", "show"],
+    "api.simulate": ["simulate"],
+    "api.study": ["StudyResult", "reproduce"],
+    "govern.turn": ["DeadlineError", "GovernedReply"],
+    "models.protocol": ["ModelError"],
+    "worlds.checker": ["check_world"],
+    "worlds.protocol": ["World"],
 }
 
 

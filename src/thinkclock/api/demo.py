@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from thinkclock.api.plan import plan
-from thinkclock.api.results import PlanResult
+from thinkclock.api.advice import PlanResult
 
 TRIALS = Path(__file__).parent.parent / "data" / "demo.csv"
 DEADLINE = "5s"
@@ -16,4 +16,6 @@ METHOD = (
 
 def demo() -> PlanResult:
     """Plan on a real measurement of a small model."""
-    return plan(TRIALS, deadline=DEADLINE)
+    result = plan(TRIALS, deadline=DEADLINE)
+    result._plan = result._plan.told([METHOD], [])
+    return result

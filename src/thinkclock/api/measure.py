@@ -1,12 +1,17 @@
 """`measure`: accuracy against budget, on a real model."""
 
+import math
 from collections.abc import Iterable
 from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
 from thinkclock.api.results import FilePath
-from thinkclock.api.running import control_of, finish, load_tasks
+from thinkclock.api.running import Placement, finish, kept_control, load_tasks, run_config
+from thinkclock.api.question import DeadlineOption, clocks_of, deadlines_of, modelled_walls
+from thinkclock.planning.racing import TOLERANCE
+from thinkclock.planning.results import DEFAULT_K, Question
+from thinkclock.run.rounds import Rounds
 from thinkclock.api.runs import CostResult, RunResult
 from thinkclock.core.budgets import MAX_BUDGET, parse_budgets
 from thinkclock.core.errors import InputError, check_range
@@ -16,11 +21,11 @@ from thinkclock.models.providers import ModelSpec
 from thinkclock.models.replies import Limits
 from thinkclock.report.progress import progress_bar
 from thinkclock.run.attempts import Sampling
-from thinkclock.run.check import candidates
+from thinkclock.models.controls import candidates, control_of
 from thinkclock.run.executors import InProcess
 from thinkclock.run.grading import Grading
 from thinkclock.run.log import open_log, resumed
-from thinkclock.run.measurement import Design, Measurement
+from thinkclock.run.measurement import Design, Measurement, checked_control
 
 
 def measure(
@@ -44,6 +49,16 @@ def measure(
     seed: int = 0,
     retry_errors: bool = False,
     check: bool = True,
+    until_clear: bool = False,
+    deadline: DeadlineOption = None,
+    clock: str | None = None,
+    latency: str | None = None,
+    tolerance: float = TOLERANCE,
+    token_cap: int | None = None,
+    executor: str = "local",
+    ray_address: str | None = None,
+    workers: int | None = None,
+    gpus: float = 0,
     dry_run: bool = False,
     progress: bool = False,
 ) -> RunResult | CostResult:
@@ -53,45 +68,56 @@ def measure(
     the flags of `thinkclock measure`. Raises InputError on bad input or a failed check.
     """
     check_range("--attempts", attempts, 1, 10_000)
-    check_range("--concurrency", concurrency, 1, 1000)
-    check_range("--temperature", temperature, 0, 2)
-    check_range("--answer-tokens", answer_tokens, 1, MAX_BUDGET)
-    check_range("--max-thinking", max_thinking, 1, MAX_BUDGET)
-    spec, task_set = (
-        ModelSpec(model, base_url, budget_field, precision),
-        load_tasks(tasks, count, seed),
-    )
+    spec = ModelSpec(model, base_url, budget_field, precision)
+    placement = Placement(executor, ray_address, workers, gpus, concurrency)
+    task_set = load_tasks(tasks, count, seed)
     sampling = Sampling(temperature, seed, task_set.prefix(answer_prefix))
-    config = {
-        **vars(spec),
-        "tasks": task_set.digest,
-        "task_source": str(tasks),
-        **vars(sampling),
-        "answer_tokens": answer_tokens,
-        "max_thinking": max_thinking,
-    }
+    config = run_config(spec, task_set, sampling, answer_tokens, max_thinking)
     earlier = resumed(Path(out), config)
     grading = Grading(_grader(earlier, grader) or task_set.grader, task_set.tasks)
-    asked = _control(earlier, control_of(control))
-    levels = tuple(parse_budgets(budgets))
+    asked, levels = kept_control(earlier, control), tuple(parse_budgets(budgets))
     limits = Limits(candidates(spec.controls, levels, asked)[0], answer_tokens, max_thinking)
     design = Design(task_set.tasks, levels, attempts, limits, sampling, retry_errors)
+    if not until_clear and (deadline or clock or latency or token_cap):
+        raise InputError("--deadline, --clock, --latency and --token-cap are for --until-clear; add it.")
+    rounds = _rounds(design, deadline, clock, latency, tolerance, token_cap) if until_clear else None
     if dry_run:
         return CostResult(list(design.pending(earlier)), task_set.warnings)
 
     async def run() -> Run:
-        probe = design.check(asked, probe=check)
-        warm_up = replace(probe, probe=True) if spec.embedded else None
-        lanes = concurrency or (attempts if spec.embedded else 1)
-        with open_log(Path(out), config | {"grader": grading.name}, task_set.tasks) as log:
-            total = sum(len(job.budgets) for job in design.pending(log.run))
-            with progress_bar(total, "trials", shown=progress) as advance:
-                async with aclosing(InProcess(spec, warm_up)) as executor:
-                    measurement = Measurement(log, executor, grading, lanes, advance)
-                    await measurement.fill(await measurement.checked(design, probe))
+        probe, source = design.check(asked, probe=check), {"task_source": str(tasks), "grader": grading.name}
+        with open_log(Path(out), config | source, task_set.tasks) as log:
+            async with aclosing(placement.open(spec, probe)) as workforce:
+                checked = replace(limits, control=await checked_control(log, workforce, probe))
+                ready = replace(design, limits=checked)
+                total = sum(len(job.budgets) for job in ready.pending(log.run))
+                lanes = concurrency or workforce.workers * (attempts if spec.embedded else 1)
+                with progress_bar(total, "trials", shown=progress) as advance:
+                    measurement = Measurement(log, workforce, grading, lanes, advance)
+                    await (rounds.fill(measurement, ready) if rounds else measurement.fill(ready))
             return log.run
 
     return RunResult(finish(run()), task_set.warnings)
+
+
+def _rounds(
+    design: Design,
+    deadline: DeadlineOption,
+    clock: str | None,
+    latency: str | None,
+    tolerance: float,
+    token_cap: int | None,
+) -> Rounds:
+    check_range("--tolerance", tolerance, 0, 1)
+    check_range("--token-cap", token_cap, 1, 10**15)
+    deadlines = deadlines_of(deadline)
+    clocks = clocks_of(clock, modelled_walls(latency, None, 0, ()), True, [])
+    if len(clocks) > 1:
+        raise InputError("--until-clear decides for one clock; give one --clock and one --latency.")
+    if clocks[0].needs and not all(deadlines.of(t.scenario) or t.deadline_s for t in design.tasks):
+        raise InputError("--until-clear needs a deadline for every task; add --deadline 5s.")
+    question = Question(clocks, deadlines, min(DEFAULT_K, design.attempts))
+    return Rounds(question, tolerance, token_cap or math.inf)
 
 
 def _grader(earlier: Run | None, asked: str | None) -> str | None:
@@ -101,12 +127,3 @@ def _grader(earlier: Run | None, asked: str | None) -> str | None:
             f"calls: thinkclock grade {earlier.path} --grader {asked}"
         )
     return earlier.grader if earlier else asked
-
-
-def _control(earlier: Run | None, asked: Control | None) -> Control | None:
-    """A run keeps the way in which it enforces numbers."""
-    if not earlier or (used := Control(earlier.latest["check"]["control"])) is Control.EFFORT:
-        return asked
-    if asked not in (None, used):
-        raise InputError(f"{earlier.path} was made with --control {used}; choose another --out.")
-    return used

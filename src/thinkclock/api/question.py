@@ -7,6 +7,7 @@ from typing import TypeAlias
 from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall, parse_clock
 from thinkclock.core.deadlines import Deadlines, Known
 from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.speeds import Speed
 from thinkclock.core.units import format_duration, parse_duration
 from thinkclock.formats.deadlines import read_deadlines
 from thinkclock.planning.results import Question
@@ -34,7 +35,13 @@ def deadlines_of(option: DeadlineOption) -> Deadlines:
     return read_deadlines(map(text, items))
 
 
-def modelled_walls(latency: Words, first_token: str | None, jitter: float) -> list[ModelledWall]:
+def modelled_walls(
+    latency: Words, first_token: str | None, jitter: float, speeds: Sequence[Speed]
+) -> list[ModelledWall]:
+    if speeds:
+        if split(latency) or first_token or jitter:
+            raise InputError("--speed gives the latency, first token and jitter; drop those flags.")
+        return [speed.wall for speed in speeds]
     check_range("--jitter", jitter, 0, 3)
     if not split(latency) and (first_token or jitter):
         flag = "--first-token" if first_token else "--jitter"
@@ -63,7 +70,8 @@ def clocks_of(
     return tuple(dict.fromkeys(clocks))
 
 
-def check_counts(k: int | None, steps: int | None, seed: int = 0) -> None:
+def check_counts(k: int | None, steps: int | None, require: float | None, seed: int = 0) -> None:
+    check_range("--require", require, 0, 1)
     check_range("-k", k, 1, 1000)
     check_range("--steps", steps, 1, 1_000_000)
     check_range("--seed", seed, 0, 2**63)
@@ -83,3 +91,28 @@ def assumptions(question: Question) -> Iterable[str]:
     if question.k > 1 and any(each and not isinstance(each, Known) for each in stated):
         unit = "attempt" if question.draws.redraw_deadlines else "task"
         yield f"The deadline is drawn once for each {unit}."
+
+
+def speed_remarks(speeds: Sequence[Speed]) -> tuple[list[str], list[str]]:
+    """Notes and warnings on what a benchmark file leaves out."""
+    return list(dict.fromkeys(speed.caveat for speed in speeds if speed.caveat)), [
+        f"At {speed.load}, {speed.failed:.0%} of the benchmark's requests failed or gave no "
+        "output. Its times, and so its rates here, cover only the rest."
+        for speed in speeds
+        if speed.failed
+    ]
+
+
+def call_text(name: str, arguments: Mapping[str, object]) -> str:
+    """A call as it was written, for a report to name."""
+    plain = str | int | float | list | tuple | dict | os.PathLike
+
+    def text(value: object) -> str:
+        if isinstance(value, list | tuple):
+            return f"[{', '.join(map(text, value))}]"
+        if isinstance(value, os.PathLike):
+            return repr(os.fspath(value))
+        return repr(value) if isinstance(value, plain) else "<data frame>"
+
+    given = {key: value for key, value in arguments.items() if not isinstance(value, plain | None) or value}
+    return f"thinkclock.{name}({', '.join(f'{key}={text(value)}' for key, value in given.items())})"

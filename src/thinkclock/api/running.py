@@ -14,6 +14,15 @@ from thinkclock.core.tasks import Task
 from thinkclock.formats.tasks import read_tasks
 from thinkclock.models.protocol import Control
 from thinkclock.tasks import gym
+from dataclasses import dataclass, replace
+from thinkclock.core.budgets import MAX_BUDGET
+from thinkclock.core.extras import needs_extra
+from thinkclock.formats.runs import Record, Run
+from thinkclock.models.controls import control_of
+from thinkclock.models.providers import ModelSpec
+from thinkclock.run.attempts import Sampling
+from thinkclock.run.check import Check
+from thinkclock.run.executors import Executor, InProcess
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 
 T = TypeVar("T")
@@ -59,12 +68,6 @@ def load_tasks(source: FilePath, count: int | None, seed: int) -> TaskSet:
     return TaskSet(tasks[:count], warnings=warnings)
 
 
-def control_of(name: str | None) -> Control | None:
-    if name not in (None, *Control):
-        raise InputError(f"--control is {quoted(name)}; use cut, budget or effort.")
-    return Control(name) if name else None
-
-
 def finish(work: Coroutine[Any, Any, T]) -> T:
     """Run to the end, even in a notebook, whose own event loop is already running."""
     try:
@@ -79,3 +82,53 @@ def finish(work: Coroutine[Any, Any, T]) -> T:
         finally:
             runner.get_loop().call_soon_threadsafe(task.cancel)
             thread.submit(runner.close)
+
+
+def run_config(
+    spec: ModelSpec, task_set: TaskSet, sampling: Sampling, answer_tokens: int, max_thinking: int
+) -> Record:
+    """What a run's trials have to share in order to be compared."""
+    check_range("--temperature", sampling.temperature, 0, 2)
+    check_range("--answer-tokens", answer_tokens, 1, MAX_BUDGET)
+    check_range("--max-thinking", max_thinking, 1, MAX_BUDGET)
+    caps = {"answer_tokens": answer_tokens, "max_thinking": max_thinking}
+    return {**vars(spec), "tasks": task_set.digest, **vars(sampling), **caps}
+
+
+def kept_control(earlier: Run | None, name: str | None) -> Control | None:
+    """A run keeps the way in which it enforces numbers."""
+    asked = control_of(name)
+    if not earlier or (used := Control(earlier.latest["check"]["control"])) is Control.EFFORT:
+        return asked
+    if asked not in (None, used):
+        raise InputError(f"{earlier.path} was made with --control {used}; choose another --out.")
+    return used
+
+
+@dataclass(frozen=True)
+class Placement:
+    """Where the calls are made."""
+
+    executor: str
+    address: str | None
+    workers: int | None
+    gpus: float
+    concurrency: int | None
+
+    def __post_init__(self) -> None:
+        check_range("--concurrency", self.concurrency, 1, 1000)
+        check_range("--workers", self.workers, 1, 1000)
+        check_range("--gpus", self.gpus, 0, 64)
+        if self.executor not in ("local", "ray"):
+            raise InputError(f"--executor is {quoted(self.executor)}; use local or ray.")
+        if self.executor == "local" and (self.address or self.workers or self.gpus):
+            raise InputError("--ray-address, --workers and --gpus are for --executor ray; add it.")
+
+    def open(self, spec: ModelSpec, check: Check) -> Executor:
+        """An embedded model runs the check as it loads, so that no trial pays for a cold cache."""
+        warm_up = replace(check, probe=True) if spec.embedded else None
+        if self.executor == "local":
+            return InProcess(spec, warm_up)
+        with needs_extra("ray"):
+            from thinkclock.run.on_ray import OnRay
+        return OnRay(spec, warm_up, self.address, self.workers, self.gpus)

@@ -26,6 +26,7 @@ class RunResult(Result):
     def __init__(self, run: Run, warnings: Sequence[str] = ()) -> None:
         self.path = run.path
         self._trials = to_trials([run_table(run, trial_columns({}), as_recorded=True)])
+        self._summary = run.latest.get("rounds", {}).get("summary", "")
         self._warnings = [
             *warnings,
             *run.latest.get("check", {}).get("warnings", ()),
@@ -60,6 +61,7 @@ class RunResult(Result):
         return {
             "run": str(self.path),
             "rows": records,
+            "until_clear": self._summary or None,
             "notes": list(self._trials.notes),
             "warnings": self._warnings,
         }
@@ -67,6 +69,7 @@ class RunResult(Result):
     def _parts(self) -> Iterator[str | Grid]:
         played = self._trials.has("played_clock")
         yield f"{self.path} holds {counted(self.table.height, 'episode' if played else 'trial')}."
+        yield self._summary
         yield run_grid(self.to_dict()["rows"])
         yield " ".join(self._trials.notes)
         needed = not (played or self._trials.has("deadline"))

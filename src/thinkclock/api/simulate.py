@@ -1,4 +1,4 @@
-"""`simulate` and `reproduce`: the best budget, from a stated curve."""
+"""`simulate`: the best budget, from a stated curve."""
 
 import os
 from collections.abc import Iterable, Mapping
@@ -12,8 +12,12 @@ from thinkclock.api.question import (
     clocks_of,
     deadlines_of,
     modelled_walls,
+    call_text,
+    speed_remarks,
 )
-from thinkclock.api.results import FilePath, PlanResult, StudyResult
+from thinkclock.api.advice import PlanResult
+from thinkclock.api.results import FilePath
+from thinkclock.formats.speeds import read_speeds
 from thinkclock.core.budgets import parse_budgets
 from thinkclock.core.clocks import RecordedWall
 from thinkclock.core.errors import InputError, check_range, quoted
@@ -22,7 +26,6 @@ from thinkclock.formats.tables import SUFFIXES
 from thinkclock.planning.curves import Curve, Tabulated, parse_curve
 from thinkclock.planning.results import Question
 from thinkclock.planning.simulator import Simulator
-from thinkclock.planning.study import run_study
 from thinkclock.planning.timing import Draws
 
 
@@ -35,22 +38,27 @@ def simulate(
     first_token: str | None = None,
     jitter: float = 0.0,
     shared_jitter: bool = False,
+    speed: FilePath | None = None,
     budgets: str | Iterable[int] | None = None,
     difficulty: float = 0.0,
     k: int = 3,
     redraw_deadlines: bool = False,
     steps: int | None = None,
+    require: float | None = None,
 ) -> PlanResult:
     """Find the best budget for a curve such as `"saturating:192"`, by integration.
 
     The arguments are the flags of `thinkclock simulate`. Without `budgets`, every whole budget
     is searched. Raises InputError on bad input.
     """
-    check_counts(k, steps)
+    call = call_text("simulate", locals())
+    check_counts(k, steps, require)
     check_range("--difficulty", difficulty, 0, 5)
     shape, deadlines = _curve(curve), deadlines_of(deadline)
     notes = ["Modelled from the stated curve; nothing was measured or sampled."]
-    clocks = clocks_of(clock, modelled_walls(latency, first_token, jitter), bool(deadlines), notes)
+    speeds = read_speeds(Path(speed)) if speed else []
+    walls = modelled_walls(latency, first_token, jitter, speeds)
+    clocks = clocks_of(clock, walls, bool(deadlines), notes)
     if RecordedWall() in clocks:
         raise InputError("A curve has no recorded times; add --latency 20ms for the wall clock.")
     if deadlines.by_scenario:
@@ -61,12 +69,9 @@ def simulate(
         )
     question = Question(clocks, deadlines, k, Draws(redraw_deadlines, shared_jitter), steps)
     simulator = Simulator(shape, difficulty, None if budgets is None else _tokens(budgets, shape))
-    return PlanResult(simulator.solve(question), [*notes, *assumptions(question)], [])
-
-
-def reproduce() -> StudyResult:
-    """Recompute the reference study with the general clocks and estimators."""
-    return StudyResult(run_study())
+    answer = simulator.solve(question).told(*speed_remarks(speeds))
+    answer = answer.told([*notes, *assumptions(question)], [])
+    return PlanResult(answer, simulator.solve, call=call, speeds=speeds, require=require)
 
 
 def _curve(curve: FilePath | Mapping[int, float]) -> Curve:

@@ -1,13 +1,14 @@
 """The `thinkclock` command: its subcommands, and how their errors end."""
 
 import io
+import shlex
 import sys
 from typing import Annotated
 
 import typer
 
 import thinkclock
-from thinkclock.cli import planning, running
+from thinkclock.cli import planning, running, serving
 from thinkclock.cli.output import tell
 
 app = typer.Typer(
@@ -22,6 +23,8 @@ for command in (
     running.show,
     running.grade,
     planning.plan,
+    serving.serve,
+    running.play,
     planning.simulate,
     planning.reproduce,
 ):
@@ -46,8 +49,9 @@ def _root(
 def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="thinkclock")
+        app(arguments, prog_name="thinkclock", obj=shlex.join(["thinkclock", *arguments]))
     except (thinkclock.InputError, OSError) as error:
         tell(f"error: {error}")
         sys.exit(2)

@@ -5,6 +5,8 @@ from typing import Annotated
 
 from typer import Argument, Option
 
+from thinkclock.core.errors import InputError, quoted
+
 Json = Annotated[bool, Option("--json", help="Print JSON.")]
 Model = Annotated[
     str,
@@ -21,7 +23,7 @@ BudgetField = Annotated[
     Option(metavar="PATH", help="Where the server takes a number: reasoning.max_tokens."),
 ]
 Precision = Annotated[
-    str | None, Option(metavar="TYPE", help="For local: float32, float16 (default) or int8.")
+    str | None, Option(metavar="TYPE", help="For local: float16 (default) or float32.")
 ]
 Budgets = Annotated[str, Option(metavar="B,...", help="Tokens, unlimited, or effort labels.")]
 Out = Annotated[Path, Option(metavar="RUN_DIR", help="The run to start, resume or extend.")]
@@ -44,3 +46,20 @@ Seed = Annotated[int, Option(metavar="N", help="Seeds the tasks and the sampling
 RetryErrors = Annotated[bool, Option("--retry-errors", help="Run failed calls again.")]
 Check = Annotated[bool, Option(help="Check the server with a few calls first.")]
 TASKS_HELP = "A file with prompt and answer, chains, chains-plain or reasoning-gym:NAME."
+Executor = Annotated[str, Option(metavar="WHERE", help="local or ray.")]
+RayAddress = Annotated[
+    str | None, Option(metavar="HOST:PORT", help="A cluster to join. Default: start Ray here.")
+]
+Workers = Annotated[int | None, Option(metavar="N", help="Ray workers. Default: one a node or GPU.")]
+Gpus = Annotated[float, Option(metavar="N", help="GPUs that each Ray worker claims.")]
+
+
+def pairs(flag: str, given: list[str] | None, example: str) -> dict[str, str]:
+    """The NAME=VALUE items of a repeated flag."""
+    found = {}
+    for text in given or ():
+        name, _, value = text.partition("=")
+        if not value.strip():
+            raise InputError(f"{flag}: {quoted(text)} is not NAME=VALUE; write {example}.")
+        found[name.strip()] = value
+    return found

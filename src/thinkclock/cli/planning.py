@@ -1,18 +1,19 @@
 """The commands that need no model: demo, plan, simulate and reproduce."""
 
 import json
+from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
-from typer import Argument, Option
+from typer import Argument, Context, Exit, Option
 
 import thinkclock
-from thinkclock.cli.output import show, tell
+from thinkclock.cli.output import flags, show, tell
+from thinkclock.cli.options import Json, pairs
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.report.terminal import render
 
 if TYPE_CHECKING:
-    from thinkclock.api.results import Result
+    from thinkclock.api.results import Charted
 
 Deadline = Annotated[
     list[str] | None,
@@ -43,48 +44,71 @@ Redraw = Annotated[
 Steps = Annotated[
     int | None, Option(metavar="N", help="Add the chance that a chain of N decisions all succeed.")
 ]
-Json = Annotated[bool, Option("--json", help="Print JSON.")]
+Speed = Annotated[
+    Path | None,
+    Option(metavar="BENCH.json", help="Model it from vllm bench serve, GuideLLM or llama-bench."),
+]
+Require = Annotated[
+    float | None, Option(metavar="RATE", help="Exit 1 if the best pass^k is lower, such as 0.9.")
+]
+Report = Annotated[Path | None, Option(metavar="OUT.html", help="Save a page that works offline.")]
 Chart = Annotated[Path | None, Option(metavar="OUT.png", help="Save the chart as PNG or SVG.")]
+Csv = Annotated[Path | None, Option(metavar="OUT.csv", help="Save the table.")]
 K_HELP = "Attempts that must all pass."
+_OUTPUTS = ("context", "report", "chart", "csv")
 
 
 def plan(
-    files: Annotated[list[str], Argument(metavar="FILE...", help="Tables of trials.")],
+    context: Context,
+    trials: Annotated[
+        list[str],
+        Argument(metavar="FILE...", help="Tables, runs, other tools' logs or folders; FILE=BUDGET."),
+    ],
     deadline: Deadline = None,
     clock: Clocks = None,
     latency: Latency = None,
     first_token: FirstToken = None,
     jitter: Jitter = 0.0,
     shared_jitter: SharedJitter = False,
+    speed: Speed = None,
     k: Annotated[int | None, Option("-k", help=f"{K_HELP} Default: 3, if there are 3.")] = None,
     redraw_deadlines: Redraw = False,
     steps: Steps = None,
     column: Annotated[
         list[str] | None, Option(metavar="OURS=THEIRS", help="Map a file's own column name.")
     ] = None,
-    seed: Annotated[int, Option(help="Seeds the estimate for new tasks.")] = 0,
+    score: Annotated[
+        str | None, Option(metavar="NAME", help="Which scorer, filter or metric of a log to use.")
+    ] = None,
+    as_recorded: Annotated[
+        bool, Option("--as-recorded", help="Keep the times of a batch, not a single stream's.")
+    ] = False,
+    require: Require = None,
+    seed: Annotated[int, Option(metavar="N", help="Seeds the estimates for new tasks.")] = 0,
     as_json: Json = False,
+    report: Report = None,
     chart: Chart = None,
+    csv: Csv = None,
+    save: Annotated[
+        Path | None, Option(metavar="POLICY.json", help="Save a policy for serve and play.")
+    ] = None,
 ) -> None:
     """Find the best thinking budget from trials."""
-    result = thinkclock.plan(
-        files,
-        deadline=deadline,
-        clock=clock,
-        latency=latency,
-        first_token=first_token,
-        jitter=jitter,
-        shared_jitter=shared_jitter,
-        k=k,
-        redraw_deadlines=redraw_deadlines,
-        steps=steps,
-        columns=dict(map(_rename, column or [])),
-        seed=seed,
-    )
-    _deliver(result, as_json, chart)
+    given = flags(locals(), *_OUTPUTS, "column", "save")
+    for path in filter(None, (report, chart, csv, save)):
+        if any(path.resolve() == Path(name).resolve() for name in trials):
+            raise InputError(f"{path} is one of the inputs; choose another name for the output.")
+    columns = {ours.lower(): theirs for ours, theirs in pairs("--column", column, "correct=reward").items()}
+    result = thinkclock.plan(**given, columns=columns)
+    if save:
+        result.save_policy(save)
+        tell(f"Saved {save}")
+    _deliver(result, context, as_json, report, chart, csv)
+    raise Exit(0 if result.met else 1)
 
 
 def simulate(
+    context: Context,
     curve: Annotated[
         str,
         Option(
@@ -100,6 +124,7 @@ def simulate(
     first_token: FirstToken = None,
     jitter: Jitter = 0.0,
     shared_jitter: SharedJitter = False,
+    speed: Speed = None,
     budgets: Annotated[
         str | None, Option(metavar="B,...", help="Default: search every whole budget.")
     ] = None,
@@ -109,70 +134,70 @@ def simulate(
     k: Annotated[int, Option("-k", help=K_HELP)] = 3,
     redraw_deadlines: Redraw = False,
     steps: Steps = None,
+    require: Require = None,
     as_json: Json = False,
+    report: Report = None,
     chart: Chart = None,
+    csv: Csv = None,
 ) -> None:
     """Find the best thinking budget for a stated curve."""
-    result = thinkclock.simulate(
-        curve,
-        deadline=deadline,
-        clock=clock,
-        latency=latency,
-        first_token=first_token,
-        jitter=jitter,
-        shared_jitter=shared_jitter,
-        budgets=budgets,
-        difficulty=difficulty,
-        k=k,
-        redraw_deadlines=redraw_deadlines,
-        steps=steps,
-    )
-    _deliver(result, as_json, chart)
+    result = thinkclock.simulate(**flags(locals(), *_OUTPUTS))
+    _deliver(result, context, as_json, report, chart, csv)
+    raise Exit(0 if result.met else 1)
 
 
 def reproduce(
+    context: Context,
     out: Annotated[
         Path | None, Option(metavar="DIR", help="Save the figure and the tables here.")
     ] = None,
     as_json: Json = False,
+    report: Report = None,
     chart: Chart = None,
+    csv: Csv = None,
 ) -> None:
     """Recompute the reference study, and test what holds."""
     from thinkclock.formats.files import write_file
 
     result = thinkclock.reproduce()
-    _deliver(result, as_json, chart)
+    _deliver(result, context, as_json, report, chart, csv)
     if out:
         write_file(out / "study.json", json.dumps(result.to_dict(), indent=2))
+        result.save_table(out / "study.csv")
         result.save_chart(out / "latency.png")
         result.save_chart(out / "latency.svg")
         tell(f"Saved the figure and the tables in {out}")
-    elif not (chart or as_json):
+    elif not (report or chart or as_json):
         tell("Add --out DIR to save the figure and the tables.")
 
 
 def demo(
+    context: Context,
     out: Annotated[Path, Option(metavar="DIR", help="Where to save.")] = Path("thinkclock-demo"),
 ) -> None:
     """Plan on a real measurement that ships with thinkclock."""
-    from thinkclock.api.demo import METHOD
+    from thinkclock.api.demo import TRIALS
+    from thinkclock.formats.files import write_file
 
     result = thinkclock.demo()
     show(result, as_json=False)
-    print(f"\n{render([METHOD])}\n")
     result.save_chart(out / "chart.png")
-    print(f"Chart: {out / 'chart.png'}")
+    result.save_report(out / "report.html", context.obj)
+    write_file(out / "trials.csv", TRIALS.read_bytes())
+    print(f"\nReport: {out / 'report.html'}\nChart:  {out / 'chart.png'}\nTrials: {out / 'trials.csv'}")
 
 
-def _deliver(result: "Result", as_json: bool, chart: Path | None) -> None:
+def _deliver(
+    result: "Charted",
+    context: Context,
+    as_json: bool,
+    report: Path | None,
+    chart: Path | None,
+    csv: Path | None,
+) -> None:
     show(result, as_json)
-    if chart:
-        result.save_chart(chart)
-        tell(f"Saved {chart}")
-
-
-def _rename(flag: str) -> tuple[str, str]:
-    ours, _, theirs = flag.partition("=")
-    if not theirs.strip():
-        raise InputError(f"--column: {quoted(flag)} is not OURS=THEIRS; write correct=reward.")
-    return ours.strip().lower(), theirs
+    save_report = partial(result.save_report, command=context.obj)
+    for path, save in ((chart, result.save_chart), (csv, result.save_table), (report, save_report)):
+        if path:
+            save(path)
+            tell(f"Saved {path}")

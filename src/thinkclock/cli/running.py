@@ -1,14 +1,16 @@
 """The commands that write and read runs."""
 
+import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Annotated
 
-from typer import Exit, Option
+from typer import Argument, Exit, Option
 
 import thinkclock
 from thinkclock.cli import options, output
+from thinkclock.cli.planning import Deadline
 
 
 def measure(
@@ -36,6 +38,18 @@ def measure(
     seed: options.Seed = 0,
     retry_errors: options.RetryErrors = False,
     check: options.Check = True,
+    until_clear: Annotated[
+        bool, Option("--until-clear", help="Add tasks in rounds, and drop beaten budgets.")
+    ] = False,
+    deadline: Deadline = None,
+    clock: Annotated[str | None, Option(metavar="C", help="For --until-clear. Default: wall.")] = None,
+    latency: Annotated[str | None, Option(metavar="L", help="Model its wall clock: 20ms.")] = None,
+    tolerance: Annotated[float, Option(metavar="RATE", help="A gap that does not matter.")] = 0.05,
+    token_cap: Annotated[int | None, Option(metavar="N", help="Stop the rounds before this.")] = None,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    workers: options.Workers = None,
+    gpus: options.Gpus = 0,
     dry_run: Annotated[bool, Option("--dry-run", help="Only count the calls and tokens.")] = False,
     as_json: options.Json = False,
 ) -> None:
@@ -43,6 +57,56 @@ def measure(
     flags = output.flags(locals())
     with _resumable(out):
         output.show(thinkclock.measure(**flags, progress=True), as_json)
+
+
+def play(
+    world: Annotated[
+        str,
+        Argument(
+            metavar="WORLD,...",
+            help="desk, auction, crossing, board, booking, gym:ID, web:PAGE or module:Class.",
+        ),
+    ],
+    model: options.Model,
+    out: options.Out,
+    clock: Annotated[str, Option(metavar="C,...", help="paused, wall or token:RATE.")] = "paused,token,wall",
+    budgets: Annotated[str | None, Option(metavar="B,...", help="Tokens, or effort labels.")] = None,
+    episodes: Annotated[int, Option(metavar="N", help="Seeds of each world.")] = 10,
+    attempts: options.Attempts = 1,
+    agent: Annotated[
+        str | None, Option(metavar="KIND", help="reactive (default), governed, planning or dual.")
+    ] = None,
+    policy: Annotated[Path | None, Option(metavar="POLICY.json", help="For the governed agent.")] = None,
+    quick_budget: Annotated[str, Option(metavar="B", help="For the dual agent's quick calls.")] = "0",
+    tasks: Annotated[str | None, Option(metavar="FILE|FAMILY", help="The tickets of desk.")] = None,
+    grader: options.Grader = None,
+    option: Annotated[
+        list[str] | None, Option(metavar="NAME=VALUE", help="An argument of the world: tickets=10.")
+    ] = None,
+    base_url: options.BaseUrl = None,
+    concurrency: Annotated[int | None, Option(metavar="N", help="Episodes at once. Default: 1.")] = None,
+    control: options.Control = None,
+    budget_field: options.BudgetField = None,
+    precision: options.Precision = None,
+    temperature: options.Temperature = None,
+    answer_prefix: options.AnswerPrefix = None,
+    answer_tokens: options.AnswerTokens = 1024,
+    max_thinking: options.MaxThinking = 16_384,
+    watchdog: Annotated[str, Option(metavar="T", help="Stops a call that hangs.")] = "10m",
+    seed: options.Seed = 0,
+    retry_errors: options.RetryErrors = False,
+    check: options.Check = True,
+    executor: options.Executor = "local",
+    ray_address: options.RayAddress = None,
+    workers: options.Workers = None,
+    gpus: options.Gpus = 0,
+    as_json: options.Json = False,
+) -> None:
+    """Play episodes in a world that goes on while the model thinks."""
+    flags = output.flags(locals(), "option")
+    values = {name: _value(text) for name, text in options.pairs("--option", option, "tickets=10").items()}
+    with _resumable(out):
+        output.show(thinkclock.play(**flags, options=values, progress=True), as_json)
 
 
 def show(
@@ -65,6 +129,14 @@ def grade(
 ) -> None:
     """Grade a run again, with no model calls."""
     output.show(thinkclock.grade(run, grader), as_json)
+
+
+def _value(text: str) -> object:
+    """JSON where it is JSON, and text otherwise."""
+    try:
+        return json.loads(text)
+    except ValueError:
+        return text
 
 
 @contextmanager

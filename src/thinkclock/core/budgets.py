@@ -72,3 +72,13 @@ def no_effect(spent: Mapping[int, float]) -> str | None:
         f"The budget has no effect on this server: it thought for {spent[low]:,.0f} tokens at a "
         f"budget of {low}, and for {spent[high]:,.0f} at {high}."
     )
+
+
+def whole_output(
+    prompt: int | None, output: int | None, thinking: int | None, total: int | None
+) -> int | None:
+    """Output tokens with the thinking, which some servers count inside them and some apart."""
+    if not thinking or output is None:
+        return output
+    apart = thinking > output or total == (prompt or 0) + output + thinking
+    return output + thinking * apart

@@ -3,7 +3,7 @@
 import unicodedata
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import NoReturn
+from typing import Any, NoReturn
 
 import polars as pl
 
@@ -23,6 +23,10 @@ class Table:
     name: str
     cells: pl.DataFrame
     decimal_comma: bool = False
+    suite: str | None = None
+    settings: dict[str, str] = field(default_factory=dict)
+    dropped: list[tuple[str, int | str]] = field(default_factory=list)
+    episodes: list[dict[str, Any]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
 

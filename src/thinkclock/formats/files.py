@@ -2,10 +2,13 @@
 
 import json
 import zipfile
+import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+
+import polars as pl
 
 from thinkclock.core.errors import InputError
 
@@ -47,7 +50,7 @@ def open_zip(path: Path) -> Iterator[zipfile.ZipFile]:
         with zipfile.ZipFile(path) as archive:
             check_size(f"{path}, unpacked,", sum(entry.file_size for entry in archive.infolist()))
             yield archive
-    except zipfile.BadZipFile as error:
+    except (zipfile.BadZipFile, zlib.error, NotImplementedError) as error:
         raise InputError(
             f"{path} is damaged or no {path.suffix} file ({error}); save it again."
         ) from None
@@ -98,3 +101,22 @@ def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
             f"{version}; upgrade thinkclock."
         )
     return document
+
+
+@contextmanager
+def laid_out_as(kind: str, path: Path) -> Iterator[None]:
+    """Read another program's JSON by its known keys; one that is missing or odd is bad input."""
+    try:
+        yield
+    except InputError:
+        raise
+    except (LookupError, TypeError, AttributeError, ValueError, ArithmeticError) as error:
+        cause = f"it lacks {error}" if isinstance(error, KeyError) else error
+        raise InputError(
+            f"{path} cannot be read as {kind} ({cause}); supply the file as it was written."
+        ) from None
+
+
+def csv_text(frame: pl.DataFrame) -> str:
+    """A spreadsheet would run a cell that starts like a formula, so it gets a leading quote."""
+    return frame.with_columns(pl.col(pl.String).str.replace(r"^([=+\-@\t\r])", "'$1")).write_csv()

@@ -18,23 +18,42 @@ ALIKE = 1.2
 def run_table(run: Run, columns: Columns, *, as_recorded: bool = False) -> Table:
     if not run.trials:
         raise InputError(f"{run.path} has no trials yet; run the command that made it again.")
+    played, agent = "world" in run.config, run.config.get("agent", "reactive")
+    model = run.config["model"] + f" ({agent})" * (agent != "reactive")
     trials = [
-        trial | {"model": run.config["model"], "error": trial["error"] or trial.get("grader_error")}
+        trial | {"model": model, "error": trial["error"] or trial.get("grader_error")}
         for trial in run.trials.values()
     ]
     ran = [trial for trial in trials if not trial["error"]]
     warnings = list(_doubts(ran))
-    notes = [] if "world" in run.config else [*_methods(ran), *_unbatch(ran, as_recorded)]
+    notes = [*_crowding(ran)] if played else [*_methods(ran), *_unbatch(ran, as_recorded)]
     table = from_records(enumerate(trials, start=1), columns, str(run.path))
     table.notes, table.warnings = notes, warnings
+    table.dropped = [(model, budget) for budget in run.latest.get("rounds", {}).get("dropped", ())]
+    table.episodes = _examples(ran) if played else []
+    if check := run.latest.get("check"):
+        table.settings = {"control": check["control"], "answer_prefix": run.config["answer_prefix"]}
     return table
+
+
+def _examples(episodes: Sequence[Record]) -> list[Record]:
+    """One for each clock: lost if any was, and among those the one that thought most."""
+    telling = sorted(episodes, key=lambda each: (not each["correct"], each["output_tokens"] or 0))
+    by_clock = {each["played_clock"]: each for each in telling if each["turns"]}
+    return [by_clock[name] for name in sorted(by_clock, reverse=True)]
+
+
+def _crowding(episodes: Sequence[Record]) -> Iterator[str]:
+    walls = [each["concurrency"] for each in episodes if each["played_clock"] == "wall"]
+    if max(walls, default=1) > 1:
+        yield f"Wall episodes were played {max(walls)} at once, and may have slowed each other."
 
 
 def _methods(trials: Sequence[Record]) -> Iterator[str]:
     if any(trial["composed"] for trial in trials):
         yield "Seconds are composed: a shared trace up to each cut, plus that cut's forced answer."
     if estimated := sum(trial["thinking_estimated"] for trial in trials):
-        yield f"Thinking tokens are estimated from streamed chunks in {counted(estimated, 'trial')}."
+        yield f"Thinking tokens are estimated from chunks in {counted(estimated, 'trial')}."
 
 
 def _doubts(trials: Sequence[Record]) -> Iterator[str]:
@@ -83,5 +102,5 @@ def _unbatch(trials: Sequence[Record], as_recorded: bool) -> Iterator[str]:
 
 def _speed(trials: Sequence[Record]) -> ModelledWall | None:
     return fit_wall(
-        (each["output_tokens"], each["first_token_seconds"], each["seconds"]) for each in trials
+        (each["output_tokens"], each.get("first_token_seconds"), each["seconds"]) for each in trials
     )

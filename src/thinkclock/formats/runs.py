@@ -50,6 +50,9 @@ class Run:
     def grader(self) -> str:
         return str(self.latest.get("grade", self.config)["grader"])
 
+    def lacks(self, key: Key, retry_errors: bool) -> bool:
+        return key not in self.trials or bool(retry_errors and self.trials[key]["error"])
+
     def tasks(self) -> list[Task]:
         values = json_values(read_text(self.path / TASKS), self.path / TASKS)
         return [Task(**task | {"context": tuple(task["context"])}) for _, task in values]

@@ -56,7 +56,14 @@ def to_trials(tables: Sequence[Table]) -> Trials:
         )
     warnings = [warning for table in tables for warning in table.warnings]
     notes = dict.fromkeys(note for table in tables for note in table.notes)
-    return Trials(frame.select(COLUMNS.names()), tuple(notes), (*warnings, *_doubts(frame)))
+    return Trials(
+        frame.select(COLUMNS.names()),
+        tuple(notes),
+        (*warnings, *_doubts(frame)),
+        tables[0].settings if len(tables) == 1 else {},
+        frozenset(pair for table in tables for pair in table.dropped),
+        tuple(episode for table in tables for episode in table.episodes),
+    )
 
 
 def _typed(table: Table) -> pl.DataFrame:

@@ -4,9 +4,10 @@ import os
 from collections.abc import Iterator
 from typing import Any
 
+import httpx2
 import openai
 
-from thinkclock.core.budgets import UNLIMITED
+from thinkclock.core.budgets import UNLIMITED, whole_output
 from thinkclock.models.protocol import (
     Answer,
     Control,
@@ -39,7 +40,7 @@ class OpenAIChat(Model):
         self._client = openai.AsyncOpenAI(
             base_url=url, api_key=self._key or "no-key", max_retries=0, timeout=TIMEOUT_S
         )
-        self.controls = (Control.EFFORT,) if self._hosted else (Control.CUT, Control.EFFORT)
+        self.controls: tuple[Control, ...] = (Control.EFFORT,) if self._hosted else (Control.CUT, Control.EFFORT)
         if budget_field:
             self.budget_fields = (budget_field,)
             self.controls = (Control.BUDGET, *self.controls)
@@ -48,7 +49,8 @@ class OpenAIChat(Model):
 
     async def stream(self, request: Request) -> Events:
         body = self._body(request)
-        chunks = _Chunks("" if request.thought is None else body["messages"][-1]["content"])
+        prefill = "" if request.thought is None else body["messages"][-1]["content"]
+        chunks = _Chunks(prefill, stoppable="reasoning_control" in body)
         try:
             # The SDK's untyped route keeps fields that it does not know, and costs far less.
             async with await self._client.post(
@@ -61,7 +63,7 @@ class OpenAIChat(Model):
                 async for chunk in stream:
                     for event in chunks.read(chunk):
                         yield event
-        except openai.APIError as error:
+        except (openai.APIError, httpx2.HTTPError) as error:
             raise model_error(error, self._key, getattr(error, "status_code", None)) from None
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             raise ModelError(
@@ -115,8 +117,21 @@ class LlamaCpp(OpenAIChat):
     # Older builds read only the second name.
     budget_fields = ("reasoning_budget_tokens", "thinking_budget_tokens")
 
+    _can_stop = True
+
+    async def stop_thinking(self, handle: str) -> bool:
+        body = {"id": handle, "action": "reasoning_end", "model": self.name}
+        try:
+            reply = await self._client.post("/chat/completions/control", body=body, cast_to=object)
+        except openai.APIError as error:
+            self._can_stop = not isinstance(error, openai.NotFoundError)  # an older build
+            return False
+        return isinstance(reply, dict) and reply.get("success") is True
+
     def _body(self, request: Request) -> Json:
         body = super()._body(request) | {"timings_per_token": True}
+        if request.stoppable and self._can_stop:
+            body["reasoning_control"] = True
         if request.thought is not None and "tools" not in body:
             body["reasoning_format"] = "none"  # so that the repeated prefill comes back as sent
         return body
@@ -125,7 +140,8 @@ class LlamaCpp(OpenAIChat):
 class _Chunks:
     """Reads one reply's chunks into events."""
 
-    def __init__(self, prefill: str) -> None:
+    def __init__(self, prefill: str, *, stoppable: bool) -> None:
+        self._stoppable = stoppable
         self._prefill, self._echo = prefill.rstrip(), ""
         self._splitter = Splitter()
         self._counted = 0
@@ -144,7 +160,7 @@ class _Chunks:
                 fields["logprobs"] = choice["logprobs"]
             tokens = self._new_tokens(chunk) if thinking or text else None
             if thinking:
-                yield Thinking(thinking, tokens)
+                yield Thinking(thinking, tokens, chunk.get("id") if self._stoppable else None)
             if text:
                 yield from self._splitter.feed(text, tokens and 0 if thinking else tokens)
             if fields:
@@ -161,11 +177,7 @@ class _Chunks:
         prompt, output = usage.get("prompt_tokens"), usage.get("completion_tokens")
         details = usage.get("completion_tokens_details") or {}
         thinking = details.get("reasoning_tokens", usage.get("reasoning_tokens"))
-        if thinking and output is not None:
-            apart = (
-                thinking > output or usage.get("total_tokens") == (prompt or 0) + output + thinking
-            )
-            output += thinking if apart else 0
+        output = whole_output(prompt, output, thinking, usage.get("total_tokens"))
         yield Usage(prompt, output, thinking, self._finish or "stop")
 
     def _new_tokens(self, chunk: Json) -> int | None:

@@ -2,6 +2,7 @@
 
 import asyncio
 from collections.abc import AsyncGenerator
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -28,8 +29,11 @@ class Job:
 class Engine:
     """A job joins the batch at the next step, and leaves it as soon as its reader does."""
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, name: str, precision: str | None) -> None:
+        # One thread does all of torch's work. Each thread that does any gets its own team of
+        # helpers, and teams that outnumber the cores halve each other's speed.
+        self._thread = ThreadPoolExecutor(1)
+        self.network = self._thread.submit(Network, name, precision).result()
         self._waiting: list[Job] = []
         self._running: dict[Job, Slot] = {}
         self._slots: list[Slot] = []
@@ -79,14 +83,14 @@ class Engine:
             slot = max(idle, key=lambda each: reuse(job, each))
             source = max([slot, *self._slots], key=lambda each: reuse(job, each))
             self._running[job] = slot
-            self._network.adopt(slot, source, reuse(job, source))
+            self._thread.submit(self.network.adopt, slot, source, reuse(job, source)).result()
 
     async def _step(self) -> None:
         feeds = [
             (slot, job.ids[len(slot.ids) :][:_PREFILL_TOKENS])
             for job, slot in self._running.items()
         ]
-        logits = await asyncio.to_thread(self._network.step, feeds)
+        logits = await asyncio.wrap_future(self._thread.submit(self.network.step, feeds))
         for (job, slot), row in zip(self._running.items(), logits.numpy(), strict=True):
             if len(slot.ids) < len(job.ids):
                 continue
@@ -99,7 +103,7 @@ class Engine:
             job.ids.append(token)
             job.max_tokens -= 1
             job.tokens.put_nowait(token)
-            if token in self._network.end_ids or job.max_tokens <= 0:
+            if token in self.network.end_ids or job.max_tokens <= 0:
                 job.done = True
                 job.tokens.put_nowait(None)
 

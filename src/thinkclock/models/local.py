@@ -11,7 +11,6 @@ from tokenizers.decoders import DecodeStream
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.tasks import Message
 from thinkclock.models.engine import Engine, Job, common_length
-from thinkclock.models.network import Network
 from thinkclock.models.protocol import Control, Events, Model, ModelError, Request, Usage
 from thinkclock.models.sdk import plain_chat
 from thinkclock.models.tags import KNOWN_TAGS, THINK, Splitter
@@ -30,7 +29,7 @@ class Local(Model):
         logging.disable_progress_bar()
         try:
             self._tokenizer: Any = transformers.AutoTokenizer.from_pretrained(name)
-            self._network = Network(name, precision)
+            self.engine = Engine(name, precision)
         except (OSError, ValueError) as error:
             raise InputError(
                 f"--model: cannot load {quoted(name)} ({str(error).splitlines()[0]}); give a "
@@ -38,7 +37,7 @@ class Local(Model):
             ) from None
         template = str(self._tokenizer.chat_template)
         self._tags = next((tags for tags in KNOWN_TAGS if tags.open in template), THINK)
-        self.engine = Engine(self._network)
+        self._network = self.engine.network
         self.hardware = self._network.hardware
 
     async def stream(self, request: Request) -> Events:

@@ -4,7 +4,6 @@ The new tokens of all sequences are laid end to end, so the weights are read onc
 attention tells the sequences apart, each against its own cache: no padding, and no copying.
 """
 
-import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Any
@@ -58,7 +57,7 @@ class Network:
         self.end_ids: set[int] = set(end if isinstance(end, list) else [end])
         self.rewinds = self._try_shared_attention()
         if self.device == "cpu" and self.precision != "float32":
-            _pack_weights(self._model, self.precision)
+            _pack_weights(self._model)
 
     @torch.inference_mode()
     def step(self, feeds: Sequence[Feed]) -> Tensor:
@@ -133,7 +132,7 @@ def _attend(
     new, outputs, at = torch.cat([key, value]), [], 0
     for slot, ids in feeds:
         count = len(ids)
-        keys, values = slot.store(module.layer_idx, new[:, :, at : at + count]).split(1)
+        keys, values = slot.store(module.layer_idx, new[:, :, at : at + count]).chunk(2)
         mask = None
         if count > 1 or sliding_window:
             seen = torch.arange(keys.shape[2], device=keys.device)
@@ -152,29 +151,18 @@ transformers.AttentionInterface.register(_ATTENTION, _attend)
 
 
 class _PackedLinear(torch.nn.Module):
-    """Narrow weights with float32 inputs. Decoding on a CPU is bound by reading the weights."""
+    """float16 weights with float32 inputs. Decoding on a CPU is bound by reading the weights."""
 
-    def __init__(self, linear: torch.nn.Linear, precision: str) -> None:
+    def __init__(self, linear: torch.nn.Linear) -> None:
         super().__init__()
-        operations, weight = torch.ops.quantized, linear.weight
-        if precision == "int8":
-            scales = weight.abs().amax(dim=1).clamp(min=1e-8).double() / 127
-            with warnings.catch_warnings(action="ignore"):
-                narrow = torch.quantize_per_channel(
-                    weight, scales, scales.long() * 0, 0, torch.qint8
-                )
-            packed = operations.linear_prepack(narrow, linear.bias)
-            self._multiply = lambda x: operations.linear_dynamic(x, packed, True)
-        else:
-            packed = operations.linear_prepack_fp16(weight, linear.bias)
-            self._multiply = lambda x: operations.linear_dynamic_fp16(x, packed)
+        self._packed = torch.ops.quantized.linear_prepack_fp16(linear.weight, linear.bias)
 
     def forward(self, x: Tensor) -> Tensor:
-        return torch.as_tensor(self._multiply(x))
+        return torch.as_tensor(torch.ops.quantized.linear_dynamic_fp16(x, self._packed))
 
 
-def _pack_weights(model: torch.nn.Module, precision: str) -> None:
+def _pack_weights(model: torch.nn.Module) -> None:
     if "fbgemm" in torch.backends.quantized.supported_engines:
         for name, module in list(model.named_modules()):
             if type(module) is torch.nn.Linear:
-                model.set_submodule(name, _PackedLinear(module, precision))
+                model.set_submodule(name, _PackedLinear(module))

@@ -25,6 +25,7 @@ class Request:
     """With `thought` set, the model continues from that thinking, closed, and `answer_prefix`.
 
     `max_tokens` caps all output. `extra` holds Chat Completions fields to pass on as they are.
+    `stoppable` says that `Model.stop_thinking` may follow.
     """
 
     messages: Sequence[Message]
@@ -34,15 +35,20 @@ class Request:
     max_tokens: int | None = None
     temperature: float | None = None
     seed: int | None = None
+    stoppable: bool = False
     extra: Mapping[str, Any] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, slots=True)
 class Thinking:
-    """`tokens` is None where the server does not count the tokens of each chunk."""
+    """`tokens` is None where the server does not count the tokens of each chunk.
+
+    `handle` is set where the server can be told to end this thinking.
+    """
 
     text: str
     tokens: int | None = None
+    handle: str | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -102,6 +108,10 @@ class Model(Protocol):
         A failure raises ModelError, with no retry. Closing the stream stops the generation.
         """
         ...
+
+    async def stop_thinking(self, handle: str) -> bool:
+        """Have the server end the thinking of a running stream. False if it will not."""
+        return False
 
     async def aclose(self) -> None:
         """Release its connections."""

@@ -8,7 +8,7 @@ from thinkclock.core.extras import needs_extra
 from thinkclock.models.protocol import Control, Model
 
 PROVIDERS = ("local", "llamacpp", "vllm", "openai", "anthropic", "gemini")
-PRECISIONS = ("float32", "float16", "int8")
+PRECISIONS = ("float32", "float16")
 
 
 @dataclass(frozen=True)

@@ -1,12 +1,13 @@
 """The choice of budget from trials."""
 
 from collections.abc import Iterator
+from itertools import compress
 
 import numpy as np
 
 from thinkclock.core.budgets import budget_name
 from thinkclock.core.clocks import Clock, Floats
-from thinkclock.core.errors import InputError, counted
+from thinkclock.core.errors import InputError, counted, listed
 from thinkclock.planning.estimators import chain
 from thinkclock.planning.intervals import first_best, indistinguishable, interval, out_of_bag
 from thinkclock.planning.results import Arm, Best, Comparison, Plan, Question, Row
@@ -35,7 +36,7 @@ def choose(sweep: Sweep, question: Question) -> Plan:
     notes = []
     if any(clock.needs == "tokens" for clock in question.clocks):
         notes.append(f"Tokens are taken from {' and '.join(sweep.token_sources)}.")
-    return Plan(question, tuple(comparisons), tuple(notes), tuple(warnings))
+    return Plan(question, tuple(comparisons), tuple(notes), tuple(warnings), sweep.void)
 
 
 def _compare(
@@ -49,7 +50,9 @@ def _compare(
         usable = ~np.isnan(pass_k[:, index])
         scores = {name: values[:, index][usable] for name, values in columns.items()}
         rows.append(_row(sweep.arms[index], scores, question.steps))
-    return Comparison(clock, scenario, tuple(rows), _best(rows, pass_k[:, tried], question))
+    kept = ~sweep.dropped[tried] | sweep.dropped[tried].all()
+    best = _best(list(compress(rows, kept)), pass_k[:, tried[kept]], question)
+    return Comparison(clock, scenario, tuple(rows), best)
 
 
 def _row(arm: Arm, scores: dict[str, Floats], steps: int | None) -> Row:
@@ -118,7 +121,13 @@ def _left_out(sweep: Sweep, k: int) -> Iterator[str]:
             )
         if few := int(((attempts > 0) & (attempts < k)).sum()):
             yield f"Left out of {name}: {counted(few, 'task')} with fewer than {k} attempts."
-    tasks, shared = len(sweep.attempts), int((sweep.attempts >= k).all(axis=1).sum())
+    if sweep.dropped.any():
+        names = listed(budget_name(arm.budget) for arm in compress(sweep.arms, sweep.dropped))
+        yield (
+            f"Dropped early, so shown but not compared: {names}. For another deadline or clock, "
+            "measure again without --until-clear."
+        )
+    tasks, shared = len(sweep.attempts), int((sweep.attempts[:, ~sweep.dropped] >= k).all(axis=1).sum())
     if not shared:
         yield "No task was tried at every budget, so budgets are compared on different tasks."
     elif shared < tasks:

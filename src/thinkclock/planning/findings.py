@@ -13,6 +13,8 @@ FLAT = 0.005
 
 def findings(plan: Plan) -> list[str]:
     """One sentence a finding, with the clocks that it holds under if there are several."""
+    if plan.void:
+        return [plan.void]
     clocks_of = defaultdict(list)
     for overall in plan.overall:
         for finding in (*_shape(plan, overall), *_scenarios(plan, overall)):

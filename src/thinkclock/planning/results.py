@@ -1,7 +1,7 @@
 """The question put to the planner, and its answer. Field names are the JSON keys."""
 
-from collections.abc import Callable
-from dataclasses import dataclass, field
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, TypeAlias
 
 from thinkclock.core.budgets import Budget, budget_name
@@ -10,16 +10,23 @@ from thinkclock.core.deadlines import Deadlines
 from thinkclock.planning.timing import Draws
 
 
+DEFAULT_K = 3
+
+
 @dataclass(frozen=True)
 class Question:
     clocks: tuple[Clock, ...]
     deadlines: Deadlines = field(default_factory=Deadlines)
-    k: int = 3
+    k: int = DEFAULT_K
     draws: Draws = field(default_factory=Draws)
     steps: int | None = None
     seed: int = 0
     resamples: int = 2000
     by_scenario: bool = True
+
+    def variant(self, clock: Clock, deadlines: Deadlines) -> "Question":
+        """The same question under one other clock and deadlines, without its costly parts."""
+        return replace(self, clocks=(clock,), deadlines=deadlines, resamples=0, by_scenario=False)
 
 
 class Arm(NamedTuple):
@@ -111,12 +118,20 @@ class Comparison:
 
 @dataclass(frozen=True)
 class Plan:
-    """`notes` say what was modelled or assumed; `warnings`, what limits the answer."""
+    """`notes` say what was modelled or assumed; `warnings`, what limits the answer.
+
+    `void` says why the choice means nothing, if it does not.
+    """
 
     question: Question
     comparisons: tuple[Comparison, ...]
     notes: tuple[str, ...] = ()
     warnings: tuple[str, ...] = ()
+    void: str | None = None
+    played: bool = False
+
+    def told(self, notes: Sequence[str], warnings: Sequence[str]) -> "Plan":
+        return replace(self, notes=(*notes, *self.notes), warnings=(*warnings, *self.warnings))
 
     @property
     def overall(self) -> list[Comparison]:

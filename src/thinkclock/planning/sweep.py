@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 from numpy.typing import NDArray
 
-from thinkclock.core.budgets import budget_name, budget_order, parse_budget
+from thinkclock.core.budgets import budget_name, budget_order, no_effect, parse_budget
 from thinkclock.core.clocks import Clock, Floats, Paused
 from thinkclock.core.deadlines import Deadline, Deadlines, Known
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
@@ -39,7 +39,7 @@ class Sweep:
         # Smaller budgets come first, because a tie goes to the first.
         pairs.sort(key=lambda pair: (budget_order(arms[pair].budget), pair[0] or ""))
         self.arms = [arms[pair] for pair in pairs]
-        tasks = frame.select("scenario", "task").unique().sort("scenario", "task")
+        self.tasks = tasks = frame.select("scenario", "task").unique().sort("scenario", "task")
         self.shape = tasks.height, len(self.arms)
         if math.prod(self.shape) > MAX_CELLS:
             raise InputError(
@@ -56,6 +56,9 @@ class Sweep:
             start += count
         self._cell_of = self.task_of * len(self.arms) + self.arm_of
         self.attempts = self._sum(None)
+        tried = (self.attempts > 0).sum(axis=0)
+        beaten = np.array([(arm.model, arm.budget) in trials.dropped for arm in self.arms])
+        self.dropped = beaten & (tried < tried.max())
         self.blocks = self._blocks()
         self.failed = frame["error"].is_not_null().to_numpy()
         self.silent = ~frame["answered"].fill_null(True).to_numpy() & ~self.failed
@@ -94,7 +97,7 @@ class Sweep:
         for block in self.blocks:
             if block.trials.shape[1] >= k:
                 at = block.trials
-                deadline = self._deadline(block, clock, deadlines)
+                deadline = self.deadline(block, clock, deadlines)
                 cases = situations(
                     charge_s[at], None if sigma is None else sigma[at], deadline, draws
                 )
@@ -119,6 +122,14 @@ class Sweep:
             )
         return int((unknown & self.right).sum())
 
+    @cached_property
+    def void(self) -> str | None:
+        """Why no budget can be recommended, if the only model ignores them."""
+        frame = self.trials.frame.select(pl.col("budget").cast(pl.Int64, strict=False), "thinking_tokens")
+        spent = frame.drop_nulls().filter(pl.col("budget") > 0).group_by("budget").median()
+        one_model = len({arm.model for arm in self.arms}) == 1
+        return no_effect(dict(spent.rows())) if one_model else None
+
     def check_scenarios(self, deadlines: Deadlines) -> None:
         known = [name for name in self.scenarios if name is not None]
         for name in deadlines.by_scenario:
@@ -129,7 +140,7 @@ class Sweep:
                     + suggestion(name, known)
                 )
 
-    def _deadline(self, block: Block, clock: Clock, deadlines: Deadlines) -> Deadline:
+    def deadline(self, block: Block, clock: Clock, deadlines: Deadlines) -> Deadline:
         if isinstance(clock, Paused):
             return Known(math.inf)
         if stated := deadlines.of(block.scenario):

@@ -7,6 +7,7 @@ import vl_convert
 
 from thinkclock.core.errors import InputError
 from thinkclock.planning.results import Comparison, Plan
+from thinkclock.report.tables import FAILURES
 
 Spec: TypeAlias = dict[str, Any]
 
@@ -19,6 +20,7 @@ CONFIG: Spec = {
     "axis": {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": 400, "gridOpacity": 0.5},
     "legend": {
         "orient": "top",
+        "columns": 4,
         "labelFontSize": 12,
         "labelLimit": 320,
         "symbolOpacity": 1,
@@ -29,13 +31,12 @@ CONFIG: Spec = {
 
 
 def curve_points(plan: Plan, comparisons: Sequence[Comparison]) -> list[Spec]:
-    """A point for each row; a series for each clock, scenario and model that tells them apart."""
+    """A point for each row; a series for each clock and model that tells them apart."""
     clocks = len({each.clock for each in comparisons})
     points = []
     for each in comparisons:
         for row in each.rows:
             parts = [
-                each.scenario,
                 row.model if plan.several_models else None,
                 each.clock.label if clocks > 1 else None,
             ]
@@ -56,12 +57,12 @@ def curve_chart(plan: Plan, comparisons: Sequence[Comparison], title: str = "") 
     """pass^k against budget, with 95% bands and marked peaks."""
     points = curve_points(plan, comparisons)
     series = list(dict.fromkeys(point["series"] for point in points))
-    legend = {"columns": 4 if max(map(len, series)) < 16 else 1} if len(series) > 1 else None
+    legend: Spec | None = {"columns": 1} if max(map(len, series)) > 22 else {}
     by_series = {
         "field": "series",
         "type": "nominal",
         "scale": {"domain": series},
-        "legend": legend,
+        "legend": legend if len(series) > 1 else None,
     }
     y: Spec = {"field": "rate", "type": "quantitative", "title": f"pass^{plan.question.k}"}
     y["axis"] = {"format": "~%", "tickCount": 6}
@@ -100,6 +101,39 @@ def curve_chart(plan: Plan, comparisons: Sequence[Comparison], title: str = "") 
     }
 
 
+def causes_chart(plan: Plan, comparison: Comparison) -> Spec:
+    """What became of each budget's trials."""
+    fields = {"passed": "pass_1", **FAILURES}
+    values = [
+        {"budget": plan.name(row.arm), "outcome": name, "share": round(share, 4), "order": order}
+        for row in comparison.rows
+        for order, (name, field) in enumerate(fields.items())
+        if (share := getattr(row, field))
+    ]
+    colours = dict(zip(fields, [COLOURS[0], "#B4BAC1", *COLOURS[1:3], "#555555"], strict=True))
+    seen = [name for name in fields if any(each["outcome"] == name for each in values)]
+    share = {"format": "%", "tickCount": 5}
+    return {
+        "width": 560,
+        "height": {"step": 22},
+        "data": {"values": values},
+        "mark": {"type": "bar", "tooltip": True, "stroke": "white", "strokeWidth": 0.5},
+        "encoding": {
+            "y": {"field": "budget", "type": "ordinal", "sort": None},
+            "x": {
+                "field": "share",
+                "type": "quantitative",
+                "title": f"share of trials under {comparison.clock.label}",
+                "scale": {"domain": [0, 1]},
+                "axis": share,
+            },
+            "color": {"field": "outcome", "scale": {"domain": seen, "range": [colours[n] for n in seen]}},
+            "order": {"field": "order"},
+        },
+        "config": CONFIG,
+    }
+
+
 def _budget_axis(plan: Plan) -> Spec:
     budgets = list(dict.fromkeys(arm.budget for arm in plan.arms))
     numbers = [budget for budget in budgets if isinstance(budget, int)]
@@ -118,9 +152,9 @@ def _budget_axis(plan: Plan) -> Spec:
     }
 
 
-def picture(spec: Spec, suffix: str) -> str | bytes:
+def picture(spec: Spec, suffix: str) -> bytes:
     if suffix.lower() == ".png":
         return vl_convert.vegalite_to_png(spec, scale=2)
     if suffix.lower() == ".svg":
-        return vl_convert.vegalite_to_svg(spec)
+        return vl_convert.vegalite_to_svg(spec).encode()
     raise InputError(f'A chart cannot be saved as "{suffix}"; end its name in .png or .svg.')

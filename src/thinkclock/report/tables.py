@@ -3,21 +3,28 @@
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
+from thinkclock.core.policy import Policy, Step
+from thinkclock.core.speeds import Speed, Spread
+from thinkclock.core.units import format_duration
 from thinkclock.planning.results import Comparison, Plan, Row
 from thinkclock.planning.study import Study, best_row
 from thinkclock.report.grid import BEST, TIED, Grid
 from thinkclock.report.words import percent, span
 
-_FAILURES = {"wrong": "wrong", "late": "late", "no answer": "no_answer", "error": "error"}
+FAILURES = {"wrong": "wrong", "late": "late", "no answer": "no_answer", "error": "error"}
 
 
 def plan_grids(plan: Plan) -> Iterator[Grid]:
     if len(plan.overall) == 1:
         yield detail_grid(plan, plan.overall[0])
     else:
-        yield from _side_by_side(plan)
+        yield from side_by_side(plan)
     if len({each.scenario for each in plan.scenarios}) > 1:
-        yield _bests(plan, "Best budget for each scenario", plan.scenarios)
+        yield scenario_grid(plan)
+
+
+def scenario_grid(plan: Plan) -> Grid:
+    return _bests(plan, "Best budget for each scenario", plan.scenarios)
 
 
 def legend(plan: Plan) -> str:
@@ -55,7 +62,7 @@ def _failures(rows: Sequence[Row]) -> dict[str, str]:
     """Wrong and late always show; the rarer causes only where they occur."""
     return {
         name: field
-        for name, field in _FAILURES.items()
+        for name, field in FAILURES.items()
         if name in ("wrong", "late") or any(getattr(row, field) for row in rows)
     }
 
@@ -68,7 +75,7 @@ def _mark(comparison: Comparison, row: Row) -> str:
     )
 
 
-def _side_by_side(plan: Plan) -> Iterator[Grid]:
+def side_by_side(plan: Plan) -> Iterator[Grid]:
     def matrix(title: str, cell: Callable[[Comparison, Row], str]) -> Grid:
         body = [
             [plan.name(arm)]
@@ -197,3 +204,21 @@ def run_grid(rows: Sequence[Mapping[str, Any]]) -> Grid:
     ]
     header = [*clock, "budget", "trials", "right %", "errors", "mean thinking", "mean seconds"]
     return Grid("", header, body, 1 + len(clock))
+
+
+def speed_grid(speeds: Sequence[Speed]) -> Grid:
+    def cell(spread: Spread) -> str:
+        return " / ".join("-" if each is None else f"{each * 1000:.2f}" for each in spread)
+
+    body = [[speed.load, cell(speed.first_token), cell(speed.per_token)] for speed in speeds]
+    return Grid("Serving speed in ms: mean / median / p99", ["load", "first token", "each token"], body)
+
+
+def policy_grid(policy: Policy) -> Grid:
+    def cell(steps: Sequence[Step]) -> str:
+        later = (f"{step.budget} from {format_duration(step.from_s)}" for step in steps[1:])
+        return ", ".join([str(steps[0].budget), *later])
+
+    rows = {**policy.scenarios, "any other" if policy.scenarios else "any": policy.steps}
+    body = [[name, cell(steps)] for name, steps in rows.items()]
+    return Grid("Policy", ["scenario", "budget, by the time left"], body, labels=2)

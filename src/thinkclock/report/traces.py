@@ -22,7 +22,11 @@ def outcome_of(trial: Trial) -> str:
 def trial_lines(trial: Trial) -> Iterator[str]:
     where = [f"{name} {trial[name]}" for name in ("task", "attempt", "budget")]
     yield f"== {', '.join(filter(None, [trial['scenario'], *where]))}: {outcome_of(trial)}"
-    if trial.get("seconds") is not None:
+    for turn in trial.get("turns", ()):
+        times = f"{turn['at_s']:.2f} s to {turn['landed_s']:.2f} s"
+        yield f"-- {trial['played_clock']}, {times}, {turn['tokens']} tokens: {turn['result']}"
+        yield from _texts(turn, "seen", "thinking", "found", "action")
+    if trial.get("seconds") is not None and "turns" not in trial:
         thinking = trial["thinking_tokens"]
         facts = [
             "thinking uncounted" if thinking is None else counted(thinking, "thinking token"),
@@ -32,7 +36,11 @@ def trial_lines(trial: Trial) -> Iterator[str]:
             "composed" * trial.get("composed", False),
         ]
         yield ", ".join(filter(None, facts))
-    for name in ("prompt", "thinking", "answer", "expected", "error", "grader_error"):
+    yield from _texts(trial, "prompt", "thinking", "answer", "expected", "error", "grader_error")
+
+
+def _texts(trial: Trial, *names: str) -> Iterator[str]:
+    for name in names:
         if trial.get(name):
             text = trial[name].strip().replace("\n", "\n" + " " * 10)
             yield f"{name.removeprefix('grader_'):<10}{text}"

@@ -3,6 +3,7 @@
 from thinkclock.core.clocks import Clock, ModelledWall, Paused
 from thinkclock.core.errors import listed
 from thinkclock.core.units import format_duration
+from thinkclock.planning.policies import Gain
 from thinkclock.planning.results import Arm, Comparison, Plan
 
 
@@ -20,11 +21,14 @@ def span(low: float | None, high: float | None) -> str:
 def headline(plan: Plan) -> str:
     """The answer in one sentence."""
     overall, metric = plan.overall, f"pass^{plan.question.k}"
+    if plan.void:
+        return plan.void
     if len(overall) > 1:
+        what = "load" if all(each.key()["load"] for each in overall) else "clock"
         picks = [f"{_pick(plan, each)} under {each.clock.label}" for each in overall]
         if len({_pick(plan, each) for each in overall}) == 1 and overall[0].best.pass_k:
             return f"Use {_choice(plan, overall[0].best.arm)}: it has the best {metric} every time."
-        return f"The best budget depends on the clock: {listed(picks, 6)}."
+        return f"The best budget depends on the {what}: {listed(picks, 6)}."
     best, setting = overall[0].best, _setting(plan, overall[0].clock)
     if not any(row.on_time for row in overall[0].rows):
         return f"No budget works: nothing is on time {setting}."
@@ -40,6 +44,8 @@ def headline(plan: Plan) -> str:
 
 def confidence(plan: Plan, comparison: Comparison) -> list[str]:
     """How sure the choice is, and what follows from it."""
+    if plan.void or not comparison.best.pass_k:
+        return []
     best, sentences = comparison.best, []
     if others := [plan.name(arm) for arm in best.ties if arm != best.arm]:
         relation = "It ties with" if best.low is None else "The data cannot tell it from"
@@ -73,7 +79,19 @@ def _choice(plan: Plan, arm: Arm) -> str:
 def _setting(plan: Plan, clock: Clock) -> str:
     if isinstance(clock, Paused):
         return "with the clock paused"
+    if plan.played:
+        return f"under {clock.name}, as played"
     within = f"within {plan.question.deadlines}"
     if isinstance(clock, ModelledWall):
         return f"{within} at {format_duration(clock.latency_s)} a token"
     return within if clock.name == "wall" else f"{within} under {clock.name}"
+
+
+def gain(scored: Gain | None) -> str:
+    if scored is None:
+        return "Its gain is not available: that takes a --deadline, and two or more tasks."
+    return (
+        f"On tasks that it was not fitted on, the policy's pass^1 is {percent(scored.policy)}%, "
+        f"against {percent(scored.fixed)}% for the best fixed budget: {scored.gain * 100:+.1f} "
+        f"points (95% interval {scored.low * 100:+.1f} to {scored.high * 100:+.1f})."
+    )

@@ -21,7 +21,7 @@ class Sampling:
 
     def request(self, messages: list[Message], *identity: object) -> Request:
         """Its seed belongs to the trial, whichever process makes the call, and whenever."""
-        return Request(messages, **vars(self) | {"seed": seed_of(self.seed, *identity)})
+        return replace(Request(messages, **vars(self)), seed=seed_of(self.seed, *identity))
 
 
 @dataclass(frozen=True)

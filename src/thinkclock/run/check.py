@@ -6,31 +6,12 @@ from dataclasses import dataclass, replace
 from thinkclock.core.budgets import UNLIMITED, Budget, no_effect, overshoots
 from thinkclock.core.errors import InputError, listed
 from thinkclock.formats.runs import Record
+from thinkclock.models.controls import candidates, labels_of
 from thinkclock.models.protocol import Control, Model, ModelError, Request
 from thinkclock.models.replies import Limits, Reply, call, think
 from thinkclock.run.retries import Retries
 
 PROBE_TOKENS = 16
-
-
-def candidates(
-    offered: Sequence[Control], budgets: Sequence[Budget], asked: Control | None
-) -> list[Control]:
-    """The controls that could hold a model to these budgets, best first."""
-    numbers = any(isinstance(budget, int) for budget in budgets)
-    usable = [each for each in offered if each is not Control.EFFORT or not numbers]
-    if not numbers and asked is None and Control.EFFORT in offered:
-        return [Control.EFFORT]
-    if Control.EFFORT not in offered and (labels := _labels(budgets)):
-        raise InputError(f"--budgets: this model takes no effort label ({labels[0]}); use tokens.")
-    if not usable:
-        raise InputError(
-            "--budgets: this model takes effort labels, such as low,high. If the server takes a "
-            "number, name its field with --budget-field."
-        )
-    if asked and asked not in usable:
-        raise InputError(f"--control {asked} cannot be used here; use {listed(usable)}.")
-    return [asked] if asked else usable
 
 
 @dataclass(frozen=True)
@@ -68,7 +49,7 @@ class Check:
             warnings.append(f"{problem} Its own budget is used, at one call for each trial.")
         if control is Control.BUDGET:
             warnings += await self._try_budgets(model, replies)
-        for label in _labels(self.budgets) or [UNLIMITED] * (not replies):
+        for label in labels_of(self.budgets) or [UNLIMITED] * (not replies):
             replies.append(await self._call(model, budget=label, max_tokens=PROBE_TOKENS))
         if any(reply.output_tokens is None for reply in replies):
             warnings.append(
@@ -115,7 +96,3 @@ class Check:
     ) -> Reply:
         request = replace(self.request, budget=budget, thought=thought, max_tokens=max_tokens)
         return await Retries().call(lambda: call(model, request))
-
-
-def _labels(budgets: Sequence[Budget]) -> list[str]:
-    return [budget for budget in budgets if isinstance(budget, str) and budget != UNLIMITED]

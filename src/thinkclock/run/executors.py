@@ -20,6 +20,8 @@ class Job(Protocol):
 
 
 class Executor(Protocol):
+    workers: int
+
     async def run(self, jobs: Sequence[Job], store: Store, concurrency: int) -> None: ...
 
     async def aclose(self) -> None: ...
@@ -27,6 +29,8 @@ class Executor(Protocol):
 
 class InProcess:
     """The model is opened when the first job needs it, and then given `warm_up`, untimed."""
+
+    workers = 1
 
     def __init__(self, spec: ModelSpec, warm_up: Job | None = None) -> None:
         self._spec, self._warm_up = spec, warm_up

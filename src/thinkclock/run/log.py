@@ -28,7 +28,7 @@ from thinkclock.formats.runs import (
 )
 
 _LOCK = "lock"
-_MAY_CHANGE = ("base_url", "grader", "task_source")
+_MAY_CHANGE = ("base_url", "grader", "task_source", "world")
 
 
 class Log:
@@ -78,7 +78,9 @@ def resumed(path: Path, config: Record) -> Run | None:
     """The run that `config` would add to, if it has any results. A different one is refused."""
     if not is_run(path) or not ((run := read_run(path)).trials or run.traces):
         return None
-    for name, value in config.items():
+    if ("world" in config) != ("world" in run.config):
+        raise InputError(f"{path} was made by another command; choose another --out.")
+    for name, value in json.loads(json.dumps(config)).items():
         if name not in _MAY_CHANGE and (stored := run.config.get(name)) != value:
             what = "a different task set" if name == "tasks" else f"a different {name}"
             values = "" if name == "tasks" else f" ({quoted(stored)}, not {quoted(value)})"

@@ -1,7 +1,8 @@
 """A measurement: the check, then every trial that the run still lacks."""
 
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from itertools import product
 
 from thinkclock.core.tasks import Task
 from thinkclock.formats.runs import Record, Run
@@ -28,24 +29,28 @@ class Design:
     retry_errors: bool
 
     def pending(self, run: Run | None) -> Iterator[Attempt]:
-        trials, traces = (run.trials, run.traces) if run else ({}, {})
-        for task in self.tasks:
-            for attempt in range(self.attempts):
-                key = task.scenario, task.id, attempt
-                stored = {budget: trials.get((*key, budget, None)) for budget in self.budgets}
-                lacking = tuple(
-                    budget
-                    for budget, trial in stored.items()
-                    if trial is None or (self.retry_errors and trial["error"])
-                )
-                if lacking:
-                    yield Attempt(
-                        task, attempt, lacking, self.limits, self.sampling, traces.get(key)
-                    )
+        for task, attempt in product(self.tasks, range(self.attempts)):
+            key = task.scenario, task.id, attempt
+            lacking = tuple(
+                budget
+                for budget in self.budgets
+                if run is None or run.lacks((*key, budget, None), self.retry_errors)
+            )
+            if lacking:
+                stored = run.traces.get(key) if run else None
+                yield Attempt(task, attempt, lacking, self.limits, self.sampling, stored)
 
     def check(self, control: Control | None, probe: bool) -> Check:
         request = self.sampling.request(self.tasks[0].messages, "check")
         return Check(request, self.budgets, self.limits, control, probe)
+
+
+async def checked_control(log: Log, executor: Executor, check: Check) -> Control:
+    """The control that works. A run checks its budgets only once."""
+    earlier = log.run.latest.get("check")
+    if not earlier or not set(check.budgets) <= set(earlier["budgets"]):
+        await executor.run([check], log.append, 1)
+    return Control(log.run.latest["check"]["control"])
 
 
 @dataclass
@@ -56,14 +61,6 @@ class Measurement:
     concurrency: int
     on_trial: Callable[[], None]
     _single_stream_left: int = SINGLE_STREAM_ATTEMPTS
-
-    async def checked(self, design: Design, check: Check) -> Design:
-        """The design, with the control that works. Budgets that were checked before are not again."""
-        earlier = self.log.run.latest.get("check")
-        if not earlier or not set(design.budgets) <= set(earlier["budgets"]):
-            await self.executor.run([check], self.log.append, 1)
-        control = Control(self.log.run.latest["check"]["control"])
-        return replace(design, limits=replace(design.limits, control=control))
 
     async def fill(self, design: Design) -> None:
         """The first attempts run alone, to measure the speed that one user would see."""

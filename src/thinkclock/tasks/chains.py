@@ -1,6 +1,7 @@
 """Variable chains: arithmetic that a 360M model gets right only by writing out each step."""
 
 import random
+from itertools import pairwise
 from string import ascii_lowercase
 
 from thinkclock.core.tasks import Message, Task, seed_of
@@ -39,7 +40,7 @@ def _chain(rng: random.Random, steps: int) -> tuple[str, str, int]:
     """A question, its working and its answer."""
     value = rng.randint(1, 9)
     question, work = [f"What is {ascii_lowercase[steps]}?", f"a = {value}"], [f"a = {value}"]
-    for previous, name in zip(ascii_lowercase, ascii_lowercase[1 : steps + 1], strict=False):
+    for previous, name in pairwise(ascii_lowercase[: steps + 1]):
         change = rng.choice([by for by in range(-6, 7) if by and 1 <= value + by <= _LARGEST])
         operation = f"{'+' if change > 0 else '-'} {abs(change)}"
         question.append(f"{name} = {previous} {operation}")

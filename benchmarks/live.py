@@ -1,0 +1,132 @@
+"""Live, on the embedded model: no thinking, unlimited, the best fixed budget, and the governor.
+
+The four take turns on each new task, in a shuffled order, with the same deadline and seed.
+Outcomes go to runs/live.jsonl, and the same command resumes.
+"""
+
+import asyncio
+import json
+import random
+import sys
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+from scipy import stats
+
+import thinkclock
+from benchmarks.common import MODEL, figure
+from thinkclock.api.demo import TRIALS
+from thinkclock.formats.policies import read_policy
+from thinkclock.govern.governor import AsyncGovernor
+from thinkclock.models.protocol import Control, Request
+from thinkclock.models.providers import ModelSpec
+from thinkclock.models.replies import Limits, ask
+from thinkclock.planning.intervals import interval
+from thinkclock.report import charts
+from thinkclock.tasks.chains import ANSWER_PREFIX, chains
+from thinkclock.tasks.graders import number
+
+TASKS = 100
+# The demo's engine takes about 1.7 times as long as one that suits deadlines of 2 to 6 s.
+DEADLINES_S = (3.5, 10)
+OUT = Path("runs")
+LIMITS = Limits(Control.CUT, unlimited_tokens=1024)
+
+
+def predict():
+    """What plan expects of each way, from the demo's trials, which use other tasks."""
+    planned = thinkclock.plan(TRIALS, deadline="{}s..{}s".format(*DEADLINES_S), k=1)
+    planned.save_policy(OUT / "live-policy.json")
+    record = planned.to_dict()
+    rates = {row["budget"]: row["pass_1"] for row in record["rows"] if row["scenario"] is None}
+    budgets = {"no thinking": 0, "unlimited": "unlimited", f"fixed {planned.budget}": planned.budget}
+    expected = {way: rates.get(budget, rates[max(rates)]) for way, budget in budgets.items()}
+    return budgets, expected | {"governor": record["policy_gain"]["policy"]}
+
+
+async def attempt(governor, request, budget, deadline_s):
+    """The answer, or None if there was none in time. A late call is not waited for."""
+    if budget is None:
+        order = governor.accept(request, deadline_s, None, asyncio.get_running_loop().time())
+        reply = await governor.carry_out(order)
+    else:
+        call = ask(governor.model, replace(request, budget=budget), LIMITS)
+        reply = await asyncio.wait_for(call, deadline_s)
+    return reply.answer if reply.seconds <= deadline_s else None
+
+
+async def play(budgets, log, done):
+    policy = replace(read_policy(OUT / "live-policy.json"), answer_prefix=ANSWER_PREFIX)
+    governor = AsyncGovernor(ModelSpec(MODEL).open(), policy)
+    *tasks, spare = chains(TASKS + 1, seed=1, recheck=True)
+    await ask(governor.model, Request(spare.messages, 8), LIMITS)  # caches the examples
+    for index, task in list(enumerate(tasks))[done:]:
+        rng = random.Random(index)
+        deadline_s, ways = rng.uniform(*DEADLINES_S), [*budgets, "governor"]
+        request = Request(task.messages, seed=index, answer_prefix=ANSWER_PREFIX)
+        outcomes = {}
+        for way in rng.sample(ways, len(ways)):
+            try:
+                answer = await attempt(governor, request, budgets.get(way), deadline_s)
+                outcome = "late" if answer is None else "right" if number(answer, task) else "wrong"
+            except (TimeoutError, thinkclock.DeadlineError) as error:
+                outcome = "refused" if getattr(error, "refused", False) else "late"
+            outcomes[way] = outcome
+            await asyncio.sleep(0.3)  # lets a step that was abandoned end before the next is timed
+        record = {"deadline_s": deadline_s, "slowdown": governor.pace.slowdown, **outcomes}
+        print(json.dumps(record), file=log, flush=True)
+
+
+def summarise(records, expected):
+    passed = {way: np.array([each[way] == "right" for each in records], float) for way in expected}
+    points = []
+    for way, scores in passed.items():
+        low, high = interval(scores)
+        late = np.mean([each[way] == "late" for each in records])
+        print(
+            f"{way}: pass^1 {scores.mean():.1%} ({low:.1%} to {high:.1%}), late {late:.1%}, "
+            f"predicted {expected[way]:.1%}"
+        )
+        points += [
+            {"way": way, "kind": "live, with 95% interval", "rate": scores.mean(), "low": low, "high": high},
+            {"way": way, "kind": "predicted by plan", "rate": expected[way]},
+        ]
+    gaps = passed["governor"] - passed[list(expected)[2]]
+    low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
+    figure(f"gain in points on {len(gaps)} tasks ({low * 100:.1f} to {high * 100:.1f})", gaps.mean() * 100, at_least=5)
+    accepted = [each["governor"] for each in records if each["governor"] != "refused"]
+    figure(f"late share of {len(accepted)} accepted", accepted.count("late") / len(accepted), at_most=0.05)
+    figure("median live time over the trials'", np.median([each["slowdown"] for each in records]))
+    return points
+
+
+def chart(points):
+    x = {"type": "quantitative", "title": "pass^1", "axis": {"format": "%"}}
+    kind = {"field": "kind"}
+    return {
+        "width": 480,
+        "height": 200,
+        "data": {"values": points},
+        "encoding": {"y": {"field": "way", "sort": None, "title": None}, "yOffset": kind, "color": kind},
+        "layer": [
+            {"mark": "rule", "encoding": {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
+            {
+                "mark": {"type": "point", "filled": True, "size": 90, "opacity": 1},
+                "encoding": {"x": x | {"field": "rate"}, "shape": kind},
+            },
+        ],
+        "config": charts.CONFIG,
+    }
+
+
+if __name__ == "__main__":
+    budgets, expected = predict()
+    with (OUT / "live.jsonl").open("a+") as log:
+        log.seek(0)
+        if (done := len(log.readlines())) < TASKS:
+            asyncio.run(play(budgets, log, done))
+        log.seek(0)
+        points = summarise([json.loads(line) for line in log], expected)
+    (OUT / "live.png").write_bytes(charts.picture(chart(points), ".png"))
+    print(f"Chart: {OUT / 'live.png'}", file=sys.stderr)

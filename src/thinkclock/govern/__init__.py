@@ -1,0 +1,1 @@
+"""One request held to its deadline."""

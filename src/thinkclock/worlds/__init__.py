@@ -1,0 +1,1 @@
+"""One World protocol, the built-in worlds, and adapters."""

@@ -1,0 +1,201 @@
+"""A scripted model, served on loopback in three vendors' wire formats.
+
+A prompt "need 40 say 7" is answered "7" after 40 or more tokens of thinking, and "-1" after fewer.
+"""
+
+import asyncio
+import json
+import re
+import socket
+import threading
+from collections.abc import Callable
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+
+import uvicorn
+from starlette.applications import Starlette
+from starlette.responses import JSONResponse, StreamingResponse
+from starlette.routing import Route
+
+EFFORTS = {"none": 0, "low": 10, "medium": 40, "high": 100}
+TOOL_CALL = [
+    {"index": 0, "id": "call_1", "type": "function", "function": {"name": "add", "arguments": ""}},
+    {"index": 0, "function": {"arguments": '{"a": 1,'}},
+    {"index": 0, "function": {"arguments": ' "b": 2}'}},
+]
+
+
+def solve(prompt, thought):
+    found = re.search(r"need (\d+) say (\S+)", prompt)
+    return found[2] if found and thought >= int(found[1]) else "-1"
+
+
+@dataclass
+class Script:
+    length: int = 100
+    first_s: float = 0
+    token_s: float | Callable = 0
+    answer: Callable = solve
+    thinking_field: str = "reasoning_content"  # or reasoning, content (in tags), or hidden
+    prefill: str = "continue"  # or refuse, or restart
+    obeys: bool = True
+    usage: str = "inside"  # or apart, zero, total, none
+    can_stop: bool = False
+    fail: Callable = lambda body: None
+    url: str = ""
+    requests: list = field(default_factory=list)
+    generated: int = 0
+    open: int = 0
+    most_open: int = 0
+    stopped: set = field(default_factory=set)
+
+    async def tokens(self, prompt, budget, most, thought=None, handle=None):
+        """Pairs of kind and text, and last the counts."""
+        self.open += 1
+        self.most_open = max(self.most_open, self.open)
+        try:
+            loop = asyncio.get_running_loop()
+            due_s = loop.time() + self.first_s
+            length = min(self.length, budget) if self.obeys and budget is not None else self.length
+            counts = {"thinking": 0, "answer": 0, "finish": "stop"}
+
+            async def spend(kind):
+                nonlocal due_s
+                if due_s > loop.time():
+                    await asyncio.sleep(due_s - loop.time())
+                counts[kind] += 1
+                self.generated += 1
+                due_s += self.token_s(counts) if callable(self.token_s) else self.token_s
+
+            while thought is None and counts["thinking"] < min(length, most) and handle not in self.stopped:
+                await spend("thinking")
+                yield "thinking", f"t{counts['thinking']} "
+            seen = counts["thinking"] if thought is None else len(re.findall(r"t\d+ ", thought))
+            for word in re.findall(r"\S+\s*", self.answer(prompt, seen)):
+                if counts["thinking"] + counts["answer"] >= most:
+                    counts["finish"] = "length"
+                    break
+                await spend("answer")
+                yield "answer", word
+            yield "end", counts
+        finally:
+            self.open -= 1
+
+    def usage_of(self, counts):
+        thinking, answer = counts["thinking"], counts["answer"]
+        output = answer if self.usage == "apart" else thinking + answer
+        usage = {"prompt_tokens": 200, "completion_tokens": output, "total_tokens": 200 + thinking + answer}
+        if self.usage != "total":
+            usage["completion_tokens_details"] = {"reasoning_tokens": thinking * (self.usage != "zero")}
+        return usage
+
+    async def chat(self, body):
+        last, handle = body["messages"][-1], f"reply-{len(self.requests)}"
+        prompt = next(m["content"] for m in reversed(body["messages"]) if m["role"] == "user")
+        thought = last["content"] if last["role"] == "assistant" and self.prefill == "continue" else None
+        budget = body.get("thinking_token_budget", body.get("reasoning_budget_tokens"))
+        budget = EFFORTS.get(body.get("reasoning_effort"), budget)
+        most = body.get("max_tokens") or body.get("max_completion_tokens") or 10**9
+        head = {"id": handle, "object": "chat.completion.chunk", "created": 0, "model": "m"}
+
+        def chunk(delta, finish=None):
+            return head | {"choices": [{"index": 0, "delta": delta, "finish_reason": finish}]}
+
+        yield chunk({"role": "assistant", "content": ""})
+        inline, thinking = self.thinking_field == "content", False
+        async for kind, text in self.tokens(prompt, budget, most, thought, handle):
+            if inline and kind != "end" and thinking != (thinking := kind == "thinking"):
+                yield chunk({"content": "<think>" if thinking else "</think>"})
+            if kind == "thinking" and self.thinking_field != "hidden":
+                yield chunk({self.thinking_field: text})
+            elif kind == "answer" and "tools" not in body:
+                yield chunk({"content": text})
+            elif kind == "end":
+                for call in TOOL_CALL if "tools" in body else ():
+                    yield chunk({"tool_calls": [call]})
+                yield chunk({}, "tool_calls" if "tools" in body else text["finish"])
+                if self.usage != "none":
+                    yield head | {"choices": [], "usage": self.usage_of(text)}
+
+    async def whole_chat(self, body):
+        message, reply = {"role": "assistant", "content": "", self.thinking_field: ""}, {}
+        async for chunk in self.chat(body):
+            reply |= chunk
+            for choice in chunk["choices"]:
+                for name in {"content", self.thinking_field} & choice["delta"].keys():
+                    message[name] += choice["delta"][name]
+        choices = [{"index": 0, "message": message, "finish_reason": "stop"}]
+        return reply | {"object": "chat.completion", "choices": choices}
+
+    async def anthropic(self, body):
+        thinking = body["thinking"]
+        budget = thinking.get("budget_tokens", 0 if thinking["type"] == "disabled" else None)
+        budget = EFFORTS.get(body.get("output_config", {}).get("effort"), budget)
+        message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": []}
+        yield {"type": "message_start", "message": message | {"usage": {"input_tokens": 200, "output_tokens": 1}}}
+        async for kind, text in self.tokens(body["messages"][-1]["content"], budget, body["max_tokens"]):
+            if kind == "end":
+                usage = {"output_tokens": text["thinking"] + text["answer"]}
+                usage["output_tokens_details"] = {"thinking_tokens": text["thinking"]}
+                reason = "end_turn" if text["finish"] == "stop" else "max_tokens"
+                yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
+            else:
+                name = "thinking" if kind == "thinking" else "text"
+                yield {"type": "content_block_delta", "index": 0, "delta": {"type": f"{name}_delta", name: text}}
+        yield {"type": "message_stop"}
+
+    async def gemini(self, body):
+        config = body["generationConfig"]
+        thinking = {name.replace("_", "").lower(): v for name, v in config["thinkingConfig"].items()}
+        budget = EFFORTS.get(thinking.get("thinkinglevel", "").lower(), thinking.get("thinkingbudget"))
+        prompt, most = body["contents"][-1]["parts"][0]["text"], config.get("maxOutputTokens", 10**9)
+        async for kind, text in self.tokens(prompt, None if budget == -1 else budget, most):
+            if kind == "end":
+                usage = {"thoughtsTokenCount": text["thinking"], "candidatesTokenCount": text["answer"]}
+                reason = "STOP" if text["finish"] == "stop" else "MAX_TOKENS"
+                yield {"candidates": [{"finishReason": reason}], "usageMetadata": usage | {"promptTokenCount": 200}}
+            else:
+                part = {"text": text, "thought": kind == "thinking"}
+                yield {"candidates": [{"content": {"role": "model", "parts": [part]}}]}
+
+    async def handle(self, request):
+        body, path = await request.json(), request.url.path
+        if path.endswith("/control"):
+            if self.can_stop:
+                self.stopped.add(body["id"])
+            return JSONResponse({"success": self.can_stop}, 200 if self.can_stop else 404)
+        self.requests.append(body)
+        refused = self.prefill == "refuse" and body["messages"][-1]["role"] == "assistant"
+        if status := self.fail(body) or 400 * refused:
+            error = {"message": f"no, {request.headers.get('authorization')}", "code": status}
+            return JSONResponse({"error": error}, status, {"retry-after-ms": "20"})
+        dialect = self.chat if "/chat/" in path else self.anthropic if "/messages" in path else self.gemini
+        if dialect == self.chat and not body.get("stream"):
+            return JSONResponse(await self.whole_chat(body))
+
+        async def events():
+            async for event in dialect(body):
+                name = f"event: {event['type']}\n" if "type" in event else ""
+                yield f"{name}data: {json.dumps(event)}\n\n"
+            if dialect == self.chat:
+                yield "data: [DONE]\n\n"
+
+        return StreamingResponse(events(), media_type="text/event-stream")
+
+    def app(self):
+        return Starlette(routes=[Route("/{path:path}", self.handle, methods=["POST"])])
+
+
+@contextmanager
+def serving(app):
+    """Runs an ASGI app in a thread, and gives its address."""
+    with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
+        listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
+        thread.start()
+        try:
+            yield f"http://127.0.0.1:{listener.getsockname()[1]}"
+        finally:
+            server.should_exit = True
+            thread.join()
