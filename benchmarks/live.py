@@ -40,7 +40,11 @@ def predict():
     planned.save_policy(OUT / "live-policy.json")
     record = planned.to_dict()
     rates = {row["budget"]: row["pass_1"] for row in record["rows"] if row["scenario"] is None}
-    budgets = {"no thinking": 0, "unlimited": "unlimited", f"fixed {planned.budget}": planned.budget}
+    budgets = {
+        "no thinking": 0,
+        "unlimited": "unlimited",
+        f"fixed {planned.budget}": planned.budget,
+    }
     expected = {way: rates.get(budget, rates[max(rates)]) for way, budget in budgets.items()}
     return budgets, expected | {"governor": record["policy_gain"]["policy"]}
 
@@ -89,14 +93,28 @@ def summarise(records, expected):
             f"predicted {expected[way]:.1%}"
         )
         points += [
-            {"way": way, "kind": "live, with 95% interval", "rate": scores.mean(), "low": low, "high": high},
+            {
+                "way": way,
+                "kind": "live, with 95% interval",
+                "rate": scores.mean(),
+                "low": low,
+                "high": high,
+            },
             {"way": way, "kind": "predicted by plan", "rate": expected[way]},
         ]
     gaps = passed["governor"] - passed[list(expected)[2]]
     low, high = stats.ttest_1samp(gaps, 0).confidence_interval()
-    figure(f"gain in points on {len(gaps)} tasks ({low * 100:.1f} to {high * 100:.1f})", gaps.mean() * 100, at_least=5)
+    figure(
+        f"gain in points on {len(gaps)} tasks ({low * 100:.1f} to {high * 100:.1f})",
+        gaps.mean() * 100,
+        at_least=5,
+    )
     accepted = [each["governor"] for each in records if each["governor"] != "refused"]
-    figure(f"late share of {len(accepted)} accepted", accepted.count("late") / len(accepted), at_most=0.05)
+    figure(
+        f"late share of {len(accepted)} accepted",
+        accepted.count("late") / len(accepted),
+        at_most=0.05,
+    )
     figure("median live time over the trials'", np.median([each["slowdown"] for each in records]))
     return points
 
@@ -108,7 +126,11 @@ def chart(points):
         "width": 480,
         "height": 200,
         "data": {"values": points},
-        "encoding": {"y": {"field": "way", "sort": None, "title": None}, "yOffset": kind, "color": kind},
+        "encoding": {
+            "y": {"field": "way", "sort": None, "title": None},
+            "yOffset": kind,
+            "color": kind,
+        },
         "layer": [
             {"mark": "rule", "encoding": {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
             {

@@ -67,7 +67,11 @@ class Script:
                 self.generated += 1
                 due_s += self.token_s(counts) if callable(self.token_s) else self.token_s
 
-            while thought is None and counts["thinking"] < min(length, most) and handle not in self.stopped:
+            while (
+                thought is None
+                and counts["thinking"] < min(length, most)
+                and handle not in self.stopped
+            ):
                 await spend("thinking")
                 yield "thinking", f"t{counts['thinking']} "
             seen = counts["thinking"] if thought is None else len(re.findall(r"t\d+ ", thought))
@@ -84,15 +88,23 @@ class Script:
     def usage_of(self, counts):
         thinking, answer = counts["thinking"], counts["answer"]
         output = answer if self.usage == "apart" else thinking + answer
-        usage = {"prompt_tokens": 200, "completion_tokens": output, "total_tokens": 200 + thinking + answer}
+        usage = {
+            "prompt_tokens": 200,
+            "completion_tokens": output,
+            "total_tokens": 200 + thinking + answer,
+        }
         if self.usage != "total":
-            usage["completion_tokens_details"] = {"reasoning_tokens": thinking * (self.usage != "zero")}
+            usage["completion_tokens_details"] = {
+                "reasoning_tokens": thinking * (self.usage != "zero")
+            }
         return usage
 
     async def chat(self, body):
         last, handle = body["messages"][-1], f"reply-{len(self.requests)}"
         prompt = next(m["content"] for m in reversed(body["messages"]) if m["role"] == "user")
-        thought = last["content"] if last["role"] == "assistant" and self.prefill == "continue" else None
+        thought = (
+            last["content"] if last["role"] == "assistant" and self.prefill == "continue" else None
+        )
         budget = body.get("thinking_token_budget", body.get("reasoning_budget_tokens"))
         budget = EFFORTS.get(body.get("reasoning_effort"), budget)
         most = body.get("max_tokens") or body.get("max_completion_tokens") or 10**9
@@ -132,8 +144,13 @@ class Script:
         budget = thinking.get("budget_tokens", 0 if thinking["type"] == "disabled" else None)
         budget = EFFORTS.get(body.get("output_config", {}).get("effort"), budget)
         message = {"id": "m", "type": "message", "role": "assistant", "model": "m", "content": []}
-        yield {"type": "message_start", "message": message | {"usage": {"input_tokens": 200, "output_tokens": 1}}}
-        async for kind, text in self.tokens(body["messages"][-1]["content"], budget, body["max_tokens"]):
+        yield {
+            "type": "message_start",
+            "message": message | {"usage": {"input_tokens": 200, "output_tokens": 1}},
+        }
+        async for kind, text in self.tokens(
+            body["messages"][-1]["content"], budget, body["max_tokens"]
+        ):
             if kind == "end":
                 usage = {"output_tokens": text["thinking"] + text["answer"]}
                 usage["output_tokens_details"] = {"thinking_tokens": text["thinking"]}
@@ -141,19 +158,36 @@ class Script:
                 yield {"type": "message_delta", "delta": {"stop_reason": reason}, "usage": usage}
             else:
                 name = "thinking" if kind == "thinking" else "text"
-                yield {"type": "content_block_delta", "index": 0, "delta": {"type": f"{name}_delta", name: text}}
+                yield {
+                    "type": "content_block_delta",
+                    "index": 0,
+                    "delta": {"type": f"{name}_delta", name: text},
+                }
         yield {"type": "message_stop"}
 
     async def gemini(self, body):
         config = body["generationConfig"]
-        thinking = {name.replace("_", "").lower(): v for name, v in config["thinkingConfig"].items()}
-        budget = EFFORTS.get(thinking.get("thinkinglevel", "").lower(), thinking.get("thinkingbudget"))
-        prompt, most = body["contents"][-1]["parts"][0]["text"], config.get("maxOutputTokens", 10**9)
+        thinking = {
+            name.replace("_", "").lower(): v for name, v in config["thinkingConfig"].items()
+        }
+        budget = EFFORTS.get(
+            thinking.get("thinkinglevel", "").lower(), thinking.get("thinkingbudget")
+        )
+        prompt, most = (
+            body["contents"][-1]["parts"][0]["text"],
+            config.get("maxOutputTokens", 10**9),
+        )
         async for kind, text in self.tokens(prompt, None if budget == -1 else budget, most):
             if kind == "end":
-                usage = {"thoughtsTokenCount": text["thinking"], "candidatesTokenCount": text["answer"]}
+                usage = {
+                    "thoughtsTokenCount": text["thinking"],
+                    "candidatesTokenCount": text["answer"],
+                }
                 reason = "STOP" if text["finish"] == "stop" else "MAX_TOKENS"
-                yield {"candidates": [{"finishReason": reason}], "usageMetadata": usage | {"promptTokenCount": 200}}
+                yield {
+                    "candidates": [{"finishReason": reason}],
+                    "usageMetadata": usage | {"promptTokenCount": 200},
+                }
             else:
                 part = {"text": text, "thought": kind == "thinking"}
                 yield {"candidates": [{"content": {"role": "model", "parts": [part]}}]}
@@ -169,7 +203,13 @@ class Script:
         if status := self.fail(body) or 400 * refused:
             error = {"message": f"no, {request.headers.get('authorization')}", "code": status}
             return JSONResponse({"error": error}, status, {"retry-after-ms": "20"})
-        dialect = self.chat if "/chat/" in path else self.anthropic if "/messages" in path else self.gemini
+        dialect = (
+            self.chat
+            if "/chat/" in path
+            else self.anthropic
+            if "/messages" in path
+            else self.gemini
+        )
         if dialect == self.chat and not body.get("stream"):
             return JSONResponse(await self.whole_chat(body))
 
@@ -191,7 +231,9 @@ def serving(app):
     """Runs an ASGI app in a thread, and gives its address."""
     with socket.create_server(("127.0.0.1", 0), backlog=1024) as listener:
         listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-        server = uvicorn.Server(uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1))
+        server = uvicorn.Server(
+            uvicorn.Config(app, log_level="critical", timeout_graceful_shutdown=1)
+        )
         thread = threading.Thread(target=server.run, args=([listener],), daemon=True)
         thread.start()
         try:

@@ -9,28 +9,36 @@ if TYPE_CHECKING:
     from thinkclock.api.advice import PlanResult
     from thinkclock.api.demo import demo
     from thinkclock.api.govern import Governor, serve
-    from thinkclock.govern.turn import DeadlineError, GovernedReply
-    from thinkclock.models.protocol import ModelError
-    from thinkclock.api.play import play
-    from thinkclock.worlds.checker import check_world
-    from thinkclock.worlds.protocol import World
     from thinkclock.api.measure import measure
     from thinkclock.api.plan import plan
+    from thinkclock.api.play import play
     from thinkclock.api.runs import RunResult, grade, show
     from thinkclock.api.simulate import simulate
     from thinkclock.api.study import StudyResult, reproduce
+    from thinkclock.govern.turn import DeadlineError, GovernedReply
+    from thinkclock.models.protocol import ModelError
+    from thinkclock.worlds.checker import check_world
+    from thinkclock.worlds.protocol import World
 
 __version__ = "0.1.0"
 __all__ = [
-    "InputError", "play", "World", "check_world", "Governor", "serve", "DeadlineError", "GovernedReply", "ModelError",
+    "DeadlineError",
+    "GovernedReply",
+    "Governor",
+    "InputError",
+    "ModelError",
     "PlanResult",
     "RunResult",
     "StudyResult",
+    "World",
+    "check_world",
     "demo",
     "grade",
     "measure",
     "plan",
+    "play",
     "reproduce",
+    "serve",
     "show",
     "simulate",
 ]

@@ -62,7 +62,9 @@ class PlanResult(Charted):
         From then on this result shows the policy, and its gain over the best fixed budget.
         """
         if not (sweep := self._sweep) or self._plan.void or self._plan.played:
-            raise InputError(self._plan.void or "A policy is fitted to trials, such as measure makes.")
+            raise InputError(
+                self._plan.void or "A policy is fitted to trials, such as measure makes."
+            )
         question = self._plan.question
         timed = [each for each in self._plan.overall if not isinstance(each.clock, Paused)]
         if not timed and not sweep.trials.has("seconds"):

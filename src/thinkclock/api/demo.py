@@ -2,8 +2,8 @@
 
 from pathlib import Path
 
-from thinkclock.api.plan import plan
 from thinkclock.api.advice import PlanResult
+from thinkclock.api.plan import plan
 
 TRIALS = Path(__file__).parent.parent / "data" / "demo.csv"
 DEADLINE = "5s"

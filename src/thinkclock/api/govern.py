@@ -79,7 +79,9 @@ class Governor:
         """Wait for running requests, and release the connections."""
 
         async def drain() -> None:
-            await asyncio.gather(*asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True)
+            await asyncio.gather(
+                *asyncio.all_tasks() - {asyncio.current_task()}, return_exceptions=True
+            )
             await self._governor.model.aclose()
             await self._loop.shutdown_asyncgens()
 
@@ -101,7 +103,9 @@ class Governor:
         arrived_s, scenario = time.monotonic(), options.pop("scenario", None)
         if self._loop.is_closed():
             raise InputError("This governor is closed; make another.")
-        deadline_s = parse_duration(deadline if isinstance(deadline, str) else f"{deadline}s", "deadline")
+        deadline_s = parse_duration(
+            deadline if isinstance(deadline, str) else f"{deadline}s", "deadline"
+        )
         turns = [{"role": "user", "content": messages}] if isinstance(messages, str) else messages
         own = {name: options.pop(name, None) for name in ("max_tokens", "temperature", "seed")}
 
@@ -143,11 +147,15 @@ def serve(
     spec = ModelSpec(model, base_url, budget_field, precision)
     with listen(host, port, api_key) as listener:
         governor = _open(spec, policy, control, fallback)
-        app = create_app(governor, Settings(deadline_s, api_key, max_in_flight, int(max_body_mib * 1024**2)))
+        app = create_app(
+            governor, Settings(deadline_s, api_key, max_in_flight, int(max_body_mib * 1024**2))
+        )
         address = f"[{host}]" if ":" in host else host
         _log.info("Serving %s at http://%s:%d/v1", model, address, listener.getsockname()[1])
         with suppress(KeyboardInterrupt):
-            uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run([listener])
+            uvicorn.Server(uvicorn.Config(app, log_level="warning", access_log=False)).run(
+                [listener]
+            )
 
 
 def _open(

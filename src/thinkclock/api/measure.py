@@ -6,26 +6,24 @@ from contextlib import aclosing
 from dataclasses import replace
 from pathlib import Path
 
+from thinkclock.api.question import DeadlineOption, clocks_of, deadlines_of, modelled_walls
 from thinkclock.api.results import FilePath
 from thinkclock.api.running import Placement, finish, kept_control, load_tasks, run_config
-from thinkclock.api.question import DeadlineOption, clocks_of, deadlines_of, modelled_walls
-from thinkclock.planning.racing import TOLERANCE
-from thinkclock.planning.results import DEFAULT_K, Question
-from thinkclock.run.rounds import Rounds
 from thinkclock.api.runs import CostResult, RunResult
-from thinkclock.core.budgets import MAX_BUDGET, parse_budgets
+from thinkclock.core.budgets import parse_budgets
 from thinkclock.core.errors import InputError, check_range
 from thinkclock.formats.runs import Run
-from thinkclock.models.protocol import Control
+from thinkclock.models.controls import candidates
 from thinkclock.models.providers import ModelSpec
 from thinkclock.models.replies import Limits
+from thinkclock.planning.racing import TOLERANCE
+from thinkclock.planning.results import DEFAULT_K, Question
 from thinkclock.report.progress import progress_bar
 from thinkclock.run.attempts import Sampling
-from thinkclock.models.controls import candidates, control_of
-from thinkclock.run.executors import InProcess
 from thinkclock.run.grading import Grading
 from thinkclock.run.log import open_log, resumed
 from thinkclock.run.measurement import Design, Measurement, checked_control
+from thinkclock.run.rounds import Rounds
 
 
 def measure(
@@ -79,13 +77,20 @@ def measure(
     limits = Limits(candidates(spec.controls, levels, asked)[0], answer_tokens, max_thinking)
     design = Design(task_set.tasks, levels, attempts, limits, sampling, retry_errors)
     if not until_clear and (deadline or clock or latency or token_cap):
-        raise InputError("--deadline, --clock, --latency and --token-cap are for --until-clear; add it.")
-    rounds = _rounds(design, deadline, clock, latency, tolerance, token_cap) if until_clear else None
+        raise InputError(
+            "--deadline, --clock, --latency and --token-cap are for --until-clear; add it."
+        )
+    rounds = (
+        _rounds(design, deadline, clock, latency, tolerance, token_cap) if until_clear else None
+    )
     if dry_run:
         return CostResult(list(design.pending(earlier)), task_set.warnings)
 
     async def run() -> Run:
-        probe, source = design.check(asked, probe=check), {"task_source": str(tasks), "grader": grading.name}
+        probe, source = (
+            design.check(asked, probe=check),
+            {"task_source": str(tasks), "grader": grading.name},
+        )
         with open_log(Path(out), config | source, task_set.tasks) as log:
             async with aclosing(placement.open(spec, probe)) as workforce:
                 checked = replace(limits, control=await checked_control(log, workforce, probe))

@@ -5,25 +5,25 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+from thinkclock.api.advice import PlanResult
 from thinkclock.api.question import (
     DeadlineOption,
     Words,
     assumptions,
+    call_text,
     check_counts,
     clocks_of,
     deadlines_of,
     modelled_walls,
-    call_text,
     speed_remarks,
 )
-from thinkclock.api.advice import PlanResult
 from thinkclock.api.results import FilePath
-from thinkclock.formats.speeds import read_speeds
 from thinkclock.core.errors import counted
 from thinkclock.formats.sources import Reader
+from thinkclock.formats.speeds import read_speeds
 from thinkclock.planning.choose import choose
-from thinkclock.planning.results import DEFAULT_K, Question
 from thinkclock.planning.played import choose_played, sweeps_by_clock
+from thinkclock.planning.results import DEFAULT_K, Question
 from thinkclock.planning.sweep import Sweep
 from thinkclock.planning.timing import Draws
 
@@ -49,8 +49,8 @@ def plan(
 ) -> PlanResult:
     """Find the budget with the highest pass^k.
 
-    `trials` is a file, a folder, a run, a Polars or pandas data frame, or a list of them. The other arguments
-    are the flags of `thinkclock plan`, written the same way: `deadline="2s..12s"`,
+    `trials` is a file, a folder, a run, a Polars or pandas data frame, or a list of them. The
+    other arguments are the flags of `thinkclock plan`, written the same way: `deadline="2s..12s"`,
     `clock="paused,wall"`, `latency=["10ms", "20ms"]`. Raises InputError on bad input.
     """
     call = call_text("plan", locals())
@@ -72,4 +72,12 @@ def plan(
     solve = partial(choose_played, played) if played else partial(choose, sweeps[0])
     answer = solve(question).told(*speed_remarks(speeds))
     answer = answer.told([*notes, *read.notes, *assumptions(question)], read.warnings)
-    return PlanResult(answer, solve, call=call, speeds=speeds, require=require, sweep=sweeps[0], episodes=read.episodes)
+    return PlanResult(
+        answer,
+        solve,
+        call=call,
+        speeds=speeds,
+        require=require,
+        sweep=sweeps[0],
+        episodes=read.episodes,
+    )

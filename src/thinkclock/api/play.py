@@ -75,7 +75,13 @@ def play(
     """
     check_range("--episodes", episodes, 1, 1_000_000)
     check_range("--attempts", attempts, 1, 10_000)
-    sources = split(world) if isinstance(world, str) else list(world) if isinstance(world, Sequence) else [world]
+    sources: list[str | Maker] = (
+        split(world)
+        if isinstance(world, str)
+        else list(world)
+        if isinstance(world, Sequence)
+        else [world]
+    )
     agent = _agent(agent, policy, budgets)
     rules = read_policy(Path(policy)) if policy else None
     levels = parse_budgets(budgets or ["policy"])
@@ -84,7 +90,9 @@ def play(
     # The wall clock goes first, while a prompt cache still holds the check's prompt.
     clocks = sorted(set(map(parse_clock, split(clock))), key=lambda each: each.name, reverse=True)
     if ("desk" in sources) != bool(tasks):
-        raise InputError("desk needs --tasks, a file or a family such as chains; no other world does.")
+        raise InputError(
+            "desk needs --tasks, a file or a family such as chains; no other world does."
+        )
     count = None if tasks and Path(tasks).is_file() else _DESK_FAMILY_COUNT
     task_set = load_tasks(tasks, count, seed) if tasks else TaskSet([])
     spec = ModelSpec(model, base_url, budget_field, precision)
@@ -144,7 +152,9 @@ def _agent(asked: str | None, policy: object, budgets: object) -> str:
     if agent not in AGENTS:
         raise InputError(f"--agent is {quoted(agent)}; use {listed(AGENTS)}.")
     if (agent == "governed") != bool(policy) or bool(policy) == bool(budgets):
-        raise InputError("Give --budgets, such as 0,64,256; or for the governed agent, --policy alone.")
+        raise InputError(
+            "Give --budgets, such as 0,64,256; or for the governed agent, --policy alone."
+        )
     return agent
 
 

@@ -105,7 +105,7 @@ def speed_remarks(speeds: Sequence[Speed]) -> tuple[list[str], list[str]]:
 
 def call_text(name: str, arguments: Mapping[str, object]) -> str:
     """A call as it was written, for a report to name."""
-    plain = str | int | float | list | tuple | dict | os.PathLike
+    plain = (str, int, float, list, tuple, dict, os.PathLike, type(None))
 
     def text(value: object) -> str:
         if isinstance(value, list | tuple):
@@ -114,5 +114,9 @@ def call_text(name: str, arguments: Mapping[str, object]) -> str:
             return repr(os.fspath(value))
         return repr(value) if isinstance(value, plain) else "<data frame>"
 
-    given = {key: value for key, value in arguments.items() if not isinstance(value, plain | None) or value}
+    given = {
+        key: value
+        for key, value in arguments.items()
+        if not isinstance(value, plain) or value
+    }
     return f"thinkclock.{name}({', '.join(f'{key}={text(value)}' for key, value in given.items())})"

@@ -5,24 +5,24 @@ import hashlib
 import os
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
 from thinkclock.api.results import FilePath
-from thinkclock.core.errors import InputError, check_range, quoted
-from thinkclock.core.tasks import Task
-from thinkclock.formats.tasks import read_tasks
-from thinkclock.models.protocol import Control
-from thinkclock.tasks import gym
-from dataclasses import dataclass, replace
 from thinkclock.core.budgets import MAX_BUDGET
+from thinkclock.core.errors import InputError, check_range, quoted
 from thinkclock.core.extras import needs_extra
+from thinkclock.core.tasks import Task
 from thinkclock.formats.runs import Record, Run
+from thinkclock.formats.tasks import read_tasks
 from thinkclock.models.controls import control_of
+from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec
 from thinkclock.run.attempts import Sampling
 from thinkclock.run.check import Check
 from thinkclock.run.executors import Executor, InProcess
+from thinkclock.tasks import gym
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 
 T = TypeVar("T")

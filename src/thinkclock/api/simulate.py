@@ -4,24 +4,24 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from thinkclock.api.advice import PlanResult
 from thinkclock.api.question import (
     DeadlineOption,
     Words,
     assumptions,
+    call_text,
     check_counts,
     clocks_of,
     deadlines_of,
     modelled_walls,
-    call_text,
     speed_remarks,
 )
-from thinkclock.api.advice import PlanResult
 from thinkclock.api.results import FilePath
-from thinkclock.formats.speeds import read_speeds
 from thinkclock.core.budgets import parse_budgets
 from thinkclock.core.clocks import RecordedWall
 from thinkclock.core.errors import InputError, check_range, quoted
 from thinkclock.formats.curves import read_points
+from thinkclock.formats.speeds import read_speeds
 from thinkclock.formats.tables import SUFFIXES
 from thinkclock.planning.curves import Curve, Tabulated, parse_curve
 from thinkclock.planning.results import Question

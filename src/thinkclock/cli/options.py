@@ -50,7 +50,9 @@ Executor = Annotated[str, Option(metavar="WHERE", help="local or ray.")]
 RayAddress = Annotated[
     str | None, Option(metavar="HOST:PORT", help="A cluster to join. Default: start Ray here.")
 ]
-Workers = Annotated[int | None, Option(metavar="N", help="Ray workers. Default: one a node or GPU.")]
+Workers = Annotated[
+    int | None, Option(metavar="N", help="Ray workers. Default: one a node or GPU.")
+]
 Gpus = Annotated[float, Option(metavar="N", help="GPUs that each Ray worker claims.")]
 
 

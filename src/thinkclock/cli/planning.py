@@ -8,9 +8,9 @@ from typing import TYPE_CHECKING, Annotated
 from typer import Argument, Context, Exit, Option
 
 import thinkclock
-from thinkclock.cli.output import flags, show, tell
 from thinkclock.cli.options import Json, pairs
-from thinkclock.core.errors import InputError, quoted
+from thinkclock.cli.output import flags, show, tell
+from thinkclock.core.errors import InputError
 
 if TYPE_CHECKING:
     from thinkclock.api.results import Charted
@@ -62,7 +62,9 @@ def plan(
     context: Context,
     trials: Annotated[
         list[str],
-        Argument(metavar="FILE...", help="Tables, runs, other tools' logs or folders; FILE=BUDGET."),
+        Argument(
+            metavar="FILE...", help="Tables, runs, other tools' logs or folders; FILE=BUDGET."
+        ),
     ],
     deadline: Deadline = None,
     clock: Clocks = None,
@@ -98,7 +100,9 @@ def plan(
     for path in filter(None, (report, chart, csv, save)):
         if any(path.resolve() == Path(name).resolve() for name in trials):
             raise InputError(f"{path} is one of the inputs; choose another name for the output.")
-    columns = {ours.lower(): theirs for ours, theirs in pairs("--column", column, "correct=reward").items()}
+    columns = {
+        ours.lower(): theirs for ours, theirs in pairs("--column", column, "correct=reward").items()
+    }
     result = thinkclock.plan(**given, columns=columns)
     if save:
         result.save_policy(save)
@@ -184,7 +188,9 @@ def demo(
     result.save_chart(out / "chart.png")
     result.save_report(out / "report.html", context.obj)
     write_file(out / "trials.csv", TRIALS.read_bytes())
-    print(f"\nReport: {out / 'report.html'}\nChart:  {out / 'chart.png'}\nTrials: {out / 'trials.csv'}")
+    print(
+        f"\nReport: {out / 'report.html'}\nChart:  {out / 'chart.png'}\nTrials: {out / 'trials.csv'}"
+    )
 
 
 def _deliver(

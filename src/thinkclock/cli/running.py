@@ -42,10 +42,14 @@ def measure(
         bool, Option("--until-clear", help="Add tasks in rounds, and drop beaten budgets.")
     ] = False,
     deadline: Deadline = None,
-    clock: Annotated[str | None, Option(metavar="C", help="For --until-clear. Default: wall.")] = None,
+    clock: Annotated[
+        str | None, Option(metavar="C", help="For --until-clear. Default: wall.")
+    ] = None,
     latency: Annotated[str | None, Option(metavar="L", help="Model its wall clock: 20ms.")] = None,
     tolerance: Annotated[float, Option(metavar="RATE", help="A gap that does not matter.")] = 0.05,
-    token_cap: Annotated[int | None, Option(metavar="N", help="Stop the rounds before this.")] = None,
+    token_cap: Annotated[
+        int | None, Option(metavar="N", help="Stop the rounds before this.")
+    ] = None,
     executor: options.Executor = "local",
     ray_address: options.RayAddress = None,
     workers: options.Workers = None,
@@ -69,22 +73,32 @@ def play(
     ],
     model: options.Model,
     out: options.Out,
-    clock: Annotated[str, Option(metavar="C,...", help="paused, wall or token:RATE.")] = "paused,token,wall",
-    budgets: Annotated[str | None, Option(metavar="B,...", help="Tokens, or effort labels.")] = None,
+    clock: Annotated[
+        str, Option(metavar="C,...", help="paused, wall or token:RATE.")
+    ] = "paused,token,wall",
+    budgets: Annotated[
+        str | None, Option(metavar="B,...", help="Tokens, or effort labels.")
+    ] = None,
     episodes: Annotated[int, Option(metavar="N", help="Seeds of each world.")] = 10,
     attempts: options.Attempts = 1,
     agent: Annotated[
         str | None, Option(metavar="KIND", help="reactive (default), governed, planning or dual.")
     ] = None,
-    policy: Annotated[Path | None, Option(metavar="POLICY.json", help="For the governed agent.")] = None,
-    quick_budget: Annotated[str, Option(metavar="B", help="For the dual agent's quick calls.")] = "0",
+    policy: Annotated[
+        Path | None, Option(metavar="POLICY.json", help="For the governed agent.")
+    ] = None,
+    quick_budget: Annotated[
+        str, Option(metavar="B", help="For the dual agent's quick calls.")
+    ] = "0",
     tasks: Annotated[str | None, Option(metavar="FILE|FAMILY", help="The tickets of desk.")] = None,
     grader: options.Grader = None,
     option: Annotated[
         list[str] | None, Option(metavar="NAME=VALUE", help="An argument of the world: tickets=10.")
     ] = None,
     base_url: options.BaseUrl = None,
-    concurrency: Annotated[int | None, Option(metavar="N", help="Episodes at once. Default: 1.")] = None,
+    concurrency: Annotated[
+        int | None, Option(metavar="N", help="Episodes at once. Default: 1.")
+    ] = None,
     control: options.Control = None,
     budget_field: options.BudgetField = None,
     precision: options.Precision = None,
@@ -104,7 +118,9 @@ def play(
 ) -> None:
     """Play episodes in a world that goes on while the model thinks."""
     flags = output.flags(locals(), "option")
-    values = {name: _value(text) for name, text in options.pairs("--option", option, "tickets=10").items()}
+    values = {
+        name: _value(text) for name, text in options.pairs("--option", option, "tickets=10").items()
+    }
     with _resumable(out):
         output.show(thinkclock.play(**flags, options=values, progress=True), as_json)
 

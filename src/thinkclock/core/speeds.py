@@ -15,7 +15,9 @@ class Spread(NamedTuple):
     def scaled(self, factor: float) -> "Spread":
         if not 0 <= self.median_s < math.inf:
             raise ValueError(f"a median time of {self.median_s}")
-        return Spread(self.mean_s * factor, self.median_s * factor, self.p99_s and self.p99_s * factor)
+        return Spread(
+            self.mean_s * factor, self.median_s * factor, self.p99_s and self.p99_s * factor
+        )
 
     @property
     def sigma(self) -> float:

@@ -43,7 +43,9 @@ class Results:
         self.records.append({"correct": score, "error": error, **facts})
 
     def doubts(self, path: Path) -> list[str]:
-        partial = f"{path}: partial credit counts as a failure, in {counted(self.partial, 'trial')}."
+        partial = (
+            f"{path}: partial credit counts as a failure, in {counted(self.partial, 'trial')}."
+        )
         return self.warnings + [partial] * bool(self.partial)
 
 

@@ -36,7 +36,9 @@ def read_log(header: Any, entries: Iterable[Any], path: Path, asked: str | None)
         raise InputError(f"{path} has no samples; run Inspect again without --no-log-samples.")
     results, model = Results(suite=header["eval"]["task"]), header["eval"]["model"]
     if header.get("status") != "success":
-        results.warnings.append(f"{path}: the evaluation did not finish, so samples may be missing.")
+        results.warnings.append(
+            f"{path}: the evaluation did not finish, so samples may be missing."
+        )
     if any(sample["working_time"] for sample in samples):
         results.notes.append("Seconds are Inspect's working time, without rate-limit waits.")
     scores = [_scores(sample) for sample in samples]
@@ -62,7 +64,7 @@ def read_log(header: Any, entries: Iterable[Any], path: Path, asked: str | None)
 
 
 def _scores(sample: Any) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for scorer, score in (sample["scores"] or {}).items():
         if isinstance(value := score["value"], dict):
             flat |= {f"{scorer},{part}": each for part, each in value.items()}

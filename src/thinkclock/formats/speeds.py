@@ -28,7 +28,7 @@ def read_speeds(path: Path) -> list[Speed]:
     text = read_text(path)
     with laid_out_as("a serving benchmark", path):
         if _CONSOLE_HEADING in text and not text.lstrip().startswith("{"):
-            runs = list(map(_console_run, text.split(_CONSOLE_HEADING)[1:]))
+            runs: list[Any] = list(map(_console_run, text.split(_CONSOLE_HEADING)[1:]))
         elif text.lstrip().startswith(("{", "[")):
             runs = [record for _, record in json_records(text, path)]
         else:
@@ -84,7 +84,7 @@ def _console_run(text: str) -> dict[str, float]:
 
 
 def _guidellm(benchmarks: Sequence[Any]) -> Iterator[Speed]:
-    """Its time per output token includes the wait for the first; its inter-token latency does not."""
+    """Its time per output token includes the wait for the first; inter-token latency does not."""
     for each in benchmarks:
         totals = each.get("request_totals") or each["metrics"]["request_totals"]
         if not totals["successful"]:
@@ -130,4 +130,6 @@ def _spread(seconds: Sequence[float]) -> Spread:
 def _varying(run: Mapping[str, Any], runs: Sequence[Any], names: Sequence[str]) -> list[str]:
     """The settings that tell this run from the others."""
     differ = (name for name in names if any(each.get(name) != run.get(name) for each in runs))
-    return [f"{name[2:]} {run[name]}" if name[:2] == "n_" else str(run.get(name)) for name in differ]
+    return [
+        f"{name[2:]} {run[name]}" if name[:2] == "n_" else str(run.get(name)) for name in differ
+    ]

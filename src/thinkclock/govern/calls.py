@@ -53,7 +53,10 @@ class Call:
         if len(pieces) < 4:
             return None
         tokens = max(1, pieces[-1].tokens - pieces[0].tokens)
-        return max((pieces[-1].at_s - pieces[0].at_s) / tokens, (self.age_s - pieces[0].at_s) / (tokens + 1))
+        return max(
+            (pieces[-1].at_s - pieces[0].at_s) / tokens,
+            (self.age_s - pieces[0].at_s) / (tokens + 1),
+        )
 
     async def wait(self, seconds: float) -> None:
         """Until it turns, or for that long."""
@@ -66,7 +69,9 @@ class Call:
         self.task.cancel()
         await asyncio.gather(self.task, return_exceptions=True)
 
-    async def _read(self, model: Model, on_event: Callable[["Call", Thinking | Answer], None]) -> None:
+    async def _read(
+        self, model: Model, on_event: Callable[["Call", Thinking | Answer], None]
+    ) -> None:
         async with aclosing(model.stream(self.request)) as events:
             async for event in events:
                 if isinstance(event, Usage):

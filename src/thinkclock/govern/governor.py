@@ -82,7 +82,9 @@ class AsyncGovernor:
         if cut or not step.from_s:
             most = min(most, self.pace.affordable(left_s, hopeful=cut))
         if max_tokens:
-            most = min(most, max_tokens - min(max(self.pace.answer_tokens, max_tokens // 4), max_tokens))
+            most = min(
+                most, max_tokens - min(max(self.pace.answer_tokens, max_tokens // 4), max_tokens)
+            )
         if most == math.inf:
             return UNLIMITED
         return int(most) if most >= self.model.least_budget else 0

@@ -53,7 +53,10 @@ class Pace:
         A refusal teaches nothing, so only fresh evidence may raise this above the policy's.
         """
         if labels:
-            seen, reference = min(self._slowdowns, default=1) * self._policy.least_s, self._policy.least_s
+            seen, reference = (
+                min(self._slowdowns, default=1) * self._policy.least_s,
+                self._policy.least_s,
+            )
         else:
             seen = min(self._first_s) + min(self._token_s)
             reference = self._reference.charge(1.0, 0.0)

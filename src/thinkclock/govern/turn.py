@@ -100,7 +100,11 @@ class Turn:
         thought, spent = "", 0
         if budget:
             call = self._start(replace(request, stoppable=True), budget)
-            while self._thinks(call) and call.trace.tokens < call.cap and (s := self._spare_s(call)) > 0:
+            while (
+                self._thinks(call)
+                and call.trace.tokens < call.cap
+                and (s := self._spare_s(call)) > 0
+            ):
                 await call.wait(min(s, _LOOK_S))
             self._forced = not call.answer_chunks
             if self._thinks(call) and call.handle:
@@ -133,7 +137,9 @@ class Turn:
         order = self._order
         first = self._start(replace(order.request, budget=order.budget), UNLIMITED)
         if order.cheaper:
-            await first.wait(self._due_s - self._now() - order.cheaper.slow_s * self._pace.slowdown * 1.1)
+            await first.wait(
+                self._due_s - self._now() - order.cheaper.slow_s * self._pace.slowdown * 1.1
+            )
             if self._thinks(first):
                 self._start(replace(order.request, budget=order.cheaper.budget), UNLIMITED)
         await asyncio.wait([call.task for call in self._calls])
@@ -168,7 +174,9 @@ class Turn:
         pace, first, step = self._pace, self._calls[0], self._order.step
         hidden = first.thinking_tokens > 0 and not first.trace.pieces
         if first.first_s is not None and (first.counted or self._order.cut):
-            pace.saw_call(self._now(), first.output_tokens, 0 if hidden else first.first_s, first.last_s)
+            pace.saw_call(
+                self._now(), first.output_tokens, 0 if hidden else first.first_s, first.last_s
+            )
         if step.typical_s and not self._order.cut and not (first.counted and pace.by_tokens):
             # A call that did not end only shows that the server is slower than was thought.
             unfinished = missed or first is not self._winner

@@ -40,7 +40,9 @@ class OpenAIChat(Model):
         self._client = openai.AsyncOpenAI(
             base_url=url, api_key=self._key or "no-key", max_retries=0, timeout=TIMEOUT_S
         )
-        self.controls: tuple[Control, ...] = (Control.EFFORT,) if self._hosted else (Control.CUT, Control.EFFORT)
+        self.controls: tuple[Control, ...] = (
+            (Control.EFFORT,) if self._hosted else (Control.CUT, Control.EFFORT)
+        )
         if budget_field:
             self.budget_fields = (budget_field,)
             self.controls = (Control.BUDGET, *self.controls)

@@ -14,7 +14,10 @@ def control_of(name: str | None) -> Control | None:
 
 
 def candidates(
-    offered: Sequence[Control], budgets: Sequence[Budget], asked: Control | None, flag: str = "--budgets"
+    offered: Sequence[Control],
+    budgets: Sequence[Budget],
+    asked: Control | None,
+    flag: str = "--budgets",
 ) -> list[Control]:
     """The controls that could hold a model to these budgets, best first."""
     numbers = any(isinstance(budget, int) for budget in budgets)

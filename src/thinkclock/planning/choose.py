@@ -127,7 +127,10 @@ def _left_out(sweep: Sweep, k: int) -> Iterator[str]:
             f"Dropped early, so shown but not compared: {names}. For another deadline or clock, "
             "measure again without --until-clear."
         )
-    tasks, shared = len(sweep.attempts), int((sweep.attempts[:, ~sweep.dropped] >= k).all(axis=1).sum())
+    tasks, shared = (
+        len(sweep.attempts),
+        int((sweep.attempts[:, ~sweep.dropped] >= k).all(axis=1).sum()),
+    )
     if not shared:
         yield "No task was tried at every budget, so budgets are compared on different tasks."
     elif shared < tasks:

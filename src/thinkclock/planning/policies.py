@@ -38,7 +38,7 @@ class Fit:
     def __init__(self, sweep: Sweep, clock: Clock, model: str | None, seed: int) -> None:
         self._sweep, self._clock, self._model = sweep, clock, model
         self._arms = [at for at, arm in enumerate(sweep.arms) if arm.model == model]
-        self._shared = (sweep.attempts[:, self._arms] > 0).all(axis=1)
+        self._shared = np.asarray((sweep.attempts[:, self._arms] > 0).all(axis=1))
         if sweep.arms[0].budget is None or not self._shared.any():
             raise InputError("A policy needs named budgets that were tried on the same tasks.")
         self._charge_s = clock.charge(sweep.tokens, sweep.seconds)
@@ -47,8 +47,12 @@ class Fit:
             raise InputError("A policy needs trials that ran; these all ended in errors.")
         self._fold = np.random.default_rng(seed).permutation(sweep.shape[0]) % FOLDS
         # Where a choice can change: at the trials' own times, and past them if there is jitter.
-        times_s = np.quantile(self._charge_s[self._usable], np.linspace(0, 1, TIMES), method="higher")
-        self._times_s = np.unique([0, *map(_short, [*times_s, *times_s[-1] * np.array([1.2, 2, 4])])])
+        times_s = np.quantile(
+            self._charge_s[self._usable], np.linspace(0, 1, TIMES), method="higher"
+        )
+        self._times_s = np.unique(
+            [0, *map(_short, [*times_s, *times_s[-1] * np.array([1.2, 2, 4])])]
+        )
         sizes = {name: int(self._shared[tasks].sum()) for name, tasks in sweep.scenarios.items()}
         own = [name for name, size in sizes.items() if SCENARIO_TASKS <= size < sum(sizes.values())]
         self._scopes = {name: sweep.scenarios[name] for name in own} | {None: slice(None)}
@@ -84,7 +88,9 @@ class Fit:
         gaps = scores - fixed[shared]
         half = stdtrit(len(gaps) - 1, 1 - ALPHA / 2) * gaps.std(ddof=1) / math.sqrt(len(gaps))
         gain = gaps.mean()
-        return Gain(*map(float, (scores.mean(), fixed[shared].mean(), gain, gain - half, gain + half)))
+        return Gain(
+            *map(float, (scores.mean(), fixed[shared].mean(), gain, gain - half, gain + half))
+        )
 
     def _passes_within(self, time_s: float) -> Floats:
         """The sum of pass^1 over tasks, by scope, fold and arm."""
@@ -113,11 +119,15 @@ class Fit:
 
     def _steps(self, scope: int, held_out: int | None) -> tuple[Step, ...]:
         steps = []
-        for arm, (from_s, until_s) in zip(self._arms, self._edges(self._path(scope, held_out)), strict=True):
+        for arm, (from_s, until_s) in zip(
+            self._arms, self._edges(self._path(scope, held_out)), strict=True
+        ):
             times_s = self._charge_s[self._usable & (self._sweep.arm_of == arm)]
             budget = self._sweep.arms[arm].budget
             if from_s < until_s and len(times_s) and budget is not None:
-                steps.append(Step(float(from_s), budget, *map(_short, np.quantile(times_s, [0.5, 0.9]))))
+                steps.append(
+                    Step(float(from_s), budget, *map(_short, np.quantile(times_s, [0.5, 0.9])))
+                )
         return tuple(steps)
 
     def _score(self, edges_s: Floats, deadlines: Deadlines) -> Floats:
@@ -126,11 +136,15 @@ class Fit:
         sigma = self._clock.spread(sweep.tokens)
         for block in sweep.blocks:
             at, deadline = block.trials, sweep.deadline(block, self._clock, deadlines)
-            from_s, until_s = (np.broadcast_to(e[:, None], at.shape) for e in edges_s[block.cells].T)
+            from_s, until_s = (
+                np.broadcast_to(e[:, None], at.shape) for e in edges_s[block.cells].T
+            )
             for share, weight in zip(*unit_nodes(1 if sigma is None else 64), strict=True):
                 slowed = 1 if sigma is None else np.exp(sigma[at] * ndtri(share))
                 charge_s = np.nan_to_num(self._charge_s[at] * slowed, nan=np.inf)
-                chance = deadline.survival(np.maximum(charge_s, from_s)) - deadline.survival(until_s)
+                chance = deadline.survival(np.maximum(charge_s, from_s)) - deadline.survival(
+                    until_s
+                )
                 total[block.cells] += weight * (sweep.right[at] * chance.clip(0)).mean(axis=1)
         return np.asarray(total.sum(axis=1))
 

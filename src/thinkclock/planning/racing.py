@@ -47,7 +47,9 @@ class Race:
         self._totals += scores.sum(axis=0)
         gaps = scores[:, None, :, None] - scores[:, None, None, :] - self._margins[:, None, None]
         self._log_wealth += np.log1p(gaps[..., None] * _STAKES).sum(axis=0)
-        self._won |= (logsumexp(self._log_wealth, axis=-1) >= self._log_goal) & np.outer(self.alive, self.alive)
+        self._won |= (logsumexp(self._log_wealth, axis=-1) >= self._log_goal) & np.outer(
+            self.alive, self.alive
+        )
         beaten = self._won[0].any(axis=0)
         beaten[self.leader] = False
         self.alive &= ~beaten

@@ -14,7 +14,7 @@ _MOST_FACTOR = 1e6
 
 @dataclass(frozen=True)
 class Requirement:
-    """`factor` is how many times longer the deadlines must be, or as many times faster the server."""
+    """`factor` is how many times longer the deadlines must be, or how much faster the server."""
 
     clock: str
     required: float

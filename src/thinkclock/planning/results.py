@@ -9,7 +9,6 @@ from thinkclock.core.clocks import Clock, ModelledWall
 from thinkclock.core.deadlines import Deadlines
 from thinkclock.planning.timing import Draws
 
-
 DEFAULT_K = 3
 
 

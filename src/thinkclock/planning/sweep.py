@@ -125,7 +125,9 @@ class Sweep:
     @cached_property
     def void(self) -> str | None:
         """Why no budget can be recommended, if the only model ignores them."""
-        frame = self.trials.frame.select(pl.col("budget").cast(pl.Int64, strict=False), "thinking_tokens")
+        frame = self.trials.frame.select(
+            pl.col("budget").cast(pl.Int64, strict=False), "thinking_tokens"
+        )
         spent = frame.drop_nulls().filter(pl.col("budget") > 0).group_by("budget").median()
         one_model = len({arm.model for arm in self.arms}) == 1
         return no_effect(dict(spent.rows())) if one_model else None

@@ -31,7 +31,9 @@ def create_app(governor: AsyncGovernor, settings: Settings) -> Starlette:
         return JSONResponse({"object": "list", "data": [model]})
 
     async def health(_: Request) -> Response:
-        return JSONResponse({"status": "ok", "miss_rate": governor.miss_rate, "drifted": governor.drifted})
+        return JSONResponse(
+            {"status": "ok", "miss_rate": governor.miss_rate, "drifted": governor.drifted}
+        )
 
     async def scrape(_: Request) -> Response:
         return Response(metrics.text(), media_type=CONTENT_TYPE_LATEST)
@@ -57,7 +59,9 @@ def listen(host: str, port: int, api_key: str | None) -> socket.socket:
     try:
         family, _, _, _, address = socket.getaddrinfo(host, port, type=socket.SOCK_STREAM)[0]
         if not (api_key or ipaddress.ip_address(address[0]).is_loopback):
-            raise InputError(f"--host {host} is not loopback, so it needs a key; set THINKCLOCK_API_KEY.")
+            raise InputError(
+                f"--host {host} is not loopback, so it needs a key; set THINKCLOCK_API_KEY."
+            )
         listener = socket.create_server(address, family=family, backlog=2048)
     except OSError as error:
         raise InputError(

@@ -88,7 +88,9 @@ class Completions:
         except (DeadlineError, ModelError) as error:
             raise _refusal(error) from None
         self._metrics.answered(order, reply)
-        await JSONResponse(writer.whole(reply), headers=_headers(reply))(http.scope, http.receive, send)
+        await JSONResponse(writer.whole(reply), headers=_headers(reply))(
+            http.scope, http.receive, send
+        )
 
     @asynccontextmanager
     async def _slot(self, due_s: float) -> AsyncIterator[None]:
@@ -143,7 +145,10 @@ class Completions:
 
 
 def _headers(reply: GovernedReply) -> dict[str, str]:
-    headers = {"x-thinkclock-budget": str(reply.budget), "x-thinkclock-forced": str(reply.forced).lower()}
+    headers = {
+        "x-thinkclock-budget": str(reply.budget),
+        "x-thinkclock-forced": str(reply.forced).lower(),
+    }
     if reply.time_left_s is not None:
         headers["x-thinkclock-time-left"] = f"{reply.time_left_s:.3f}s"
     return headers

@@ -53,7 +53,9 @@ def read_request(content: bytes) -> Asked:
     if not messages or not all(isinstance(each, dict) and "role" in each for each in messages):
         raise _bad('"messages" must be a list of one or more messages, each with a role.')
     limits = [take(name, int) for name in ("max_tokens", "max_completion_tokens")]
-    if (most := min((limit for limit in limits if limit is not None), default=None)) is not None and most < 1:
+    if (
+        most := min((limit for limit in limits if limit is not None), default=None)
+    ) is not None and most < 1:
         raise _bad('"max_tokens" must be 1 or more.')
     if take("n", int) not in (None, 1):
         raise _bad('"n" must be 1: each reply is held to its own deadline.')
@@ -150,7 +152,9 @@ def _too_deep(body: Json) -> bool:
     level: list[Any] = [body]
     for _ in range(MAX_DEPTH):
         members = (each.values() if isinstance(each, dict) else each for each in level)
-        if not (level := [item for each in members for item in each if isinstance(item, dict | list)]):
+        if not (
+            level := [item for each in members for item in each if isinstance(item, dict | list)]
+        ):
             return False
     return True
 

@@ -127,7 +127,10 @@ def causes_chart(plan: Plan, comparison: Comparison) -> Spec:
                 "scale": {"domain": [0, 1]},
                 "axis": share,
             },
-            "color": {"field": "outcome", "scale": {"domain": seen, "range": [colours[n] for n in seen]}},
+            "color": {
+                "field": "outcome",
+                "scale": {"domain": seen, "range": [colours[n] for n in seen]},
+            },
             "order": {"field": "order"},
         },
         "config": CONFIG,

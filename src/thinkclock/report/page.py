@@ -1,7 +1,7 @@
 """A plan as one HTML file that works offline, and results in a notebook."""
 
 from collections.abc import Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cache
 from itertools import groupby
 from typing import Any
@@ -16,8 +16,10 @@ from thinkclock.core.units import format_duration
 from thinkclock.planning.neighbourhood import FACTORS, Neighbourhood
 from thinkclock.planning.results import Plan
 from thinkclock.report import charts, tables, words
+from thinkclock.report.charts import Spec
 from thinkclock.report.grid import Grid
 
+_VEGA_EXPORT = "window.vegaEmbed = vegaEmbed;"
 MOST_ROWS = 200
 MOST_SCENARIO_CHARTS = 8
 METHOD = (
@@ -33,7 +35,7 @@ METHOD = (
 class Section:
     title: str
     parts: Sequence[str | Grid] = ()
-    charts: dict[str, charts.Spec] | None = None
+    charts: dict[str, Spec] = field(default_factory=dict)
     map: bool = False
 
 
@@ -41,17 +43,17 @@ def page(plan: Plan, around: Neighbourhood | None, extra: Iterable[Section], com
     """`extra` sections come before the method."""
     method = Section("Method", [" ".join([tables.legend(plan), *plan.notes]), METHOD])
     sections = [*_sections(plan, with_map=around is not None), *extra, method]
-    specs = {name: spec for each in sections for name, spec in (each.charts or {}).items()}
+    specs = {name: spec for each in sections for name, spec in each.charts.items()}
     return _render(
         "page.html",
         **_words(plan),
         asked=_words(plan) | {"charts": specs},
         warnings=plan.warnings[:MOST_ROWS],
-        sections=[vars(each) | {"charts": each.charts or {}} for each in sections],
+        sections=sections,
         views=_views(around) if around else [],
         start=around and around.start,
         command=command,
-        vega=vl_convert.javascript_bundle().replace("</script", r"<\/script"),
+        vega=vl_convert.javascript_bundle(_VEGA_EXPORT).replace("</script", r"<\/script"),
     )
 
 
@@ -66,7 +68,9 @@ def _sections(plan: Plan, *, with_map: bool) -> Iterator[Section]:
     yield Section(title, [] if several else details, {"curve": moving["curve"]})
     if several:
         yield Section("The clocks side by side", list(tables.side_by_side(plan))[:2])
-    titled = [Grid(c.clock.label, g.header, g.rows) for c, g in zip(plan.overall, details, strict=True)]
+    titled = [
+        Grid(c.clock.label, g.header, g.rows) for c, g in zip(plan.overall, details, strict=True)
+    ]
     yield Section("Why trials fail", titled * several, {"causes": moving["causes"]})
     if with_map:
         yield Section("The best budget over latency and deadline", map=True)
@@ -90,10 +94,13 @@ def _words(plan: Plan) -> dict[str, Any]:
     return {"headline": words.headline(plan), "confidence": confidence.strip()}
 
 
-def _moving_charts(plan: Plan) -> dict[str, charts.Spec]:
+def _moving_charts(plan: Plan) -> dict[str, Spec]:
     """The causes are drawn for the clock that is hardest to meet."""
     hardest = min(plan.overall, key=lambda each: each.best.pass_k)
-    return {"curve": charts.curve_chart(plan, plan.overall), "causes": charts.causes_chart(plan, hardest)}
+    return {
+        "curve": charts.curve_chart(plan, plan.overall),
+        "causes": charts.causes_chart(plan, hardest),
+    }
 
 
 def _views(around: Neighbourhood) -> list[list[dict[str, Any]]]:
@@ -113,7 +120,8 @@ def _views(around: Neighbourhood) -> list[list[dict[str, Any]]]:
             "latency": latency,
             "budget": plan.name(best.arm) if best.pass_k else "-",
             "rate": words.percent(best.pass_k),
-            "shade": round(60 * (order.index(best.arm.budget) + 1) / len(order)) * (best.pass_k > 0),
+            "shade": round(60 * (order.index(best.arm.budget) + 1) / len(order))
+            * (best.pass_k > 0),
         }
 
     return [list(map(view, plans, FACTORS)) for plans in around.plans]

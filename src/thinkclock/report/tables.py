@@ -211,7 +211,9 @@ def speed_grid(speeds: Sequence[Speed]) -> Grid:
         return " / ".join("-" if each is None else f"{each * 1000:.2f}" for each in spread)
 
     body = [[speed.load, cell(speed.first_token), cell(speed.per_token)] for speed in speeds]
-    return Grid("Serving speed in ms: mean / median / p99", ["load", "first token", "each token"], body)
+    return Grid(
+        "Serving speed in ms: mean / median / p99", ["load", "first token", "each token"], body
+    )
 
 
 def policy_grid(policy: Policy) -> Grid:

@@ -15,14 +15,18 @@ MOST_TURNS = 30
 def timelines(episodes: Sequence[Episode]) -> Iterator[Section]:
     for at, episode in enumerate(episodes):
         turns = episode["turns"][:MOST_TURNS]
-        title = f"Timeline: {episode['task']} at {episode['budget']} under {episode['played_clock']}"
+        title = (
+            f"Timeline: {episode['task']} at {episode['budget']} under {episode['played_clock']}"
+        )
         shown = f"Decisions 1 to {len(turns)} of {len(episode['turns'])}. Outcome: {episode['outcome']}."
         rows = [
             [
                 f"{turn['at_s']:.1f} s",
                 _brief(turn["seen"]),
                 f"{turn['landed_s'] - turn['at_s']:.2f} s, {turn['tokens']} tokens",
-                "unchanged" if turn["found"] == turn["seen"] else _brief(turn["found"] or "nothing to decide"),
+                "unchanged"
+                if turn["found"] == turn["seen"]
+                else _brief(turn["found"] or "nothing to decide"),
                 f"{_brief(turn['action'])} ({turn['result']})",
             ]
             for turn in turns

@@ -37,12 +37,16 @@ class Seat:
 
     async def decide(self, text: str, at_s: float, budget: int | str) -> Decision:
         reply = await ask(self.model, self.request(text, at_s, budget), self.limits)
-        return Decision(reply.answer, reply.output_tokens, reply.thinking_tokens, reply.thinking, budget)
+        return Decision(
+            reply.answer, reply.output_tokens, reply.thinking_tokens, reply.thinking, budget
+        )
 
 
 def prompt(world: World, clock: Clock, sampling: Sampling, text: str, at_s: float) -> Request:
     if isinstance(clock, TokenClock):
-        told = f"The world moves on by one second for every {clock.tokens_per_s:g} tokens you write."
+        told = (
+            f"The world moves on by one second for every {clock.tokens_per_s:g} tokens you write."
+        )
     else:
         told = f"The world {'waits' if isinstance(clock, Paused) else 'runs in real time'} while you think."
     system = {"role": "system", "content": f"{world.rules} {told}".strip()}
@@ -81,7 +85,9 @@ class Governed:
             reply = await self._governor.carry_out(order)
         except DeadlineError as error:
             return Decision("") if error.refused else Decision("", None, None)
-        return Decision(reply.answer, reply.output_tokens, reply.thinking_tokens, reply.thinking, reply.budget)
+        return Decision(
+            reply.answer, reply.output_tokens, reply.thinking_tokens, reply.thinking, reply.budget
+        )
 
 
 @dataclass
@@ -97,7 +103,9 @@ class Planning:
             return Decision(self._plan.popleft())
         asked = f"{seen}\n\nGive your next actions, up to {PLAN_ACTIONS}, one on each line."
         decision = await self.seat.decide(asked, at_s, self.budget)
-        lines = [re.sub(r"^\s*(\d+[.)]|[-*])\s+", "", line) for line in decision.action.splitlines()]
+        lines = [
+            re.sub(r"^\s*(\d+[.)]|[-*])\s+", "", line) for line in decision.action.splitlines()
+        ]
         self._plan.extend([line for line in lines if line.strip()][:PLAN_ACTIONS] or [""])
         return decision._replace(action=self._plan.popleft())
 
@@ -138,8 +146,12 @@ class Dual:
     async def _replan(self, seen: str, at_s: float) -> None:
         seat, limits = self.seat, self.seat.limits
         cap, cut = limits.thinking_cap(self.budget), limits.cuts(self.budget)
-        request = seat.request(f"{seen}\n\nPlan the next few steps.", at_s, UNLIMITED if cut else self.budget)
-        request = replace(request, seed=seed_of(request.seed), max_tokens=cap + limits.answer_tokens)
+        request = seat.request(
+            f"{seen}\n\nPlan the next few steps.", at_s, UNLIMITED if cut else self.budget
+        )
+        request = replace(
+            request, seed=seed_of(request.seed), max_tokens=cap + limits.answer_tokens
+        )
         self._started_s, self._notes = at_s, []
         self.calls.append(call := Call(seat.model, request, self._note, cap if cut else math.inf))
         if seat.clock.needs != "seconds":

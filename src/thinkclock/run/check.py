@@ -1,10 +1,10 @@
 """A few calls before a run: does the server answer, obey the budget, and report usage?"""
 
-from collections.abc import AsyncIterator, Sequence
+from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 
 from thinkclock.core.budgets import UNLIMITED, Budget, no_effect, overshoots
-from thinkclock.core.errors import InputError, listed
+from thinkclock.core.errors import InputError
 from thinkclock.formats.runs import Record
 from thinkclock.models.controls import candidates, labels_of
 from thinkclock.models.protocol import Control, Model, ModelError, Request

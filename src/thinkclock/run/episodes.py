@@ -71,7 +71,9 @@ class Episode:
         stage, turns, error, started = self.stage, list[Turn](), None, time.time()
         sampling = replace(stage.sampling, seed=seed_of(stage.sampling.seed, *self.key[:3]))
         with closing(stage.open(self.source)) as world:
-            agent = stage.cast(Seat(Retrying(model), world, self.clock, stage.limits, sampling), self.budget)
+            agent = stage.cast(
+                Seat(Retrying(model), world, self.clock, stage.limits, sampling), self.budget
+            )
 
             async def watched(seen: str, at_s: float) -> Decision:
                 async with asyncio.timeout(stage.watchdog_s):
@@ -83,7 +85,10 @@ class Episode:
             except InputError:
                 raise
             except TimeoutError:
-                outcome, error = "error", f"the watchdog stopped a call after {stage.watchdog_s:g} s"
+                outcome, error = (
+                    "error",
+                    f"the watchdog stopped a call after {stage.watchdog_s:g} s",
+                )
             except Exception as failure:  # a model's, or a world's, which may be the user's code
                 outcome, error = "error", f"{type(failure).__name__}: {failure}"
             finally:
@@ -95,16 +100,23 @@ class Episode:
 
         yield {
             "type": "trial",
-            **dict(zip(("scenario", "task", "attempt", "budget", "played_clock"), self.key, strict=True)),
+            **dict(
+                zip(
+                    ("scenario", "task", "attempt", "budget", "played_clock"), self.key, strict=True
+                )
+            ),
             "outcome": outcome,
             "correct": None if error else outcome == "pass",
             "answered": outcome != "timeout",
             "error": error,
             "started_at": started,
             "seconds": time.time() - started,
-            "output_tokens": total([t.decision.tokens for t in turns] + [c.output_tokens for c in background]),
+            "output_tokens": total(
+                [t.decision.tokens for t in turns] + [c.output_tokens for c in background]
+            ),
             "thinking_tokens": total(
-                [t.decision.thinking_tokens for t in turns] + [c.thinking_tokens for c in background]
+                [t.decision.thinking_tokens for t in turns]
+                + [c.thinking_tokens for c in background]
             ),
             "turns": list(map(turn_record, turns)),
         }

@@ -1,6 +1,7 @@
 """Jobs on a Ray cluster. Ray places the workers, feeds them, and restarts any that die."""
 
 import asyncio
+import logging
 import math
 from collections.abc import Sequence
 from itertools import cycle, islice
@@ -32,13 +33,23 @@ class OnRay:
     """By default there is a worker for each claim of GPUs, or else for each node."""
 
     def __init__(
-        self, spec: ModelSpec, warm_up: Job | None, address: str | None, workers: int | None, gpus: float
+        self,
+        spec: ModelSpec,
+        warm_up: Job | None,
+        address: str | None,
+        workers: int | None,
+        gpus: float,
     ) -> None:
         self._embedded, self._ours = spec.embedded, not ray.is_initialized()
         self._actors: list[Any] = []
         if self._ours:
             try:
-                ray.init(address or "local", logging_level="ERROR", log_to_driver=False, include_dashboard=False)
+                ray.init(
+                    address or "local",
+                    logging_level=logging.ERROR,
+                    log_to_driver=False,
+                    include_dashboard=False,
+                )
             except (ConnectionError, ValueError) as error:
                 raise InputError(f"--ray-address: cannot join {address} ({error}).") from None
         cluster: Any = ray
@@ -47,9 +58,13 @@ class OnRay:
         self.workers = workers or int(room if gpus else sum("CPU" in node for node in nodes))
         if not 0 < self.workers <= room:
             self._leave()
-            raise InputError(f"The cluster has room for {min(room, self.workers)} workers; lower --workers or --gpus.")
+            raise InputError(
+                f"The cluster has room for {min(room, self.workers)} workers; lower --workers or --gpus."
+            )
         # Ray gives torch as many threads as the CPUs claimed. A server's client needs next to none.
-        share = min(node["CPU"] for node in nodes if "CPU" in node) / math.ceil(self.workers / len(nodes))
+        share = min(node["CPU"] for node in nodes if "CPU" in node) / math.ceil(
+            self.workers / len(nodes)
+        )
         worker = cluster.remote(
             num_cpus=(int(share) or share) if spec.embedded else min(share, 0.1),
             num_gpus=gpus,
@@ -63,14 +78,18 @@ class OnRay:
         lanes = list(islice(cycle(self._actors), min(concurrency, len(jobs))))
         # Embedded models each have their own batch, whereas a server sees every lane.
         company = math.ceil(len(lanes) / self.workers) if self._embedded else len(lanes)
-        results = ActorPool(lanes).map_unordered(lambda actor, job: actor.run.remote(job, company), list(jobs))
+        results = ActorPool(lanes).map_unordered(
+            lambda actor, job: actor.run.remote(job, company), list(jobs)
+        )
         for _ in jobs:
             try:
                 records: list[Record] = await asyncio.to_thread(lambda: next(results))
             except RayTaskError as error:
                 raise error.cause from None
             except RayError as error:
-                raise InputError(f"Ray lost a worker ({error}); run the same command to go on.") from None
+                raise InputError(
+                    f"Ray lost a worker ({error}); run the same command to go on."
+                ) from None
             for record in records:
                 store(record)
 

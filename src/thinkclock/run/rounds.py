@@ -33,7 +33,10 @@ class Rounds:
         tasks = random.Random(design.sampling.seed).sample(list(design.tasks), len(design.tasks))
         done, cost, verdict = 0, 0, ""
         while not verdict:
-            batch, alive = tasks[done : done + ROUND_TASKS], tuple(compress(design.budgets, race.alive))
+            batch, alive = (
+                tasks[done : done + ROUND_TASKS],
+                tuple(compress(design.budgets, race.alive)),
+            )
             step, before = replace(design, tasks=batch, budgets=alive), tokens_spent(run)
             if any(step.pending(run)) and before + cost >= self.token_cap:
                 verdict = "The next round would pass the token cap, and the choice is not yet clear"
@@ -61,7 +64,9 @@ class Rounds:
     def _scores(self, run: Run, batch: Sequence[Task], budgets: Sequence[int | str]) -> Floats:
         sweep, question = Sweep(to_trials([run_table(run, trial_columns({}))])), self.question
         sweep.unknown_charges(question.clocks[0])
-        pass_k = sweep.score(question.clocks[0], question.deadlines, question.k, question.draws).pass_k
+        pass_k = sweep.score(
+            question.clocks[0], question.deadlines, question.k, question.draws
+        ).pass_k
         wanted = {(task.scenario, task.id) for task in batch}
         rows = [at for at, key in enumerate(sweep.tasks.rows()) if key in wanted]
         columns = [[arm.budget for arm in sweep.arms].index(budget) for budget in budgets]

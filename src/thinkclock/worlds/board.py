@@ -28,7 +28,9 @@ class Board(World):
         self._left_s, self.passed = float(MOVE_S), None
 
     def observe(self) -> str:
-        rows = ", ".join(f"{name} has {stones}" for name, stones in zip(ROWS, self._rows, strict=True))
+        rows = ", ".join(
+            f"{name} has {stones}" for name, stones in zip(ROWS, self._rows, strict=True)
+        )
         return f"{rows}. Your timer shows {max(self._left_s, 0):.1f} s."
 
     def time_left_s(self) -> float:
@@ -41,7 +43,10 @@ class Board(World):
 
     def act(self, action: str) -> bool:
         moves = re.findall(r"(\d{1,3}) (?:STONES? )?FROM (?:ROW )?([ABC])\b", action.upper())
-        if not moves or not 1 <= (stones := int(moves[-1][0])) <= self._rows[row := ROWS.index(moves[-1][1])]:
+        if (
+            not moves
+            or not 1 <= (stones := int(moves[-1][0])) <= self._rows[row := ROWS.index(moves[-1][1])]
+        ):
             return False
         self._rows[row] -= stones
         if not any(self._rows):
@@ -61,5 +66,7 @@ class Board(World):
 def _best_move(rows: list[int]) -> tuple[int, int]:
     """Bouton's rule: leave rows whose exclusive or is 0. With no such move, take one stone."""
     total = reduce(xor, rows)
-    wins = [(at, stones - (stones ^ total)) for at, stones in enumerate(rows) if stones ^ total < stones]
+    wins = [
+        (at, stones - (stones ^ total)) for at, stones in enumerate(rows) if stones ^ total < stones
+    ]
     return wins[0] if wins else (rows.index(max(rows)), 1)

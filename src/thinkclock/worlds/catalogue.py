@@ -50,4 +50,6 @@ def _maker(name: str, tasks: Sequence[Task], grader: Grader) -> Maker:
     if colon:
         own: Maker = load_object(name, "WORLD")
         return own
-    raise InputError(f"{quoted(name)} is not a world; use {listed(NAMES)}.{suggestion(name, NAMES)}")
+    raise InputError(
+        f"{quoted(name)} is not a world; use {listed(NAMES)}.{suggestion(name, NAMES)}"
+    )

@@ -24,7 +24,9 @@ class Crossing(World):
     def reset(self, seed: int) -> None:
         rng = random.Random(seed)
         # A lane's seconds between cars, when one of them arrives, and their metres a second.
-        self._lanes = [(rng.randint(4, 7), rng.randint(1, 7), rng.randint(8, 19)) for _ in range(LANES)]
+        self._lanes = [
+            (rng.randint(4, 7), rng.randint(1, 7), rng.randint(8, 19)) for _ in range(LANES)
+        ]
         self._lane, self._time_s, self._walking_until_s, self.passed = 0, 0.0, 0.0, None
 
     def observe(self) -> str | None:

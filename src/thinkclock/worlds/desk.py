@@ -52,14 +52,14 @@ class Desk(World):
 
     def observe(self) -> str | None:
         self._shown = next(iter(self._open()), None)
-        return self._shown and self._shown.task.prompt
+        return self._shown.task.prompt if self._shown else None
 
     def glance(self) -> str:
         state = "had expired" if self._shown and self._shown.right is False else "was still open"
         return f"Ticket {self._shown and self._shown.number} {state}; {len(self._open())} open."
 
     def time_left_s(self) -> float | None:
-        return self._shown and self._shown.expires_s - self._time_s
+        return self._shown.expires_s - self._time_s if self._shown else None
 
     def advance(self, seconds: float) -> None:
         self._time_s += seconds

@@ -41,7 +41,7 @@ class GymWorld(World):
         self._actions = range(int(space.start), int(space.start + space.n))
         self._idle = self._actions[0] if idle_action is None else idle_action
         check_range("--option idle_action", self._idle, self._actions[0], self._actions[-1])
-        spec = self._env.spec
+        spec: Any = self._env.spec
         self._goal = spec.reward_threshold if pass_return is None else pass_return
         self.scenario, self.frame_s = scenario, step_s
         self.horizon_s = step_s * (spec.max_episode_steps or self.horizon_s)
@@ -64,7 +64,10 @@ class GymWorld(World):
 
     def advance(self, seconds: float) -> None:
         self._time_s += seconds
-        while self.passed is None and self._steps + 1 <= self._time_s / self.frame_s + 1000 * TOLERANCE_S:
+        while (
+            self.passed is None
+            and self._steps + 1 <= self._time_s / self.frame_s + 1000 * TOLERANCE_S
+        ):
             self._step(self._idle)
 
     def act(self, action: str) -> bool:
@@ -80,7 +83,9 @@ class GymWorld(World):
         self._state, reward, terminated, truncated, _ = self._env.step(action)
         self._steps, self._return, self._text = self._steps + 1, self._return + reward, None
         if terminated or truncated:
-            self.passed = bool(self._return > 0 if self._goal is None else self._return >= self._goal)
+            self.passed = bool(
+                self._return > 0 if self._goal is None else self._return >= self._goal
+            )
 
 
 def describe(state: Any) -> str:

@@ -43,7 +43,9 @@ class WebPage(World):
             self._browser = self._do(lambda: launch(executable_path=shutil.which("chromium")))
         except Error:
             self.close()
-            raise InputError("A web page needs Chromium; run: playwright install chromium") from None
+            raise InputError(
+                "A web page needs Chromium; run: playwright install chromium"
+            ) from None
 
     def reset(self, seed: int) -> None:
         def load() -> None:
