@@ -1,16 +1,23 @@
 import json
+import shutil
+import sys
 from pathlib import Path
 from typing import NamedTuple
 
 import pytest
 from hypothesis import settings
 
+from tests import llama
+from tests.scripted import Script, serving
 from thinkclock.cli.app import main
 
 settings.register_profile("seeded", derandomize=True, deadline=None, max_examples=100)
 settings.load_profile("seeded")
 
 DATA = Path(__file__).parent / "data"
+SMALL_MODEL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+COMMAND = [sys.executable, "-m", "thinkclock"]
+KEY = "sk-not-for-any-log"
 PUBLIC_DATA = Path(__file__).parents[2] / "shared" / "data"
 
 
@@ -63,3 +70,59 @@ def public():
 @pytest.fixture
 def smollm2():
     return DATA / "measured_smollm2.csv"
+
+
+@pytest.fixture
+def script(monkeypatch):
+    """A scripted server. A test sets its fields."""
+    for vendor in ("OPENAI", "ANTHROPIC", "GEMINI"):
+        monkeypatch.setenv(f"{vendor}_API_KEY", KEY)
+    script = Script()
+    with serving(script.app()) as script.url:
+        yield script
+
+
+@pytest.fixture
+def tasks(write):
+    """Four tasks, which take 10, 30, 50 and 70 tokens of thinking."""
+    rows = (f"t{need},need {need} say {need + 1},{need + 1}\n" for need in (10, 30, 50, 70))
+    return write("id,prompt,answer\n" + "".join(rows), "tasks.csv")
+
+
+@pytest.fixture
+def policy(write):
+    """Writes a policy from {seconds left: budget}, for a server that takes 10 ms a token."""
+
+    def policy(steps, **fields):
+        steps = [{"from_s": from_s, "budget": budget} for from_s, budget in steps.items()]
+        document = {"format": "thinkclock.policy", "version": 1, "steps": steps}
+        usual = {"speed": {"latency_s": 0.01, "first_token_s": 0.02}, "answer_tokens": 2}
+        return write(json.dumps(document | usual | fields), "policy.json")
+
+    return policy
+
+
+@pytest.fixture(scope="session")
+def small_model():
+    """The folder of the embedded model that the tests use."""
+    from huggingface_hub import snapshot_download
+
+    try:
+        return snapshot_download(SMALL_MODEL, allow_patterns=["*.json", "model.safetensors"])
+    except OSError as error:
+        pytest.skip(f"{SMALL_MODEL} cannot be downloaded: {error}")
+
+
+@pytest.fixture(scope="session")
+def llama_server(request, tmp_path_factory):
+    if not shutil.which("llama-server"):
+        pytest.skip("llama-server is not on the PATH")
+    weights = tmp_path_factory.mktemp("llama") / "small.gguf"
+    llama.convert(Path(request.getfixturevalue("small_model")), weights)
+    with llama.serve(weights) as url:
+        yield url
+
+
+@pytest.fixture(scope="session")
+def chromium():
+    return shutil.which("chromium") or pytest.skip("chromium is not on the PATH")

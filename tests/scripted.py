@@ -6,16 +6,20 @@ A prompt "need 40 say 7" is answered "7" after 40 or more tokens of thinking, an
 import asyncio
 import json
 import re
+import selectors
 import socket
 import threading
+import time
 from collections.abc import Callable
-from contextlib import contextmanager
+from contextlib import aclosing, contextmanager
 from dataclasses import dataclass, field
 
 import uvicorn
 from starlette.applications import Starlette
 from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
+
+from thinkclock.models.protocol import Answer, Control, Model, Thinking, Usage
 
 EFFORTS = {"none": 0, "low": 10, "medium": 40, "high": 100}
 TOOL_CALL = [
@@ -224,6 +228,60 @@ class Script:
 
     def app(self):
         return Starlette(routes=[Route("/{path:path}", self.handle, methods=["POST"])])
+
+
+@dataclass
+class Direct(Model):
+    """The same script with no server, so that it can run in virtual time."""
+
+    script: Script
+    controls: tuple = (Control.CUT,)
+    least_budget: int = 1
+    name: str = "m"
+
+    async def stream(self, request):
+        script = self.script
+        script.requests.append(request)
+        budget = EFFORTS.get(request.budget, request.budget)
+        tokens = script.tokens(
+            request.messages[-1]["content"],
+            budget if isinstance(budget, int) else None,
+            request.max_tokens or 10**9,
+            request.thought,
+        )
+        async with aclosing(tokens):
+            async for kind, text in tokens:
+                if kind != "end":
+                    yield (Thinking if kind == "thinking" else Answer)(text, 1)
+                elif script.usage == "none":
+                    yield Usage()
+                else:
+                    yield Usage(200, text["thinking"] + text["answer"], text["thinking"], text["finish"])
+
+
+def in_virtual_time(work):
+    """Runs a coroutine on a loop whose clock jumps over every wait."""
+
+    class Jump(selectors.DefaultSelector):
+        now_s = 0.0
+
+        def select(self, timeout=None):
+            assert timeout is not None, "nothing is left that could wake the loop"
+            self.now_s += timeout
+            return super().select(0)
+
+    loop = asyncio.SelectorEventLoop(jump := Jump())
+    loop.time = lambda: jump.now_s
+    with asyncio.Runner(loop_factory=lambda: loop) as runner:
+        return runner.run(work)
+
+
+def eventually(holds, seconds=60):
+    """Waits for another thread or process to make something true."""
+    give_up = time.monotonic() + seconds
+    while not holds():
+        assert time.monotonic() < give_up, "it never became true"
+        time.sleep(0.005)
 
 
 @contextmanager

@@ -1,0 +1,82 @@
+import json
+import os
+from concurrent.futures import ThreadPoolExecutor
+
+import psutil
+import pytest
+
+import thinkclock
+from tests.scripted import eventually
+
+GRADED = ("task", "attempt", "budget", "correct", "thinking", "answer", "output_tokens")
+
+
+@pytest.fixture(scope="module")
+def cluster():
+    """Two nodes on loopback. One has a GPU to claim, in Ray's books."""
+    from thinkclock.run.on_ray import ray  # as the executor configures it
+
+    from ray.cluster_utils import Cluster  # isort: skip
+
+    small = {"num_cpus": 1, "object_store_memory": 80 * 1024**2}
+    nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+    nodes.add_node(**small, num_gpus=1)
+    assert nodes.address.startswith("127.0.0.1:")
+    yield {"executor": "ray", "ray_address": nodes.address}
+    ray.shutdown()
+    nodes.shutdown()
+
+
+def graded(run):
+    trials = thinkclock.show(run, limit=999).to_dict()["rows"]
+    return sorted(tuple(trial[name] for name in GRADED) for trial in trials)
+
+
+def workers():
+    ours = psutil.Process().children(recursive=True)
+    return [each for each in ours if each.is_running() and each.name().startswith("ray::Worker")]
+
+
+def test_two_nodes_give_the_local_trials_though_a_worker_is_killed(cluster, script, tasks, tmp_path):
+    flags = {"base_url": script.url, "tasks": tasks, "budgets": "20,40,80", "attempts": 5}
+    local = thinkclock.measure("vllm:m", out=tmp_path / "local", **flags)
+    seeds = {request["seed"] for request in script.requests}
+    script.requests.clear()
+    script.token_s = 0.004
+
+    def kill_one():
+        eventually(lambda: len(script.requests) > 25, 180)
+        nodes = {worker.parent().pid for worker in workers()}
+        workers()[0].kill()
+        return nodes
+
+    with ThreadPoolExecutor(1) as thread:
+        nodes = thread.submit(kill_one)
+        spread = thinkclock.measure("vllm:m", out=tmp_path / "ray", **flags, **cluster)
+    assert len(nodes.result()) == 2
+    assert graded(spread) == graded(local)
+    assert {request["seed"] for request in script.requests} == seeds
+    records = map(json.loads, (spread.path / "log.jsonl").read_text().splitlines())
+    trials = [record for record in records if record["type"] == "trial"]
+    assert len(trials) == 60
+    assert {trial["host"] for trial in trials} == {os.uname().nodename}
+    assert {trial["concurrency"] for trial in trials} == {1, 2}
+
+
+def test_a_worker_samples_the_embedded_model_as_this_process_does(cluster, small_model, write, tmp_path):
+    tasks = write("prompt,answer\nWhat is 2 + 2?,4\n", "tasks.csv")
+    flags = {"tasks": tasks, "budgets": [4, 10], "attempts": 2, "answer_tokens": 4}
+    local, spread = (
+        thinkclock.measure(f"local:{small_model}", out=tmp_path / str(at), **flags, **where)
+        for at, where in enumerate([{}, cluster | {"workers": 1}])
+    )
+    assert graded(spread) == graded(local)
+
+
+def test_episodes_run_on_a_worker_that_claims_the_gpu(cluster, script, tmp_path):
+    script.answer = lambda *_: "wait"
+    flags = {"base_url": script.url, "budgets": "0", "episodes": 2, "clock": "token", **cluster}
+    run = thinkclock.play("auction", "vllm:m", out=tmp_path / "run", gpus=1, **flags)
+    assert run.table["correct"].to_list() == [False, False]
+    with pytest.raises(thinkclock.InputError, match="room for 1 worker"):
+        thinkclock.play("auction", "vllm:m", out=tmp_path / "more", gpus=1, workers=2, **flags)
