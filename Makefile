@@ -9,7 +9,7 @@ demo: .venv/.base
 	@$(BIN)/thinkclock demo
 
 test: .venv/.dev
-	$(BIN)/pytest -q
+	$(BIN)/pytest -q $(ONLY)
 
 lint: .venv/.dev
 	$(BIN)/ruff check
@@ -17,8 +17,8 @@ lint: .venv/.dev
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: .venv/.dev
-	$(BIN)/python -m benchmarks
+bench: .venv/.dev .venv/litellm/bin/litellm
+	$(BIN)/python -m benchmarks $(ONLY)
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv
@@ -30,3 +30,8 @@ $(BIN)/python:
 .venv/.dev: pyproject.toml | $(BIN)/python
 	$(BIN)/pip install -q -e '.[dev]'
 	@touch $@ .venv/.base
+
+# LiteLLM pins its own SDK versions, so it gets an environment of its own.
+.venv/litellm/bin/litellm: | $(BIN)/python
+	$(PYTHON) -m venv .venv/litellm
+	.venv/litellm/bin/pip install -q 'litellm[proxy]'

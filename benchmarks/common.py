@@ -1,8 +1,16 @@
-"""Timing and reporting that the benchmarks share."""
+"""Timing, servers and reporting that the benchmarks share."""
 
+import json
+import socket
+import subprocess
+import sys
 import time
+from contextlib import contextmanager, suppress
+from pathlib import Path
 
 MODEL = "local:HuggingFaceTB/SmolLM2-360M-Instruct"
+BUDGETS = (0, 32, 64, 96, 128, 160, 256)
+OUT = Path("runs")
 
 
 def timed(work, repeats=1):
@@ -22,3 +30,25 @@ def figure(name, value, *, at_least=None, at_most=None):
     if at_most is not None:
         verdict = f"  (target <= {at_most:.3g}: {'met' if value <= at_most else 'MISSED'})"
     print(f"{name}: {value:.4g}{verdict}", flush=True)
+
+
+@contextmanager
+def server(*command, **options):
+    """Runs a command that ends in `--port`, and gives its process and its address."""
+    with socket.create_server(("127.0.0.1", 0)) as probe:
+        port = probe.getsockname()[1]
+    with subprocess.Popen([*map(str, command), str(port)], **options) as process:
+        try:
+            while process.poll() is None:
+                with suppress(ConnectionError), socket.create_connection(("127.0.0.1", port)):
+                    break
+                time.sleep(0.1)
+            assert process.poll() is None, f"{command} did not start"
+            yield process, f"http://127.0.0.1:{port}"
+        finally:
+            process.kill()
+
+
+def upstream(**script):
+    """The tests' scripted server, in a process of its own so that its work is not counted."""
+    return server(sys.executable, "-m", "benchmarks.upstream", json.dumps(script), "--port")

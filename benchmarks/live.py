@@ -9,13 +9,12 @@ import json
 import random
 import sys
 from dataclasses import replace
-from pathlib import Path
 
 import numpy as np
 from scipy import stats
 
 import thinkclock
-from benchmarks.common import MODEL, figure
+from benchmarks.common import MODEL, OUT, figure
 from thinkclock.api.demo import TRIALS
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
@@ -27,10 +26,9 @@ from thinkclock.report import charts
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 from thinkclock.tasks.graders import number
 
-TASKS = 100
-# The demo's engine takes about 1.7 times as long as one that suits deadlines of 2 to 6 s.
-DEADLINES_S = (3.5, 10)
-OUT = Path("runs")
+TASKS = 60
+# From about 70 to 220 tokens at the demo's speed, which spans the rise of its curve.
+DEADLINES_S = (6, 18)
 LIMITS = Limits(Control.CUT, unlimited_tokens=1024)
 
 

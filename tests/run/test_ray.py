@@ -1,12 +1,15 @@
 import json
 import os
+import subprocess
 from concurrent.futures import ThreadPoolExecutor
 
 import psutil
 import pytest
 
 import thinkclock
+from tests.conftest import COMMAND
 from tests.scripted import eventually
+from thinkclock.run.private_ray import private_ray
 
 GRADED = ("task", "attempt", "budget", "correct", "thinking", "answer", "output_tokens")
 
@@ -14,16 +17,14 @@ GRADED = ("task", "attempt", "budget", "correct", "thinking", "answer", "output_
 @pytest.fixture(scope="module")
 def cluster():
     """Two nodes on loopback. One has a GPU to claim, in Ray's books."""
-    from thinkclock.run.on_ray import ray  # as the executor configures it
-
-    from ray.cluster_utils import Cluster  # isort: skip
-
     small = {"num_cpus": 1, "object_store_memory": 80 * 1024**2}
-    nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
-    nodes.add_node(**small, num_gpus=1)
+    with private_ray():
+        from ray.cluster_utils import Cluster
+
+        nodes = Cluster(initialize_head=True, head_node_args=small | {"include_dashboard": False})
+        nodes.add_node(**small, num_gpus=1)
     assert nodes.address.startswith("127.0.0.1:")
     yield {"executor": "ray", "ray_address": nodes.address}
-    ray.shutdown()
     nodes.shutdown()
 
 
@@ -35,6 +36,19 @@ def graded(run):
 def workers():
     ours = psutil.Process().children(recursive=True)
     return [each for each in ours if each.is_running() and each.name().startswith("ray::Worker")]
+
+
+def test_a_ray_of_its_own_listens_on_loopback_alone(script, tasks, tmp_path):
+    script.token_s = 0.02
+    words = f"measure --model vllm:m --base-url {script.url} --budgets 80 --attempts 1 --count 2 --json"
+    command = [*COMMAND, *words.split(), "--executor", "ray", "--tasks", tasks, "--out", tmp_path / "run"]
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
+        eventually(lambda: script.requests or driver.poll() is not None, 180)
+        ours = {driver.pid, *(each.pid for each in psutil.Process(driver.pid).children(True))}
+        sockets = [each for each in psutil.net_connections() if each.pid in ours]
+        assert json.load(driver.stdout)["rows"][0]["accuracy"] == 1
+    listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
+    assert listening == {"127.0.0.1"}
 
 
 def test_two_nodes_give_the_local_trials_though_a_worker_is_killed(cluster, script, tasks, tmp_path):

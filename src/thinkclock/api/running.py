@@ -5,6 +5,7 @@ import hashlib
 import os
 from collections.abc import Coroutine, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -22,6 +23,7 @@ from thinkclock.models.providers import ModelSpec
 from thinkclock.run.attempts import Sampling
 from thinkclock.run.check import Check
 from thinkclock.run.executors import Executor, InProcess
+from thinkclock.run.private_ray import private_ray
 from thinkclock.tasks import gym
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 
@@ -129,6 +131,6 @@ class Placement:
         warm_up = replace(check, probe=True) if spec.embedded else None
         if self.executor == "local":
             return InProcess(spec, warm_up)
-        with needs_extra("ray"):
+        with needs_extra("ray"), nullcontext() if self.address else private_ray():
             from thinkclock.run.on_ray import OnRay
         return OnRay(spec, warm_up, self.address, self.workers, self.gpus)

@@ -189,7 +189,7 @@ def demo(
     result.save_report(out / "report.html", context.obj)
     write_file(out / "trials.csv", TRIALS.read_bytes())
     print(
-        f"\nReport: {out / 'report.html'}\nChart:  {out / 'chart.png'}\nTrials: {out / 'trials.csv'}"
+        f"\nReport: {out / 'report.html'}", f"Chart:  {out / 'chart.png'}", f"Trials: {out / 'trials.csv'}", sep="\n"
     )
 
 

@@ -1,7 +1,7 @@
 """Whether a plan reaches a required pass^k, and what would."""
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -66,7 +66,7 @@ def _requirement(plan: Plan, overall: Comparison, solve: Solver, required: float
 
 def _faster(clock: Clock, factor: float) -> str:
     if isinstance(clock, TokenClock):
-        return f"under {replace(clock, tokens_per_s=_round(clock.tokens_per_s * factor, up=True)).name}"
+        return f"under {TokenClock(_round(clock.tokens_per_s * factor, up=True)).name}"
     advice = f"by serving {_round(factor, up=True):g} times as fast"
     if isinstance(clock, ModelledWall):
         token, first = (

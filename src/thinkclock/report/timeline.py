@@ -18,7 +18,7 @@ def timelines(episodes: Sequence[Episode]) -> Iterator[Section]:
         title = (
             f"Timeline: {episode['task']} at {episode['budget']} under {episode['played_clock']}"
         )
-        shown = f"Decisions 1 to {len(turns)} of {len(episode['turns'])}. Outcome: {episode['outcome']}."
+        shown = f"Decisions 1 to {len(turns)} of {len(episode['turns'])}: {episode['outcome']}."
         rows = [
             [
                 f"{turn['at_s']:.1f} s",

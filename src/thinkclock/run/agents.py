@@ -48,7 +48,8 @@ def prompt(world: World, clock: Clock, sampling: Sampling, text: str, at_s: floa
             f"The world moves on by one second for every {clock.tokens_per_s:g} tokens you write."
         )
     else:
-        told = f"The world {'waits' if isinstance(clock, Paused) else 'runs in real time'} while you think."
+        runs = "waits" if isinstance(clock, Paused) else "runs in real time"
+        told = f"The world {runs} while you think."
     system = {"role": "system", "content": f"{world.rules} {told}".strip()}
     return sampling.request([system, *world.examples, {"role": "user", "content": text}], at_s)
 

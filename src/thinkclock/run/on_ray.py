@@ -5,16 +5,18 @@ import logging
 import math
 from collections.abc import Sequence
 from itertools import cycle, islice
+from pathlib import Path
 from typing import Any
 
 import ray
 from ray.exceptions import RayError, RayTaskError
 from ray.util import ActorPool
 
-from thinkclock.core.errors import InputError
+from thinkclock.core.errors import InputError, counted
 from thinkclock.formats.runs import Record
 from thinkclock.models.providers import ModelSpec
 from thinkclock.run.executors import InProcess, Job, Store
+from thinkclock.run.private_ray import private_ray
 
 RESTARTS = 5
 
@@ -43,15 +45,7 @@ class OnRay:
         self._embedded, self._ours = spec.embedded, not ray.is_initialized()
         self._actors: list[Any] = []
         if self._ours:
-            try:
-                ray.init(
-                    address or "local",
-                    logging_level=logging.ERROR,
-                    log_to_driver=False,
-                    include_dashboard=False,
-                )
-            except (ConnectionError, ValueError) as error:
-                raise InputError(f"--ray-address: cannot join {address} ({error}).") from None
+            _connect(address)
         cluster: Any = ray
         nodes = [node["Resources"] for node in cluster.nodes() if node["Alive"]]
         room = sum(int(node.get("GPU", 0) / gpus) for node in nodes) if gpus else math.inf
@@ -59,7 +53,8 @@ class OnRay:
         if not 0 < self.workers <= room:
             self._leave()
             raise InputError(
-                f"The cluster has room for {min(room, self.workers)} workers; lower --workers or --gpus."
+                f"The cluster has room for {counted(int(min(room, self.workers)), 'worker')}; "
+                "lower --workers or --gpus."
             )
         # Ray gives torch as many threads as the CPUs claimed. A server's client needs next to none.
         share = min(node["CPU"] for node in nodes if "CPU" in node) / math.ceil(
@@ -101,3 +96,16 @@ class OnRay:
             ray.kill(actor)
         if self._ours:
             ray.shutdown()
+
+
+def _connect(address: str | None) -> None:
+    quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
+    if address is None:
+        own_home = {"env_vars": {"HOME": str(Path.home())}}  # where workers find cached models
+        with private_ray():
+            ray.init("local", include_dashboard=False, runtime_env=own_home, **quiet)
+        return
+    try:
+        ray.init(address, **quiet)
+    except (ConnectionError, ValueError) as error:
+        raise InputError(f"--ray-address: cannot join {address} ({error}).") from None

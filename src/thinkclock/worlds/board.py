@@ -17,7 +17,8 @@ class Board(World):
 
     rules = (
         "You are playing Nim. On your move, take one or more stones from one row. Whoever takes "
-        f"the last stone wins. You lose if a move takes over {MOVE_S} seconds. Reply as: take 2 from B"
+        f"the last stone wins. You lose if a move takes over {MOVE_S} seconds. "
+        "Reply as: take 2 from B"
     )
     scenario = "strategy"
 

@@ -1,0 +1,17 @@
+"""The two stored measurements, with and without re-checking, at one modelled speed."""
+
+from pathlib import Path
+
+import thinkclock
+from thinkclock.api.demo import TRIALS
+
+SPEED = {"first_token": "400ms", "latency": "80ms"}
+FAMILIES = {"chains": TRIALS, "chains-plain": Path(__file__).with_name("chains-plain.csv")}
+
+for family, trials in FAMILIES.items():
+    for deadline in (None, "9s", "12s", "15s"):
+        table = thinkclock.plan(trials, deadline=deadline, **SPEED).table
+        rows = table.filter(table["scenario"].is_null())
+        name, rates = (f"pass^3 in {deadline}", "pass_k") if deadline else ("accuracy", "pass_1")
+        cells = (f"{budget}: {rate:.1%}" for budget, rate in rows.select("budget", rates).rows())
+        print(f"{family}, {name}:", *cells, sep="  ")

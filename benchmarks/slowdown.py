@@ -1,0 +1,59 @@
+"""A scripted server halves its speed midway: the governor under each control, and a fixed budget."""
+
+import asyncio
+import logging
+import random
+from contextlib import aclosing, suppress
+from dataclasses import replace
+from statistics import mean
+
+from benchmarks.common import figure
+from tests.scripted import EFFORTS, Script, serving
+from thinkclock import DeadlineError
+from thinkclock.core.clocks import ModelledWall
+from thinkclock.core.policy import Policy, Step
+from thinkclock.govern.governor import AsyncGovernor
+from thinkclock.models.protocol import Control, Request
+from thinkclock.models.providers import ModelSpec
+from thinkclock.models.replies import call
+
+BEFORE, AFTER, GRACE = 20, 80, 20
+DEADLINES_S, SPEED = (0.6, 1.2), ModelledWall(0.005, 0.02)
+REQUEST = Request([{"role": "user", "content": "need 40 say 7"}])
+
+
+def policy(control):
+    def step(label):
+        seconds = SPEED.charge(EFFORTS[label] + 1.0, 0.0) * 1.05
+        return Step(seconds, label if control is Control.EFFORT else EFFORTS[label], seconds, seconds)
+
+    return Policy(tuple(map(step, ("low", "medium", "high"))), speed=SPEED, answer_tokens=1)
+
+
+async def is_late(model, governor, deadline_s):
+    if governor is None:  # the largest budget, which at first meets every deadline
+        return (await call(model, replace(REQUEST, budget=EFFORTS["high"]))).seconds > deadline_s
+    with suppress(DeadlineError):
+        order = governor.accept(REQUEST, deadline_s, None, asyncio.get_running_loop().time())
+        return (await governor.carry_out(order)).late
+    return True
+
+
+async def main(script, url):
+    async with aclosing(ModelSpec("vllm:m", url).open()) as model:
+        ways = {f"governor by {c}": AsyncGovernor(model, policy(c), c) for c in Control}
+        ways["fixed budget"], rng, late = None, random.Random(0), []
+        await call(model, REQUEST)
+        for index in range(BEFORE + AFTER):
+            script.token_s = SPEED.latency_s * (1 if index < BEFORE else 2)
+            deadline_s = rng.uniform(*DEADLINES_S)
+            late.append(await asyncio.gather(*(is_late(model, g, deadline_s) for g in ways.values())))
+    for (way, governor), series in zip(ways.items(), zip(*late, strict=True), strict=True):
+        before, during = series[:BEFORE], series[BEFORE : BEFORE + GRACE]
+        name = f"{way}: late {mean(before):.0%} before, {mean(during):.0%} in the next {GRACE}, then"
+        figure(name, mean(series[BEFORE + GRACE :]), at_most=governor and 0.05)
+
+
+logging.getLogger("thinkclock").setLevel(logging.ERROR)
+with serving((script := Script(first_s=SPEED.first_token_s)).app()) as url:
+    asyncio.run(main(script, url))
