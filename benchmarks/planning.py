@@ -11,11 +11,10 @@ import numpy as np
 import polars as pl
 
 import thinkclock
-from benchmarks.common import figure, timed
+from benchmarks.common import BUDGETS, figure, timed
 from thinkclock.planning import study
 from thinkclock.planning.simulator import Simulator
 
-BUDGETS = (0, 32, 64, 96, 128, 160, 256)
 
 
 def deadline_of(task):
