@@ -17,4 +17,8 @@ for clock, concurrency in {"paused,token:16": 15, "wall": 1}.items():
     )
 rows = thinkclock.plan(run).to_dict()["rows"]
 for row in (row for row in rows if row["scenario"] is None):
-    print("{clock}, {budget}: {pass_1:.0%} of {tasks} episodes ({low:.0%} to {high:.0%})".format(**row))
+    print(
+        "{clock}, {budget}: {pass_1:.0%} of {tasks} episodes ({low:.0%} to {high:.0%})".format(
+            **row
+        )
+    )

@@ -47,10 +47,10 @@ def predict():
     return budgets, expected | {"governor": record["policy_gain"]["policy"]}
 
 
-async def attempt(governor, request, budget, deadline_s):
+async def attempt(governor, request, scenario, budget, deadline_s):
     """The answer, or None if there was none in time. A late call is not waited for."""
     if budget is None:
-        order = governor.accept(request, deadline_s, None, asyncio.get_running_loop().time())
+        order = governor.accept(request, deadline_s, scenario, asyncio.get_running_loop().time())
         reply = await governor.carry_out(order)
     else:
         call = ask(governor.model, replace(request, budget=budget), LIMITS)
@@ -70,7 +70,9 @@ async def play(budgets, log, done):
         outcomes = {}
         for way in rng.sample(ways, len(ways)):
             try:
-                answer = await attempt(governor, request, budgets.get(way), deadline_s)
+                answer = await attempt(
+                    governor, request, task.scenario, budgets.get(way), deadline_s
+                )
                 outcome = "late" if answer is None else "right" if number(answer, task) else "wrong"
             except (TimeoutError, thinkclock.DeadlineError) as error:
                 outcome = "refused" if getattr(error, "refused", False) else "late"

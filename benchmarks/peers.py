@@ -49,11 +49,16 @@ def cost(harness, url, folder):
     result = harness(url, folder, PROMPTS)
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     calls, tokens = (b - a for a, b in zip(before, httpx.get(f"{url}/spent").json(), strict=True))
-    print(f"{folder.name}: {calls} calls, {tokens} tokens, {wall:.1f} s, {cpu / calls * 1000:.1f} ms of CPU a call")
+    print(
+        f"{folder.name}: {calls} calls, {tokens} tokens, {wall:.1f} s, {cpu / calls * 1000:.1f} ms of CPU a call"
+    )
     return result, tokens, cpu / calls
 
 
-with tempfile.TemporaryDirectory() as name, upstream(length=160, token_s=0.005, slips=0.1) as (_, url):
+with (
+    tempfile.TemporaryDirectory() as name,
+    upstream(length=160, token_s=0.005, slips=0.1) as (_, url),
+):
     stated, their_tokens, their_s = cost(through_inspect, url, logs := Path(name, "Inspect"))
     _, tokens, call_s = cost(through_thinkclock, url, Path(name, "thinkclock"))
     figure("share of Inspect's tokens", tokens / their_tokens, at_most=1 / 3)

@@ -16,7 +16,6 @@ from thinkclock.planning import study
 from thinkclock.planning.simulator import Simulator
 
 
-
 def deadline_of(task):
     return (
         2 + 10 * int(hashlib.sha256(f"deadline:{task}".encode()).hexdigest()[:8], 16) / 0xFFFFFFFF

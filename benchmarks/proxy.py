@@ -90,4 +90,6 @@ with ExitStack() as stack:
     # Each stream lasts 10 s, so that all of them are open at once.
     _, slow = stack.enter_context(upstream(length=THINKING, token_s=0.5))
     _, url = stack.enter_context(ours(slow, folder))
-    figure("spoilt among 200 concurrent streams", asyncio.run(spoilt_streams(url, 200, 200)), at_most=0)
+    figure(
+        "spoilt among 200 concurrent streams", asyncio.run(spoilt_streams(url, 200, 200)), at_most=0
+    )

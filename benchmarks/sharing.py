@@ -44,7 +44,11 @@ async def main():
     figure("times fewer tokens", tokens[separate] / tokens[shared], at_least=3)
     figure("times less time", seconds[separate] / seconds[shared], at_least=2.5)
     figure("greedy answers that agree", sum(a[0] == b[0] for a, b in pairs), at_least=len(pairs))
-    figure("median error of composed seconds", median(abs(a[1] / b[1] - 1) for a, b in pairs), at_most=0.1)
+    figure(
+        "median error of composed seconds",
+        median(abs(a[1] / b[1] - 1) for a, b in pairs),
+        at_most=0.1,
+    )
 
 
 asyncio.run(main())

@@ -25,7 +25,9 @@ REQUEST = Request([{"role": "user", "content": "need 40 say 7"}])
 def policy(control):
     def step(label):
         seconds = SPEED.charge(EFFORTS[label] + 1.0, 0.0) * 1.05
-        return Step(seconds, label if control is Control.EFFORT else EFFORTS[label], seconds, seconds)
+        return Step(
+            seconds, label if control is Control.EFFORT else EFFORTS[label], seconds, seconds
+        )
 
     return Policy(tuple(map(step, ("low", "medium", "high"))), speed=SPEED, answer_tokens=1)
 
@@ -47,10 +49,14 @@ async def main(script, url):
         for index in range(BEFORE + AFTER):
             script.token_s = SPEED.latency_s * (1 if index < BEFORE else 2)
             deadline_s = rng.uniform(*DEADLINES_S)
-            late.append(await asyncio.gather(*(is_late(model, g, deadline_s) for g in ways.values())))
+            late.append(
+                await asyncio.gather(*(is_late(model, g, deadline_s) for g in ways.values()))
+            )
     for (way, governor), series in zip(ways.items(), zip(*late, strict=True), strict=True):
         before, during = series[:BEFORE], series[BEFORE : BEFORE + GRACE]
-        name = f"{way}: late {mean(before):.0%} before, {mean(during):.0%} in the next {GRACE}, then"
+        name = (
+            f"{way}: late {mean(before):.0%} before, {mean(during):.0%} in the next {GRACE}, then"
+        )
         figure(name, mean(series[BEFORE + GRACE :]), at_most=governor and 0.05)
 
 

@@ -34,7 +34,9 @@ def convert(folder, target):
         "tokenizer_model": "gpt2",
         "tokenizer_pre": "smollm",
         "token_list": tokens,
-        "token_types": [gguf.TokenType.CONTROL if t in control else gguf.TokenType.NORMAL for t in tokens],
+        "token_types": [
+            gguf.TokenType.CONTROL if t in control else gguf.TokenType.NORMAL for t in tokens
+        ],
         "token_merges": [each if isinstance(each, str) else " ".join(each) for each in merges],
         "bos_token_id": config["bos_token_id"],
         "eos_token_id": config["eos_token_id"],
@@ -60,7 +62,9 @@ def serve(weights):
     log = weights.with_suffix(".log")
     flags = ["--host", "127.0.0.1", "--port", "0", "-c", "2048", "-np", "1"]
     with log.open("w") as output:
-        server = subprocess.Popen(["llama-server", "-m", weights, *flags], stdout=output, stderr=output)
+        server = subprocess.Popen(
+            ["llama-server", "-m", weights, *flags], stdout=output, stderr=output
+        )
     try:
         pattern = re.compile(r"listening on (http://127\.0\.0\.1:\d+)")
         eventually(lambda: server.poll() is not None or pattern.search(log.read_text()))

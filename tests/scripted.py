@@ -256,7 +256,9 @@ class Direct(Model):
                 elif script.usage == "none":
                     yield Usage()
                 else:
-                    yield Usage(200, text["thinking"] + text["answer"], text["thinking"], text["finish"])
+                    yield Usage(
+                        200, text["thinking"] + text["answer"], text["thinking"], text["finish"]
+                    )
 
 
 def in_virtual_time(work):

@@ -16,7 +16,9 @@ PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if "```sh" in p.read_text()], ids=lambda p: p.name)
+@pytest.mark.parametrize(
+    "page", [p for p in PAGES if "```sh" in p.read_text()], ids=lambda p: p.name
+)
 def test_its_examples_run(page, cli, script, write, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     text = page.read_text().replace("\\\n", "").replace("http://127.0.0.1:8000/v1", script.url)
@@ -31,7 +33,9 @@ def test_its_examples_run(page, cli, script, write, monkeypatch):
             for line in re.findall("^thinkclock (.*)", code, re.MULTILINE) * (language == "sh"):
                 words = shlex.split(line.replace("--port 8400", "--port 0"), comments=True)
                 if words[0] == "serve":
-                    proxy = stack.enter_context(subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE))
+                    proxy = stack.enter_context(
+                        subprocess.Popen([*COMMAND, *words], stderr=subprocess.PIPE)
+                    )
                     stack.callback(proxy.kill)
                     proxy_url = proxy.stderr.readline().decode().split()[-1]
                 else:
@@ -43,7 +47,9 @@ def test_its_examples_run(page, cli, script, write, monkeypatch):
 def test_its_links_lead_somewhere(page):
     for name, anchor in re.findall(r"\]\(([\w./-]+)(?:#([\w-]+))?\)", page.read_text()):
         target = (page.parent / name).read_bytes().decode(errors="replace").lower()
-        headings = (re.sub(r"[^\w -]", "", each) for each in re.findall("^#+ (.*)", target, re.MULTILINE))
+        headings = (
+            re.sub(r"[^\w -]", "", each) for each in re.findall("^#+ (.*)", target, re.MULTILINE)
+        )
         assert anchor in ["", *(each.replace(" ", "-") for each in headings)]
 
 

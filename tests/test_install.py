@@ -31,7 +31,9 @@ def install(home, *what):
 
 
 def command(home, words):
-    return subprocess.run([home / "bin" / "thinkclock", *words.split()], cwd=home, capture_output=True, text=True)
+    return subprocess.run(
+        [home / "bin" / "thinkclock", *words.split()], cwd=home, capture_output=True, text=True
+    )
 
 
 @pytest.mark.parametrize("source", ["wheel", "git"])

@@ -5,7 +5,6 @@ import zipfile
 
 import pytest
 
-
 import thinkclock
 
 
@@ -39,7 +38,9 @@ def test_tokens_and_times_are_read(public):
 
 def test_a_sweep_with_uneven_attempts_gives_its_stated_rates(public):
     rows = rates(public / "budget_deepscaler_aime24.csv").values()
-    assert [row["pass_k"] for row in rows] == pytest.approx([0, 0, 0.177778, 0.277778, 0.322222], abs=1e-6)
+    assert [row["pass_k"] for row in rows] == pytest.approx(
+        [0, 0, 0.177778, 0.277778, 0.322222], abs=1e-6
+    )
 
 
 @pytest.mark.parametrize("name", ["summary_aider_polyglot.csv", "summary_vibethinker_aime25.csv"])
@@ -61,7 +62,9 @@ def test_a_summary_is_told_what_to_supply(cli, public, name):
         ("llamabench_qwen3.6-27b.jsonl", "depth 65536", 2048e3 / 141.745, 1e3 / 6.832),
     ],
 )
-def test_a_serving_benchmark_gives_its_stated_means(public, smollm2, name, load, first_ms, token_ms):
+def test_a_serving_benchmark_gives_its_stated_means(
+    public, smollm2, name, load, first_ms, token_ms
+):
     speeds = thinkclock.plan(smollm2, deadline="5s", speed=public / name).to_dict()["speeds"]
     speed = next(each for each in speeds if load in (None, each["load"]))
     means_ms = [speed[part]["mean_s"] * 1000 for part in ("first_token", "per_token")]
@@ -70,7 +73,9 @@ def test_a_serving_benchmark_gives_its_stated_means(public, smollm2, name, load,
 
 def vllm_run(rate, tpot_ms, **more):
     times = {"ttft": 50, "tpot": tpot_ms, "itl": 10 * tpot_ms}
-    stats = {f"{of}_{name}_ms": ms for of in ("mean", "median", "p99") for name, ms in times.items()}
+    stats = {
+        f"{of}_{name}_ms": ms for of in ("mean", "median", "p99") for name, ms in times.items()
+    }
     return json.dumps({"request_rate": rate, "num_prompts": 10, "completed": 10, **stats, **more})
 
 
@@ -94,7 +99,10 @@ def test_lm_eval_counts_a_document_once_whatever_its_filters(write):
         return write("\n".join(map(json.dumps, lines)), name)
 
     files = [f"{samples('a.jsonl', [0, 0])}=64", f"{samples('b.jsonl', [1, 0])}=256"]
-    assert {b: (r["tasks"], r["pass_1"]) for b, r in rates(files).items()} == {64: (2, 0), 256: (2, 0.5)}
+    assert {b: (r["tasks"], r["pass_1"]) for b, r in rates(files).items()} == {
+        64: (2, 0),
+        256: (2, 0.5),
+    }
     assert rates(files, score="flexible-extract")[64]["pass_1"] == 1
 
 
@@ -107,7 +115,9 @@ def test_logs_that_inspect_writes_combine_into_a_sweep(tmp_path, log_format):
 
     def reply(messages, tools, choice, config):
         thought = config.reasoning_tokens
-        output = ModelOutput.from_content("mock", "yes" if thought >= int(messages[-1].text) else "no")
+        output = ModelOutput.from_content(
+            "mock", "yes" if thought >= int(messages[-1].text) else "no"
+        )
         output.usage = ModelUsage(output_tokens=thought + 1, reasoning_tokens=thought)
         return output
 
@@ -123,7 +133,9 @@ def test_logs_that_inspect_writes_combine_into_a_sweep(tmp_path, log_format):
             display="none",
         )
         stated[budget] = (log.results.scores[0].metrics["accuracy"].value, budget + 1)
-    found = {budget: (row["pass_k"], row["mean_tokens"]) for budget, row in rates(tmp_path, k=3).items()}
+    found = {
+        budget: (row["pass_k"], row["mean_tokens"]) for budget, row in rates(tmp_path, k=3).items()
+    }
     assert found == stated == {64: (0.25, 65), 256: (0.75, 257)}
 
 

@@ -20,7 +20,10 @@ TABLES = {
         "id,prompt,answer,deadline\na,Half of 5?,2.5,1.5\nb,Capital of Peru?,Lima,3\n",
         read_tasks,
     ),
-    "deadlines": ("request,deadline\na,1.5\nb,2.25\n", lambda path: list(read_observed(path).seconds)),
+    "deadlines": (
+        "request,deadline\na,1.5\nb,2.25\n",
+        lambda path: list(read_observed(path).seconds),
+    ),
 }
 
 
@@ -34,7 +37,9 @@ def workbook(text):
         sheet = book.add_worksheet()
         sheet.write(0, 0, "March results")
         for row, cells in enumerate(csv.reader(text.splitlines()), start=2):
-            sheet.write_row(row, 0, [float(c) if c[0] in "123456" or "." in c else c for c in cells])
+            sheet.write_row(
+                row, 0, [float(c) if c[0] in "123456" or "." in c else c for c in cells]
+            )
     return content.getvalue()
 
 

@@ -61,9 +61,12 @@ def test_the_budget_follows_the_time_left(governed):
 
 
 @pytest.mark.parametrize(
-    ("deadline_s", "max_tokens", "least", "most"), [(99, 2000, 1024, 1999), (3, None, 0, 0), (99, 1024, 0, 0)]
+    ("deadline_s", "max_tokens", "least", "most"),
+    [(99, 2000, 1024, 1999), (3, None, 0, 0), (99, 1024, 0, 0)],
 )
-def test_a_servers_least_budget_and_the_callers_limit_both_hold(governed, deadline_s, max_tokens, least, most):
+def test_a_servers_least_budget_and_the_callers_limit_both_hold(
+    governed, deadline_s, max_tokens, least, most
+):
     script, governor = governed({0: 4096}, Control.BUDGET, least_budget=1024)
     [reply] = ask(governor, deadline_s, max_tokens=max_tokens)
     [sent] = script.requests
@@ -78,9 +81,15 @@ def test_the_callers_limit_covers_both_calls_of_a_cut(governed):
 
 @pytest.mark.parametrize("control", Control)
 def test_it_recovers_within_20_requests_when_the_speed_halves(governed, control, caplog):
-    steps = {0: "low", 0.45: "medium", 1.05: "high"} if control is Control.EFFORT else {0: 10, 0.45: 40, 1.05: 100}
+    steps = (
+        {0: "low", 0.45: "medium", 1.05: "high"}
+        if control is Control.EFFORT
+        else {0: 10, 0.45: 40, 1.05: 100}
+    )
     script, governor = governed(steps, control)
-    assert all(reply.thinking_tokens == 100 and not reply.late for reply in ask(governor, *[1.3] * 10))
+    assert all(
+        reply.thinking_tokens == 100 and not reply.late for reply in ask(governor, *[1.3] * 10)
+    )
     script.token_s = 0.02
     with caplog.at_level(logging.WARNING):
         replies = ask(governor, *[1.3] * 60)
@@ -119,7 +128,9 @@ def test_it_can_be_called_from_threads_and_coroutines(script, policy):
     with thinkclock.Governor("vllm:m", policy({0: 60}), base_url=script.url) as governor:
 
         async def many():
-            return await asyncio.gather(*(governor.ask_async(f"need 9 say {n}", 30) for n in range(8)))
+            return await asyncio.gather(
+                *(governor.ask_async(f"need 9 say {n}", 30) for n in range(8))
+            )
 
         assert [reply.answer for reply in asyncio.run(many())] == list("01234567")
         assert governor.ask(PROMPT, "30s").answer == "7"

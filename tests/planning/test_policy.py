@@ -21,7 +21,14 @@ def sweep(right, tasks=400):
 def test_the_steps_and_the_gain_match_a_calculation_by_hand(tmp_path):
     """Right 25, 50 and 100% of the time in 1, 2 and 4 s, with deadlines of 0 to 5 s."""
     policy, gain = fitted(sweep(lambda task, b: task % 4 < b / 100), tmp_path, deadline="0s..5s")
-    assert [policy.step(left_s).budget for left_s in (0.1, 1.99, 2, 3.99, 4, 60)] == [100, 100, 200, 200, 400, 400]
+    assert [policy.step(left_s).budget for left_s in (0.1, 1.99, 2, 3.99, 4, 60)] == [
+        100,
+        100,
+        200,
+        200,
+        400,
+        400,
+    ]
     assert gain["policy"] == pytest.approx((0.25 * 1 + 0.5 * 2 + 1 * 1) / 5)
     assert gain["fixed"] == pytest.approx(0.5 * 3 / 5)
 
@@ -47,7 +54,11 @@ def test_a_policy_of_format_version_1_opens():
 
 @pytest.mark.parametrize(
     ("steps", "fields", "phrase"),
-    [({0: 1}, {"version": 2}, "upgrade"), ({2: 1, 1: 2}, {}, "rising order"), ({0: -1}, {}, "budget")],
+    [
+        ({0: 1}, {"version": 2}, "upgrade"),
+        ({2: 1, 1: 2}, {}, "rising order"),
+        ({0: -1}, {}, "budget"),
+    ],
 )
 def test_a_bad_policy_is_refused(policy, steps, fields, phrase):
     with pytest.raises(thinkclock.InputError, match=phrase):

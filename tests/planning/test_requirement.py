@@ -10,7 +10,9 @@ def test_the_advice_reaches_the_requirement_and_a_little_less_does_not(cli, smol
         return cli("plan --require 0.6 --deadline", deadline, "--latency", latency, smollm2).code
 
     failing = cli("plan --require 0.6 --deadline 2s --latency 30ms", smollm2)
-    seconds, ms = re.search(r"within ([\d.]+) s, or .*\(([\d.]+) ms a token", failing.words).groups()
+    seconds, ms = re.search(
+        r"within ([\d.]+) s, or .*\(([\d.]+) ms a token", failing.words
+    ).groups()
     assert failing.code == 1
     assert code(f"{seconds}s", "30ms") == code("2s", f"{ms}ms") == 0
     assert code(f"{float(seconds) * 0.99}s", "30ms") == code("2s", f"{float(ms) * 1.01}ms") == 1

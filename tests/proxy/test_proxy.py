@@ -48,7 +48,9 @@ def chat(client, deadline="30s", messages=MESSAGES, **fields):
 def streamed(client, **fields):
     """The reply that the SDK itself puts together from the chunks."""
     options = {"stream_options": {"include_usage": True}, "extra_headers": {"X-Deadline": "30s"}}
-    with client.chat.completions.stream(model="m", **{"messages": MESSAGES} | fields, **options) as stream:
+    with client.chat.completions.stream(
+        model="m", **{"messages": MESSAGES} | fields, **options
+    ) as stream:
         return stream.get_final_completion()
 
 
@@ -67,7 +69,10 @@ def test_a_reply_has_the_answer_the_account_and_the_usage_of_every_call(proxy, a
 def test_the_account_is_in_the_headers_the_body_and_the_last_chunk(proxy):
     client = proxy(deadline_s=30)
     whole = post(client, json.dumps({"messages": MESSAGES}))
-    assert (whole.headers["x-thinkclock-budget"], whole.headers["x-thinkclock-forced"]) == ("50", "true")
+    assert (whole.headers["x-thinkclock-budget"], whole.headers["x-thinkclock-forced"]) == (
+        "50",
+        "true",
+    )
     for account in (whole.json()["thinkclock"], list(chat(client, stream=True))[-1].thinkclock):
         assert (account["budget"], account["forced"]) == (50, True)
         assert 0 < account["time_left_s"] < 30
@@ -79,7 +84,11 @@ def test_tools_formats_and_unknown_fields_pass_through(proxy, script, ask):
     fields = {"tools": tools, "response_format": {"type": "json_object"}, "top_p": 0.5}
     [choice] = ask(proxy(), **fields, extra_body={"novel": {"a": [1]}}).choices
     [call] = choice.message.tool_calls
-    assert (call.id, call.function.name, call.function.arguments) == ("call_1", "add", '{"a": 1, "b": 2}')
+    assert (call.id, call.function.name, call.function.arguments) == (
+        "call_1",
+        "add",
+        '{"a": 1, "b": 2}',
+    )
     assert choice.finish_reason == "tool_calls"
     assert all((fields | {"novel": {"a": [1]}}).items() <= sent.items() for sent in script.requests)
 
@@ -163,7 +172,9 @@ def test_a_key_guards_all_but_health_and_is_needed_off_loopback(proxy, cli, poli
         chat(client)
     assert [model.id for model in client.with_options(api_key="secret").models.list()] == ["m"]
     assert httpx.get(str(client.base_url.join("/health"))).json()["status"] == "ok"
-    refused = cli(f"serve --model vllm:m --base-url {script.url} --host 0.0.0.0 --policy", policy({0: 1}))
+    refused = cli(
+        f"serve --model vllm:m --base-url {script.url} --host 0.0.0.0 --policy", policy({0: 1})
+    )
     assert "THINKCLOCK_API_KEY" in refused.err
 
 
@@ -172,7 +183,9 @@ def test_metrics_count_outcomes_under_labels_that_no_request_sets(proxy):
     for deadline in ("30s", "31s", "1ms"):
         post(client, body, **{"X-Deadline": deadline, "X-Scenario": f"user-{deadline}"})
     text = httpx.get(str(client.base_url.join("/metrics"))).text
-    samples = (sample for family in text_string_to_metric_families(text) for sample in family.samples)
+    samples = (
+        sample for family in text_string_to_metric_families(text) for sample in family.samples
+    )
     values = {(s.name.removeprefix("thinkclock_"), *s.labels.values()): s.value for s in samples}
     assert values["requests_total", "on_time"] == values["forced_answers_total",] == 2
     assert (values["requests_total", "refused"], values["budget_tokens_sum",]) == (1, 100)
@@ -197,21 +210,44 @@ def test_concurrent_streams_mix_up_nothing(proxy, script):
 @pytest.mark.parametrize("upstream", ["llama_server", "small_model"])
 def test_a_real_model_answers_streamed_and_not(proxy, request, upstream):
     where = request.getfixturevalue(upstream)
-    spec = ModelSpec("llamacpp:m", where) if upstream == "llama_server" else ModelSpec(f"local:{where}")
+    spec = (
+        ModelSpec("llamacpp:m", where)
+        if upstream == "llama_server"
+        else ModelSpec(f"local:{where}")
+    )
     client = proxy({0: 12}, spec, {"answer_prefix": ANSWER_PREFIX})
-    fields = {"messages": chains(1, 0, recheck=False)[0].messages[-3:], "temperature": 0, "max_tokens": 60}
+    fields = {
+        "messages": chains(1, 0, recheck=False)[0].messages[-3:],
+        "temperature": 0,
+        "max_tokens": 60,
+    }
     whole, pieces = (ask(client, **fields).choices[0].message for ask in (chat, streamed))
     assert re.fullmatch(r"The answer is \d+\.", whole.content)
-    assert (pieces.content, pieces.reasoning_content[:5]) == (whole.content, "a = " + fields["messages"][-1]["content"].split("a = ")[1][0])
+    assert (pieces.content, pieces.reasoning_content[:5]) == (
+        whole.content,
+        "a = " + fields["messages"][-1]["content"].split("a = ")[1][0],
+    )
 
 
 def test_shutdown_lets_a_request_finish_and_logs_no_prompt_or_key(script, policy):
     script.token_s = 0.02
-    flags = ["--model", "vllm:m", "--base-url", script.url, "--policy", policy({0: 50}), "--port", "0"]
+    flags = [
+        "--model",
+        "vllm:m",
+        "--base-url",
+        script.url,
+        "--policy",
+        policy({0: 50}),
+        "--port",
+        "0",
+    ]
     with subprocess.Popen([*COMMAND, "serve", *flags], stderr=subprocess.PIPE, text=True) as server:
         try:
             url = re.search(r"http://127\.0\.0\.1\S+", server.stderr.readline())[0]
-            with ThreadPoolExecutor(1) as thread, openai.OpenAI(base_url=url, max_retries=0) as client:
+            with (
+                ThreadPoolExecutor(1) as thread,
+                openai.OpenAI(base_url=url, max_retries=0) as client,
+            ):
                 reply = thread.submit(chat, client)
                 eventually(lambda: script.open)
                 server.terminate()

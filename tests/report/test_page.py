@@ -81,14 +81,21 @@ def test_names_stay_text_everywhere(cli, write, view, tmp_path):
     page = view()
     assert all(name in outcome.out and name in page.inner_text("main") for name in HOSTILE)
     assert page.locator("b", has_text="x").count() == 0
-    saved = {row["scenario"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())}
+    saved = {
+        row["scenario"] for row in csv.DictReader((tmp_path / "out.csv").read_text().splitlines())
+    }
     assert saved == {"", "</script><b>x", "[/bold]", "'=1+1"}
 
 
 def test_a_report_on_a_million_trials_is_under_3_mb(tmp_path):
     rng, at = np.random.default_rng(0), np.arange(1_000_020)
     budget = 32 << (at % 7)
-    columns = {"task": at // 21, "budget": budget, "scenario": at // 21 % 5, "seconds": budget * 0.02}
+    columns = {
+        "task": at // 21,
+        "budget": budget,
+        "scenario": at // 21 % 5,
+        "seconds": budget * 0.02,
+    }
     trials = pl.DataFrame(columns | {"correct": rng.random(len(at)) < budget / (budget + 100)})
     thinkclock.plan(trials, deadline="5s").save_report(tmp_path / "report.html")
     assert (tmp_path / "report.html").stat().st_size < 3e6

@@ -80,7 +80,9 @@ def test_wall_charges_observing_thinking_and_acting():
     assert [(turn.at_s, turn.landed_s) for turn in turns[:2]] == [(0, 2.25), (3, 5.25)]
 
 
-@pytest.mark.parametrize(("took_s", "next_s"), [(0, 1), (0.3, 1), (1, 1), (2 + 1e-10, 2), (2 + 1e-8, 3)])
+@pytest.mark.parametrize(
+    ("took_s", "next_s"), [(0, 1), (0.3, 1), (1, 1), (2 + 1e-10, 2), (2 + 1e-8, 3)]
+)
 def test_the_next_observation_is_at_the_next_whole_frame(took_s, next_s):
     assert play(RecordedWall(), thinking_s=took_s)[1][1].at_s == next_s
 
@@ -93,7 +95,10 @@ def test_an_action_at_or_after_the_horizon_is_dropped(tokens, result):
 
 def test_a_reply_that_cannot_be_parsed_is_recorded_and_charged():
     _, turns = play(TokenClock(10), 25, action="gibberish")
-    assert [(turn.result, turn.landed_s) for turn in turns[:2]] == [("unparsed", 2.5), ("unparsed", 5.5)]
+    assert [(turn.result, turn.landed_s) for turn in turns[:2]] == [
+        ("unparsed", 2.5),
+        ("unparsed", 5.5),
+    ]
 
 
 def test_a_token_clock_without_usage_is_an_error():
@@ -116,7 +121,11 @@ def played(cast, clock, horizon_s=10, **fields):
 
 @pytest.mark.parametrize(
     ("clock", "told", "landed_s"),
-    [(Paused(), "waits", 0), (TokenClock(10), "every 10 tokens", 2.3), (RecordedWall(), "real time", 0.21)],
+    [
+        (Paused(), "waits", 0),
+        (TokenClock(10), "every 10 tokens", 2.3),
+        (RecordedWall(), "real time", 0.21),
+    ],
 )
 def test_the_prompt_tells_the_clock_and_a_forced_answer_is_charged(clock, told, landed_s):
     script, turns = played(lambda seat: Reactive(seat, 20), clock, answer=lambda *_: "a b c")
@@ -125,7 +134,8 @@ def test_the_prompt_tells_the_clock_and_a_forced_answer_is_charged(clock, told, 
 
 
 @pytest.mark.parametrize(
-    ("clock", "first", "last"), [(Paused(), 80, 80), (TokenClock(100), 80, 10), (RecordedWall(), 80, None)]
+    ("clock", "first", "last"),
+    [(Paused(), 80, 80), (TokenClock(100), 80, 10), (RecordedWall(), 80, None)],
 )
 def test_a_governed_agent_thinks_less_as_time_runs_out(policy, clock, first, last):
     rules = read_policy(policy({0: 10, 2.5: 80}))
@@ -137,14 +147,18 @@ def test_a_governed_agent_thinks_less_as_time_runs_out(policy, clock, first, las
 
 
 def test_a_planning_agent_thinks_once_for_several_actions():
-    _, turns = played(lambda seat: Planning(seat, 16), TokenClock(10), answer=lambda *_: "1. up\n2. left")
+    _, turns = played(
+        lambda seat: Planning(seat, 16), TokenClock(10), answer=lambda *_: "1. up\n2. left"
+    )
     steps = [(turn.decision.action, turn.landed_s) for turn in turns[:3]]
     assert steps == [("up", 2), ("left", 2), ("up", 5)]
 
 
 @pytest.mark.parametrize("clock", [TokenClock(100), RecordedWall()])
 def test_a_dual_agent_reads_only_the_plan_that_time_has_paid_for(clock):
-    script, turns = played(lambda seat: Dual(seat, 500, 0), clock, horizon_s=3, length=500, first_s=0.005)
+    script, turns = played(
+        lambda seat: Dual(seat, 500, 0), clock, horizon_s=3, length=500, first_s=0.005
+    )
     quick = [each.messages[-1]["content"] for each in script.requests if each.thought is not None]
     assert [turn.at_s for turn in turns] == [0, 1, 2]
     assert "t1 " not in quick[0]
@@ -152,7 +166,9 @@ def test_a_dual_agent_reads_only_the_plan_that_time_has_paid_for(clock):
         assert [text.count(" t") + 1 for text in quick[1:]] == [100, 200]
 
 
-@pytest.mark.parametrize(("failures", "output", "calls"), [(2, False, 3), (9, False, 4), (1, True, 1)])
+@pytest.mark.parametrize(
+    ("failures", "output", "calls"), [(2, False, 3), (9, False, 4), (1, True, 1)]
+)
 def test_a_call_is_retried_at_most_3_times_and_only_before_any_output(failures, output, calls):
     class Flaky(Direct):
         async def stream(self, request):
@@ -165,7 +181,9 @@ def test_a_call_is_retried_at_most_3_times_and_only_before_any_output(failures, 
 
     async def attempt():
         loop, request = asyncio.get_running_loop(), Request([{"role": "user", "content": ""}])
-        return await asyncio.gather(call(Retrying(Flaky(script)), request, loop.time), return_exceptions=True)
+        return await asyncio.gather(
+            call(Retrying(Flaky(script)), request, loop.time), return_exceptions=True
+        )
 
     script = Script(length=5)
     [reply] = in_virtual_time(attempt())

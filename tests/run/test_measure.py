@@ -36,7 +36,9 @@ def test_one_trace_serves_every_budget(measure, script, stored):
     assert measure("--no-check").code == 0
     thoughts = [each for each in script.requests if "continue_final_message" not in each]
     assert (len(thoughts), len(script.requests)) == (12, 60)
-    assert all(trial["composed"] and trial["thinking_tokens"] == trial["budget"] for trial in stored())
+    assert all(
+        trial["composed"] and trial["thinking_tokens"] == trial["budget"] for trial in stored()
+    )
 
 
 def test_a_dry_run_calls_nothing_and_bounds_the_real_one(measure, script, tmp_path):

@@ -48,16 +48,24 @@ def episodes(run):
 
 
 def test_play_plan_and_simulate_agree_under_all_three_clocks(play, script, tmp_path, write):
-    script.answer = lambda seen, thought: "yes" * (thought >= int(re.search(r"\d+", seen)[0])) or "no"
+    script.answer = lambda seen, thought: (
+        "yes" * (thought >= int(re.search(r"\d+", seen)[0])) or "no"
+    )
     script.token_s, clocks, budgets = 0.04, "paused,token:40,wall", "4,8"
     script.first_s = script.token_s
-    run = play(OneShot, clock=clocks.replace(",wall", ""), budgets=budgets, episodes=120, concurrency=40)
+    run = play(
+        OneShot, clock=clocks.replace(",wall", ""), budgets=budgets, episodes=120, concurrency=40
+    )
     play(OneShot, clock="wall", budgets=budgets, episodes=120, concurrency=6)
     rng = random.Random(0)
     needs = (int(HALF / rng.random() - HALF) + 1 for _ in range(120))
-    tasks = write("prompt,answer\n" + "".join(f"need {n} say yes,yes\n" for n in needs), "tasks.csv")
+    tasks = write(
+        "prompt,answer\n" + "".join(f"need {n} say yes,yes\n" for n in needs), "tasks.csv"
+    )
     flags = {"budgets": budgets, "attempts": 1, "control": "budget", "concurrency": 12}
-    measured = thinkclock.measure("vllm:m", base_url=script.url, tasks=tasks, out=tmp_path / "m", **flags)
+    measured = thinkclock.measure(
+        "vllm:m", base_url=script.url, tasks=tasks, out=tmp_path / "m", **flags
+    )
     question = {"deadline": "0.1s..0.7s", "clock": clocks, "k": 1}
     # The answer's one token is charged as well, which a curve's budget has to include.
     curve = {budget + 1: budget / (budget + HALF) for budget in (4, 8)}
@@ -76,7 +84,9 @@ def test_a_slower_server_changes_nothing_under_tokens_and_loses_under_wall(play,
 
     script.answer, runs = lambda *_: "yes", {}
     for script.token_s in (0.005, 0.05):
-        runs[script.token_s] = episodes(play(Brief, str(script.token_s), clock="token,wall", episodes=2))
+        runs[script.token_s] = episodes(
+            play(Brief, str(script.token_s), clock="token,wall", episodes=2)
+        )
     fast, slow = ([e["turns"] for e in run if e["played_clock"] != "wall"] for run in runs.values())
     assert fast == slow != []
     walls = [{e["outcome"] for e in run if e["played_clock"] == "wall"} for run in runs.values()]
@@ -90,7 +100,11 @@ def test_episodes_resume_show_and_plan_by_clock_and_scenario(play, script, cli):
     script.requests.clear()
     assert (play(**flags).table.height, script.requests) == (18, [])
     rows = cli("plan run --json").json["rows"]
-    passed = {(r["clock"], r["budget"]) for r in rows if r["scenario"] == "e-commerce" and r["pass_k"] == 1}
+    passed = {
+        (r["clock"], r["budget"])
+        for r in rows
+        if r["scenario"] == "e-commerce" and r["pass_k"] == 1
+    }
     assert passed == {("paused", 4), ("paused", 40), ("token:4", 4)}
     assert "unparsed" in cli("show run --budget 0 --outcome fail").out
     for flag in ("--clock wall", "--clock token:8", "--deadline 5s"):
@@ -110,7 +124,15 @@ def test_the_watchdog_stops_a_hung_call_and_is_not_world_time(play, script):
     assert "watchdog" in episode["error"]
 
 
-@pytest.mark.parametrize("flags", ["--budgets 8", "--budgets 8 --agent planning", "--budgets 8 --agent dual --quick-budget 2", "--policy policy.json"])
+@pytest.mark.parametrize(
+    "flags",
+    [
+        "--budgets 8",
+        "--budgets 8 --agent planning",
+        "--budgets 8 --agent dual --quick-budget 2",
+        "--policy policy.json",
+    ],
+)
 def test_each_agent_works_a_desk_from_the_command_line(cli, script, write, policy, flags):
     policy({0: 8})
     write("prompt,answer\nneed 2 say 7,7\n", "tasks.csv")
@@ -121,7 +143,9 @@ def test_each_agent_works_a_desk_from_the_command_line(cli, script, write, polic
 
 def test_realtime_benchs_published_rates_follow_from_its_task_counts():
     passes = [3] * 18 + [2] * 3 + [1] * 4 + [0] * 25
-    rows = [(task, attempt < count, "wall") for task, count in enumerate(passes) for attempt in range(3)]
+    rows = [
+        (task, attempt < count, "wall") for task, count in enumerate(passes) for attempt in range(3)
+    ]
     trials = pl.DataFrame(rows, ["task", "correct", "played_clock"], orient="row")
     one, two, three = (thinkclock.plan(trials, k=k).to_dict()["rows"][0] for k in (1, 2, 3))
     rates = [one["pass_k"], two["pass_k"], three["pass_k"], three["pass_at_k"]]

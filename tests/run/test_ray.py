@@ -40,18 +40,33 @@ def workers():
 
 def test_a_ray_of_its_own_listens_on_loopback_alone(script, tasks, tmp_path):
     script.token_s = 0.02
-    words = f"measure --model vllm:m --base-url {script.url} --budgets 80 --attempts 1 --count 2 --json"
-    command = [*COMMAND, *words.split(), "--executor", "ray", "--tasks", tasks, "--out", tmp_path / "run"]
+    words = (
+        f"measure --model vllm:m --base-url {script.url} --budgets 80 --attempts 1 --count 2 --json"
+    )
+    command = [
+        *COMMAND,
+        *words.split(),
+        "--executor",
+        "ray",
+        "--tasks",
+        tasks,
+        "--out",
+        tmp_path / "run",
+    ]
     with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
         eventually(lambda: script.requests or driver.poll() is not None, 180)
         ours = {driver.pid, *(each.pid for each in psutil.Process(driver.pid).children(True))}
         sockets = [each for each in psutil.net_connections() if each.pid in ours]
         assert json.load(driver.stdout)["rows"][0]["accuracy"] == 1
-    listening = {each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"}
+    listening = {
+        each.laddr.ip.removeprefix("::ffff:") for each in sockets if each.status == "LISTEN"
+    }
     assert listening == {"127.0.0.1"}
 
 
-def test_two_nodes_give_the_local_trials_though_a_worker_is_killed(cluster, script, tasks, tmp_path):
+def test_two_nodes_give_the_local_trials_though_a_worker_is_killed(
+    cluster, script, tasks, tmp_path
+):
     flags = {"base_url": script.url, "tasks": tasks, "budgets": "20,40,80", "attempts": 5}
     local = thinkclock.measure("vllm:m", out=tmp_path / "local", **flags)
     seeds = {request["seed"] for request in script.requests}
@@ -77,7 +92,9 @@ def test_two_nodes_give_the_local_trials_though_a_worker_is_killed(cluster, scri
     assert {trial["concurrency"] for trial in trials} == {1, 2}
 
 
-def test_a_worker_samples_the_embedded_model_as_this_process_does(cluster, small_model, write, tmp_path):
+def test_a_worker_samples_the_embedded_model_as_this_process_does(
+    cluster, small_model, write, tmp_path
+):
     tasks = write("prompt,answer\nWhat is 2 + 2?,4\n", "tasks.csv")
     flags = {"tasks": tasks, "budgets": [4, 10], "attempts": 2, "answer_tokens": 4}
     local, spread = (

@@ -24,8 +24,12 @@ TASKS = [Task(str(n), f"say {n}", str(n)) for n in range(9)]
 def book(seen):
     if "No train is chosen" not in seen:
         return 'click "Confirm"'
-    trains = re.findall(r'Leaves (\d+):\d+, takes (\d) h, costs \$(\d+).*?"(Train \w)"', seen, re.DOTALL)
-    _, name = min((int(cost), name) for at, hours, cost, name in trains if int(at) + int(hours) < 12)
+    trains = re.findall(
+        r'Leaves (\d+):\d+, takes (\d) h, costs \$(\d+).*?"(Train \w)"', seen, re.DOTALL
+    )
+    _, name = min(
+        (int(cost), name) for at, hours, cost, name in trains if int(at) + int(hours) < 12
+    )
     return f'click "{name}"'
 
 
@@ -34,7 +38,11 @@ PLAYERS = {
     "desk": (lambda seen: seen[-1], lambda _: "3", 11),
     "auction": (Auction.solve, lambda _: "buy", 5.5),
     "crossing": (Crossing.solve, lambda _: "go", 3),
-    "board": (Board.solve, lambda seen: f"take 1 from {re.search(r'(.) has [1-9]', seen)[1]}", 10.5),
+    "board": (
+        Board.solve,
+        lambda seen: f"take 1 from {re.search(r'(.) has [1-9]', seen)[1]}",
+        10.5,
+    ),
     "booking": (book, lambda seen: book(seen) if "No train" not in seen else 'click "Train A"', 16),
 }
 
@@ -76,18 +84,30 @@ def test_it_can_be_won_and_is_lost_by_the_slow_and_by_the_careless(world, player
 
 @pytest.mark.parametrize(("right", "passed"), [(4, True), (3, False)])
 def test_a_desk_passes_with_four_tickets_of_five(right, passed):
-    world, replies = open_world("desk", {}, TASKS, auto), iter([False] + [True] * right + [False] * 9)
-    assert (outcome(world, 0, lambda seen: seen[-1] if next(replies) else "no", Paused()) == "pass") == passed
+    world, replies = (
+        open_world("desk", {}, TASKS, auto),
+        iter([False] + [True] * right + [False] * 9),
+    )
+    assert (
+        outcome(world, 0, lambda seen: seen[-1] if next(replies) else "no", Paused()) == "pass"
+    ) == passed
 
 
-@pytest.mark.parametrize(("deadline_s", "tokens", "result"), [(None, 100, "pass"), (None, 101, "fail"), (2, 21, "fail")])
+@pytest.mark.parametrize(
+    ("deadline_s", "tokens", "result"), [(None, 100, "pass"), (None, 101, "fail"), (2, 21, "fail")]
+)
 def test_a_ticket_expires_after_its_tasks_deadline(deadline_s, tokens, result):
-    world = open_world("desk", {"tickets": 1}, [Task("t", "say 1", "1", deadline_s=deadline_s)], auto)
+    world = open_world(
+        "desk", {"tickets": 1}, [Task("t", "say 1", "1", deadline_s=deadline_s)], auto
+    )
     assert outcome(world, 0, lambda _: "1", TokenClock(10), tokens) == result
 
 
 def test_gymnasium_takes_the_idle_action_while_the_model_thinks():
-    world, bare = open_world("gym:CartPole-v1", {"step_s": 0.5, "idle_action": 1}, (), auto), gymnasium.make("CartPole-v1")
+    world, bare = (
+        open_world("gym:CartPole-v1", {"step_s": 0.5, "idle_action": 1}, (), auto),
+        gymnasium.make("CartPole-v1"),
+    )
     world.reset(3)
     world.advance(1.7)
     world.act("I push left: 0")
@@ -102,7 +122,10 @@ def test_cartpole_is_balanced_when_paused_and_falls_under_a_slow_clock():
         return str(int(0.02 * place + 0.1 * speed + angle + 0.5 * turning > 0))
 
     world = open_world("gym:CartPole-v1", {}, (), auto)
-    assert [outcome(world, 0, balance, clock, 5) for clock in (Paused(), TokenClock(1))] == ["pass", "fail"]
+    assert [outcome(world, 0, balance, clock, 5) for clock in (Paused(), TokenClock(1))] == [
+        "pass",
+        "fail",
+    ]
 
 
 @pytest.mark.parametrize("world", ["booking"], indirect=True)

@@ -115,8 +115,6 @@ def call_text(name: str, arguments: Mapping[str, object]) -> str:
         return repr(value) if isinstance(value, plain) else "<data frame>"
 
     given = {
-        key: value
-        for key, value in arguments.items()
-        if not isinstance(value, plain) or value
+        key: value for key, value in arguments.items() if not isinstance(value, plain) or value
     }
     return f"thinkclock.{name}({', '.join(f'{key}={text(value)}' for key, value in given.items())})"

@@ -189,7 +189,10 @@ def demo(
     result.save_report(out / "report.html", context.obj)
     write_file(out / "trials.csv", TRIALS.read_bytes())
     print(
-        f"\nReport: {out / 'report.html'}", f"Chart:  {out / 'chart.png'}", f"Trials: {out / 'trials.csv'}", sep="\n"
+        f"\nReport: {out / 'report.html'}",
+        f"Chart:  {out / 'chart.png'}",
+        f"Trials: {out / 'trials.csv'}",
+        sep="\n",
     )
 
 

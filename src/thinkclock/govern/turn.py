@@ -117,6 +117,8 @@ class Turn:
             thought, spent = call.trace.text, call.output_tokens
         self._forced = True
         room = request.max_tokens and max(1, request.max_tokens - spent)
+        # Greedy, as in the trials that the policy was fitted to, unless the caller says otherwise.
+        request = replace(request, temperature=request.temperature or 0)
         await self._start(replace(request, thought=thought, max_tokens=room), UNLIMITED).task
 
     def _thinks(self, call: Call) -> bool:
