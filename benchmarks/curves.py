@@ -5,11 +5,11 @@ from pathlib import Path
 import thinkclock
 from thinkclock.api.demo import TRIALS
 
-SPEED = {"first_token": "400ms", "latency": "80ms"}
+SPEED = {"first_token": "440ms", "latency": "77ms"}
 FAMILIES = {"chains": TRIALS, "chains-plain": Path(__file__).with_name("chains-plain.csv")}
 
 for family, trials in FAMILIES.items():
-    for deadline in (None, "9s", "12s", "15s"):
+    for deadline in (None, "10s", "13s", "16s"):
         table = thinkclock.plan(trials, deadline=deadline, **SPEED).table
         rows = table.filter(table["scenario"].is_null())
         name, rates = (f"pass^3 in {deadline}", "pass_k") if deadline else ("accuracy", "pass_1")

@@ -99,7 +99,9 @@ def test_episodes_resume_show_and_plan_by_clock_and_scenario(play, script, cli):
     play(**flags)
     script.requests.clear()
     assert (play(**flags).table.height, script.requests) == (18, [])
-    rows = cli("plan run --json").json["rows"]
+    planned = cli("plan run --json")
+    rows = planned.json["rows"]
+    assert "Overshoot" not in planned.err
     passed = {
         (r["clock"], r["budget"])
         for r in rows

@@ -6,7 +6,7 @@ from thinkclock.api.advice import PlanResult
 from thinkclock.api.plan import plan
 
 TRIALS = Path(__file__).parent.parent / "data" / "demo.csv"
-DEADLINE = "5s"
+DEADLINE = "13s"
 METHOD = (
     "Measured: SmolLM2-360M-Instruct on generated variable chains, on two CPU cores. Seconds are "
     "composed from one trace for each attempt. The prompt's examples teach the model to re-check "

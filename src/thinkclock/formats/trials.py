@@ -97,7 +97,8 @@ def _typed(table: Table) -> pl.DataFrame:
 def _doubts(frame: pl.DataFrame) -> list[str]:
     """Counts that are kept as recorded, but that a reader should know about."""
     cap = pl.col("budget").cast(pl.Float64, strict=False)
-    over = frame.filter(overshoots(pl.col("thinking_tokens"), cap)).height
+    one_call = pl.col("played_clock").is_null()  # an episode's tokens are those of many
+    over = frame.filter(one_call, overshoots(pl.col("thinking_tokens"), cap)).height
     empty = frame.filter(
         pl.col("output_tokens") == 0, pl.col("seconds") > 10, pl.col("error").is_null()
     ).height

@@ -8,7 +8,7 @@ from typing import TypeAlias
 
 from thinkclock.core.budgets import UNLIMITED
 from thinkclock.core.policy import Step
-from thinkclock.core.units import format_duration
+from thinkclock.core.units import TOLERANCE_S, format_duration
 from thinkclock.govern.calls import Call
 from thinkclock.govern.pace import Pace
 from thinkclock.models.protocol import Answer, Model, ModelError, Request, Thinking
@@ -103,7 +103,7 @@ class Turn:
             while (
                 self._thinks(call)
                 and call.trace.tokens < call.cap
-                and (s := self._spare_s(call)) > 0
+                and (s := self._spare_s(call)) > TOLERANCE_S
             ):
                 await call.wait(min(s, _LOOK_S))
             self._forced = not call.answer_chunks

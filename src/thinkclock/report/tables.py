@@ -5,7 +5,6 @@ from typing import Any
 
 from thinkclock.core.policy import Policy, Step
 from thinkclock.core.speeds import Speed, Spread
-from thinkclock.core.units import format_duration
 from thinkclock.planning.results import Comparison, Plan, Row
 from thinkclock.planning.study import Study, best_row
 from thinkclock.report.grid import BEST, TIED, Grid
@@ -218,7 +217,7 @@ def speed_grid(speeds: Sequence[Speed]) -> Grid:
 
 def policy_grid(policy: Policy) -> Grid:
     def cell(steps: Sequence[Step]) -> str:
-        later = (f"{step.budget} from {format_duration(step.from_s)}" for step in steps[1:])
+        later = (f"{step.budget} from {step.from_s:.3g}s" for step in steps[1:])
         return ", ".join([str(steps[0].budget), *later])
 
     rows = {**policy.scenarios, "any other" if policy.scenarios else "any": policy.steps}
