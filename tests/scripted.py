@@ -65,8 +65,7 @@ class Script:
 
             async def spend(kind):
                 nonlocal due_s
-                if due_s > loop.time():
-                    await asyncio.sleep(due_s - loop.time())
+                await asyncio.sleep(due_s - loop.time())
                 counts[kind] += 1
                 self.generated += 1
                 due_s += self.token_s(counts) if callable(self.token_s) else self.token_s

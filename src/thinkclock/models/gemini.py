@@ -1,9 +1,9 @@
 """Google's Gemini API, through its SDK."""
 
 import os
-from collections.abc import AsyncGenerator
-from contextlib import aclosing
-from typing import Any, cast
+from contextlib import AsyncExitStack
+from contextvars import ContextVar
+from typing import Any
 
 import httpx
 from google import genai
@@ -22,6 +22,13 @@ from thinkclock.models.protocol import (
 )
 from thinkclock.models.sdk import TIMEOUT_S, model_error, plain_chat, stops
 
+_RESPONSES: ContextVar[AsyncExitStack] = ContextVar("responses")
+
+
+async def _close_with_stream(response: httpx.Response) -> None:
+    """Closing the SDK's own stream leaves its connection open, and the model thinking."""
+    _RESPONSES.get().push_async_callback(response.aclose)
+
 
 class Gemini(Model):
     controls = (Control.BUDGET, Control.EFFORT)
@@ -30,7 +37,7 @@ class Gemini(Model):
         self.name = name
         self._key = os.environ.get("GOOGLE_API_KEY") or os.environ.get("GEMINI_API_KEY")
         # Left to itself the SDK uses aiohttp where that is installed, with other errors.
-        self._http = httpx.AsyncClient()
+        self._http = httpx.AsyncClient(event_hooks={"response": [_close_with_stream]})
         options = types.HttpOptions(
             base_url=base_url, timeout=TIMEOUT_S * 1000, httpx_async_client=self._http
         )
@@ -49,13 +56,11 @@ class Gemini(Model):
         ]
         counts, finish = types.GenerateContentResponseUsageMetadata(), None
         try:
-            stream = await self._client.aio.models.generate_content_stream(
-                model=self.name, contents=contents, config=_config(request, system)
-            )
-            async with aclosing(
-                cast(AsyncGenerator[types.GenerateContentResponse, None], stream)
-            ) as chunks:
-                async for chunk in chunks:
+            async with AsyncExitStack() as responses:
+                _RESPONSES.set(responses)
+                async for chunk in await self._client.aio.models.generate_content_stream(
+                    model=self.name, contents=contents, config=_config(request, system)
+                ):
                     counts = chunk.usage_metadata or counts
                     for candidate in chunk.candidates or ():
                         finish = candidate.finish_reason or finish

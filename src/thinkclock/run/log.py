@@ -2,6 +2,7 @@
 
 import json
 import mmap
+import os
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -63,7 +64,7 @@ def open_log(path: Path, config: Record | None = None, tasks: Sequence[Task] = (
         with filelock.FileLock(path / _LOCK, timeout=0), (path / LOG).open("a+b", 0) as file:
             if config is not None:
                 _start(path, config, tasks)
-            if file.tell():
+            if file.seek(0, os.SEEK_END):
                 with mmap.mmap(file.fileno(), 0) as content:
                     whole = content.rfind(b"\n") + 1
                 file.truncate(whole)
