@@ -38,7 +38,7 @@ def test_the_controls_move_the_recommendation_to_what_plan_gives(cli, smollm2, v
     cli("plan --deadline 5s --report report.html", smollm2)
     page, budgets = view(), set()
     asked = page.inner_text("#headline")
-    for deadline, latency in [(3, 0), (6, 0), (1, 2), (4, 4)]:
+    for deadline, latency in [(3, 0), (6, 0), (1, 2), (4, 0), (4, 4)]:
         page.fill("#deadline", str(deadline))
         page.fill("#latency", str(latency))
         speed = page.inner_text("#latency-name").removesuffix(" a token")
@@ -72,6 +72,7 @@ def test_it_fits_a_phone_in_the_dark(cli, view, command):
     assert page.evaluate("document.documentElement.scrollWidth") == 375
     assert page.evaluate("getComputedStyle(document.body).backgroundColor") == "rgb(20, 24, 29)"
     assert ("Timeline" in page.inner_text("main")) == ("episodes" in command)
+    assert page.locator("#controls").count() == ("episodes" not in command)
 
 
 def test_names_stay_text_everywhere(cli, write, view, tmp_path):

@@ -2,6 +2,7 @@ import json
 import os
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import ExitStack
 
 import psutil
 import pytest
@@ -53,8 +54,9 @@ def test_a_ray_of_its_own_listens_on_loopback_alone(script, tasks, tmp_path):
         "--out",
         tmp_path / "run",
     ]
-    with subprocess.Popen(command, stdout=subprocess.PIPE) as driver:
-        eventually(lambda: script.requests or driver.poll() is not None, 180)
+    with subprocess.Popen(command, stdout=subprocess.PIPE) as driver, ExitStack() as stack:
+        stack.callback(driver.terminate)
+        eventually(lambda: script.requests or driver.poll() is not None)
         ours = {driver.pid, *(each.pid for each in psutil.Process(driver.pid).children(True))}
         sockets = [each for each in psutil.net_connections() if each.pid in ours]
         assert json.load(driver.stdout)["rows"][0]["accuracy"] == 1
@@ -74,7 +76,7 @@ def test_two_nodes_give_the_local_trials_though_a_worker_is_killed(
     script.token_s = 0.004
 
     def kill_one():
-        eventually(lambda: len(script.requests) > 25, 180)
+        eventually(lambda: len(script.requests) > 25)
         nodes = {worker.parent().pid for worker in workers()}
         workers()[0].kill()
         return nodes

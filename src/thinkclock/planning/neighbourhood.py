@@ -22,7 +22,9 @@ class Neighbourhood:
 
 
 def neighbourhood(plan: Plan, solve: Solver) -> Neighbourhood | None:
-    """None where the trials have neither times nor tokens, or were played under one clock."""
+    """None where the trials have neither times nor tokens, or are episodes."""
+    if plan.played:
+        return None
     question, rows = plan.question, plan.overall[0].rows
     top = max(rows, key=lambda row: row.mean_tokens or 0)
     timed = [clock for clock in question.clocks if not isinstance(clock, Paused)]

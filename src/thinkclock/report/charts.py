@@ -20,6 +20,7 @@ CONFIG: Spec = {
     "axis": {"labelFontSize": 12, "titleFontSize": 12, "titleFontWeight": 400, "gridOpacity": 0.5},
     "legend": {
         "orient": "top",
+        "offset": 26,  # clear of the label on a peak at 100%
         "columns": 4,
         "labelFontSize": 12,
         "labelLimit": 320,

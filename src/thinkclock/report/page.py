@@ -96,7 +96,7 @@ def _words(plan: Plan) -> dict[str, Any]:
 
 def _moving_charts(plan: Plan) -> dict[str, Spec]:
     """The causes are drawn for the clock that is hardest to meet."""
-    hardest = min(plan.overall, key=lambda each: each.best.pass_k)
+    hardest = min(plan.overall, key=lambda each: sum(row.pass_1 for row in each.rows))
     return {
         "curve": charts.curve_chart(plan, plan.overall),
         "causes": charts.causes_chart(plan, hardest),

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 from collections.abc import Sequence
 from itertools import cycle, islice
 from pathlib import Path
@@ -24,7 +25,9 @@ RESTARTS = 5
 class Worker:
     """It returns a job's records together, so a job that is run again is never stored twice."""
 
-    def __init__(self, spec: ModelSpec, warm_up: Job | None) -> None:
+    def __init__(self, spec: ModelSpec, warm_up: Job | None, home: str | None) -> None:
+        if home:  # a private Ray starts in another, which holds none of the user's cached models
+            os.environ["HOME"] = home
         self._executor = InProcess(spec, warm_up)
 
     async def run(self, job: Job, concurrency: int) -> list[Record]:
@@ -67,7 +70,8 @@ class OnRay:
             max_task_retries=RESTARTS,
             scheduling_strategy="SPREAD",
         )(Worker)
-        self._actors = [worker.remote(spec, warm_up) for _ in range(self.workers)]
+        home = str(Path.home()) if self._ours and not address else None
+        self._actors = [worker.remote(spec, warm_up, home) for _ in range(self.workers)]
 
     async def run(self, jobs: Sequence[Job], store: Store, concurrency: int) -> None:
         lanes = list(islice(cycle(self._actors), min(concurrency, len(jobs))))
@@ -101,9 +105,8 @@ class OnRay:
 def _connect(address: str | None) -> None:
     quiet: dict[str, Any] = {"logging_level": logging.ERROR, "log_to_driver": False}
     if address is None:
-        own_home = {"env_vars": {"HOME": str(Path.home())}}  # where workers find cached models
         with private_ray():
-            ray.init("local", include_dashboard=False, runtime_env=own_home, **quiet)
+            ray.init("local", include_dashboard=False, **quiet)
         return
     try:
         ray.init(address, **quiet)

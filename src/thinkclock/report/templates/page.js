@@ -7,7 +7,7 @@ async function draw(id, spec) {
   const element = byId(id);
   if (element.clientWidth < 500) spec.config.legend.columns = 2;
   const fitted = { ...spec, width: "container", background: null, autosize: "fit-x" };
-  const chart = await vegaEmbed(element, fitted, { renderer: "svg", actions: false });
+  const chart = await vegaEmbed(element, fitted, { renderer: "svg", actions: false, logLevel: 1 });
   drawn[id]?.finalize();
   drawn[id] = chart;
 }
@@ -15,7 +15,7 @@ async function draw(id, spec) {
 function show(view) {
   byId("headline").textContent = view.headline;
   byId("confidence").textContent = view.confidence;
-  byId("warnings")?.classList.toggle("stale", view !== asked);
+  document.body.classList.toggle("moved", view !== asked);
   for (const [id, spec] of Object.entries(view.charts)) draw(id, spec);
 }
 
