@@ -105,7 +105,7 @@ def test_anthropics_budget_leaves_room_under_the_callers_limit(proxy, script):
 def test_endless_thinking_is_forced_to_an_answer(proxy, script):
     script.length, script.first_s = 10**6, 0.2
     script.token_s = lambda _: 0.05 if script.generated > 50 else 0.025
-    client = proxy({0: "unlimited"}, fields={"answer_tokens": 20})
+    client = proxy({0: "unlimited"}, fields={"answer_tokens": 12})
     reply = chat(client, "3s")
     assert (reply.choices[0].message.content, reply.thinkclock["forced"]) == ("7", True)
     assert not reply.thinkclock["late"]

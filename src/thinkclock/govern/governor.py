@@ -27,6 +27,8 @@ class AsyncGovernor:
         self, model: Model, policy: Policy, control: Control | None = None, fallback: bool = False
     ) -> None:
         self.model, self.policy, self.pace = model, policy, Pace(policy)
+        if not control and policy.budgets == [UNLIMITED] and Control.CUT in model.controls:
+            control = Control.CUT  # it takes no control to be unlimited, but a cut to be on time
         usable = candidates(model.controls, policy.budgets, control, "--policy")
         self.control = next((each for each in usable if each == policy.control), usable[0])
         self.outcomes: Counter[str] = Counter()
