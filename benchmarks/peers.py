@@ -50,7 +50,8 @@ def cost(harness, url, folder):
     wall, cpu = time.perf_counter() - wall, time.process_time() - cpu
     calls, tokens = (b - a for a, b in zip(before, httpx.get(f"{url}/spent").json(), strict=True))
     print(
-        f"{folder.name}: {calls} calls, {tokens} tokens, {wall:.1f} s, {cpu / calls * 1000:.1f} ms of CPU a call"
+        f"{folder.name}: {calls} calls, {tokens} tokens, {wall:.1f} s,",
+        f"{cpu / calls * 1000:.1f} ms of CPU a call",
     )
     return result, tokens, cpu / calls
 

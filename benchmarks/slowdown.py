@@ -1,4 +1,4 @@
-"""A scripted server halves its speed midway: the governor under each control, and a fixed budget."""
+"""A scripted server halves its speed midway: the governor under each control, and none."""
 
 import asyncio
 import logging

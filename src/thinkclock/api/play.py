@@ -75,10 +75,10 @@ def play(
     """
     check_range("--episodes", episodes, 1, 1_000_000)
     check_range("--attempts", attempts, 1, 10_000)
-    sources: list[str | Maker] = (
+    sources: Sequence[str | Maker] = (
         split(world)
         if isinstance(world, str)
-        else list(world)
+        else world
         if isinstance(world, Sequence)
         else [world]
     )
