@@ -1,3 +1,4 @@
+import asyncio
 import json
 from functools import partial
 
@@ -161,6 +162,14 @@ def test_times_from_unlike_hosts_are_not_pooled_silently(measure, cli, tmp_path)
     *lines, last = log.read_text().splitlines(keepends=True)
     log.write_text("".join(lines) + json.dumps(json.loads(last) | {"hardware": "H100"}) + "\n")
     assert "unlike hosts" in cli("plan run --deadline 1s").err
+
+
+def test_it_runs_inside_a_notebooks_event_loop(script, tasks, tmp_path):
+    async def cell():
+        flags = {"base_url": script.url, "tasks": tasks, "budgets": [40], "out": tmp_path / "run"}
+        return thinkclock.measure("vllm:m", **flags)._repr_html_()
+
+    assert "50.0" in asyncio.run(cell())
 
 
 def test_the_embedded_model_is_measured(small_model, tmp_path):

@@ -77,6 +77,11 @@ class Best:
     ties: tuple[Arm, ...]
     expected: float | None = None
 
+    @property
+    def works(self) -> bool:
+        """Under jitter no rate is quite 0, but one that prints as 0.00 recommends nothing."""
+        return self.pass_k >= 5e-5
+
 
 @dataclass(frozen=True)
 class Comparison:

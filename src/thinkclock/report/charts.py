@@ -48,7 +48,7 @@ def curve_points(plan: Plan, comparisons: Sequence[Comparison]) -> list[Spec]:
                     "rate": round(row.pass_k, 5),
                     "low": row.low and round(row.low, 4),
                     "high": row.high and round(row.high, 4),
-                    "best": row.arm == each.best.arm and each.best.pass_k > 0,
+                    "best": row.arm == each.best.arm and each.best.works,
                 }
             )
     return points
@@ -69,6 +69,10 @@ def curve_chart(plan: Plan, comparisons: Sequence[Comparison], title: str = "") 
     y["axis"] = {"format": "~%", "tickCount": 6}
     y["scale"] = {"domainMin": 0}
     peak = [{"filter": "datum.best"}]
+    highest = {
+        "joinaggregate": [{"op": "max", "field": "rate", "as": "top"}],
+        "groupby": ["budget"],
+    }
     tooltip = [{"field": "series"}, {"field": "budget"}, {"field": "rate", "format": ".1%"}]
     return {
         **({"title": title} if title else {}),
@@ -79,7 +83,7 @@ def curve_chart(plan: Plan, comparisons: Sequence[Comparison], title: str = "") 
         "layer": [
             {
                 "transform": [{"filter": "datum.low != null"}],
-                "mark": {"type": "area", "opacity": 0.13},
+                "mark": {"type": "area", "opacity": min(0.15, 0.35 / len(series))},
                 "encoding": {"y": y | {"field": "low"}, "y2": {"field": "high"}},
             },
             {"mark": "line", "encoding": {"y": y}},
@@ -93,7 +97,7 @@ def curve_chart(plan: Plan, comparisons: Sequence[Comparison], title: str = "") 
                 "encoding": {"y": y},
             },
             {
-                "transform": peak,
+                "transform": [*peak, highest, {"filter": "datum.rate == datum.top"}],
                 "mark": {"type": "text", "dy": -17, "fontWeight": "bold", "fontSize": 12},
                 "encoding": {"y": y, "text": {"field": "budget"}},
             },
@@ -116,7 +120,7 @@ def causes_chart(plan: Plan, comparison: Comparison) -> Spec:
     share = {"format": "%", "tickCount": 5}
     return {
         "width": 560,
-        "height": {"step": 22},
+        "height": 22 * len(comparison.rows),
         "data": {"values": values},
         "mark": {"type": "bar", "tooltip": True, "stroke": "white", "strokeWidth": 0.5},
         "encoding": {

@@ -90,7 +90,7 @@ def _words(plan: Plan) -> dict[str, Any]:
         label = f"{plan.overall[at].clock.label}: " * (len(plan.overall) > 1)
         return sentences and label + sentences
 
-    confidence = " ".join(map(sureness, range(min(len(plan.overall), 4))))
+    confidence = "\n".join(map(sureness, range(min(len(plan.overall), 4))))
     return {"headline": words.headline(plan), "confidence": confidence.strip()}
 
 
@@ -118,10 +118,9 @@ def _views(around: Neighbourhood) -> list[list[dict[str, Any]]]:
             "charts": _moving_charts(plan),
             "deadline": str(deadlines) if one else f"\N{MULTIPLICATION SIGN}{factor:g}",
             "latency": latency,
-            "budget": plan.name(best.arm) if best.pass_k else "-",
+            "budget": plan.name(best.arm) if best.works else "-",
             "rate": words.percent(best.pass_k),
-            "shade": round(60 * (order.index(best.arm.budget) + 1) / len(order))
-            * (best.pass_k > 0),
+            "shade": round(60 * (order.index(best.arm.budget) + 1) / len(order)) * best.works,
         }
 
     return [list(map(view, plans, FACTORS)) for plans in around.plans]

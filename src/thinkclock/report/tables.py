@@ -67,7 +67,7 @@ def _failures(rows: Sequence[Row]) -> dict[str, str]:
 
 
 def _mark(comparison: Comparison, row: Row) -> str:
-    if len(comparison.rows) < 2 or not comparison.best.pass_k:
+    if len(comparison.rows) < 2 or not comparison.best.works:
         return " "
     return (
         BEST if row.arm == comparison.best.arm else TIED if row.arm in comparison.best.ties else " "
@@ -101,7 +101,7 @@ def _bests(plan: Plan, title: str, comparisons: Sequence[Comparison]) -> Grid:
         columns["scenario"] = lambda each: each.scenario or ""
     if len(plan.overall) > 1:
         columns["clock"] = lambda each: each.clock.label
-    columns["budget"] = lambda each: plan.name(each.best.arm) if each.best.pass_k else "-"
+    columns["budget"] = lambda each: plan.name(each.best.arm) if each.best.works else "-"
     labels = len(columns)
     columns[f"pass^{plan.question.k}"] = lambda each: percent(each.best.pass_k)
     if comparisons[0].best.low is not None:

@@ -48,7 +48,7 @@ def _chart(turns: Sequence[Episode]) -> Spec:
     result = {"field": "result", "scale": {"domain": ["acted", "dropped", "unparsed"]}}
     return {
         "width": 560,
-        "height": {"step": 18},
+        "height": 18 * len(turns),
         "data": {"values": values},
         "encoding": {"y": {"field": "decision", "type": "ordinal"}},
         "layer": [

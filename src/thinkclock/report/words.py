@@ -25,8 +25,11 @@ def headline(plan: Plan) -> str:
         return plan.void
     if len(overall) > 1:
         what = "load" if all(each.key()["load"] for each in overall) else "clock"
-        picks = [f"{_pick(plan, each)} under {each.clock.label}" for each in overall]
-        if len({_pick(plan, each) for each in overall}) == 1 and overall[0].best.pass_k:
+        where = (
+            f"at {c.key()['load']}" if what == "load" else f"under {c.clock.label}" for c in overall
+        )
+        picks = [f"{_pick(plan, each)} {at}" for each, at in zip(overall, where, strict=True)]
+        if len({_pick(plan, each) for each in overall}) == 1 and overall[0].best.works:
             return f"Use {_choice(plan, overall[0].best.arm)}: it has the best {metric} every time."
         return f"The best budget depends on the {what}: {listed(picks, 6)}."
     best, setting = overall[0].best, _setting(plan, overall[0].clock)
@@ -37,14 +40,14 @@ def headline(plan: Plan) -> str:
         score += f" (95% interval {span(best.low, best.high)})"
     if len(overall[0].rows) == 1:
         return f"{score}, with no other budget to compare."
-    if not best.pass_k:
+    if not best.works:
         return f"No budget works: {score}."
     return f"Use {_choice(plan, best.arm)}: {score}."
 
 
 def confidence(plan: Plan, comparison: Comparison) -> list[str]:
     """How sure the choice is, and what follows from it."""
-    if plan.void or not comparison.best.pass_k:
+    if plan.void or not comparison.best.works:
         return []
     best, sentences = comparison.best, []
     if others := [plan.name(arm) for arm in best.ties if arm != best.arm]:
@@ -66,7 +69,7 @@ def confidence(plan: Plan, comparison: Comparison) -> list[str]:
 
 
 def _pick(plan: Plan, comparison: Comparison) -> str:
-    return plan.name(comparison.best.arm) if comparison.best.pass_k else "nothing"
+    return plan.name(comparison.best.arm) if comparison.best.works else "nothing"
 
 
 def _choice(plan: Plan, arm: Arm) -> str:

@@ -7,7 +7,7 @@ async function draw(id, spec) {
   const element = byId(id);
   if (element.clientWidth < 500) spec.config.legend.columns = 2;
   const fitted = { ...spec, width: "container", background: null, autosize: "fit-x" };
-  const chart = await vegaEmbed(element, fitted, { renderer: "svg", actions: false, logLevel: 1 });
+  const chart = await vegaEmbed(element, fitted, { renderer: "svg", actions: false });
   drawn[id]?.finalize();
   drawn[id] = chart;
 }
