@@ -126,16 +126,12 @@ def chart(points):
         "width": 480,
         "height": 200,
         "data": {"values": points},
-        "encoding": {
-            "y": {"field": "way", "sort": None, "title": None},
-            "yOffset": kind,
-            "color": kind,
-        },
+        "encoding": {"y": {"field": "way", "sort": None, "title": None}, "yOffset": kind},
         "layer": [
             {"mark": "rule", "encoding": {"x": x | {"field": "low"}, "x2": {"field": "high"}}},
             {
                 "mark": {"type": "point", "filled": True, "size": 90, "opacity": 1},
-                "encoding": {"x": x | {"field": "rate"}, "shape": kind},
+                "encoding": {"x": x | {"field": "rate"}, "color": kind, "shape": kind},
             },
         ],
         "config": charts.CONFIG,
