@@ -173,7 +173,7 @@ def test_it_runs_inside_a_notebooks_event_loop(script, tasks, tmp_path):
 
 
 def test_the_embedded_model_is_measured(small_model, tmp_path):
-    flags = {"tasks": "chains", "count": 2, "attempts": 2, "budgets": [0, 8, 24]}
+    flags = {"tasks": "chains-plain", "count": 2, "attempts": 2, "budgets": [0, 8, 24]}
     run = thinkclock.measure(f"local:{small_model}", out=tmp_path / "run", **flags)
     trials = thinkclock.show(run).to_dict()["rows"]
     assert sorted(trial["thinking_tokens"] for trial in trials) == [0] * 4 + [8] * 4 + [24] * 4

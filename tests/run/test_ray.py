@@ -98,7 +98,7 @@ def test_a_worker_samples_the_embedded_model_as_this_process_does(
     cluster, small_model, write, tmp_path
 ):
     tasks = write("prompt,answer\nWhat is 2 + 2?,4\n", "tasks.csv")
-    flags = {"tasks": tasks, "budgets": [4, 10], "attempts": 2, "answer_tokens": 4}
+    flags = {"tasks": tasks, "budgets": [4, 10], "attempts": 2, "answer_tokens": 4, "check": False}
     local, spread = (
         thinkclock.measure(f"local:{small_model}", out=tmp_path / str(at), **flags, **where)
         for at, where in enumerate([{}, cluster | {"workers": 1}])

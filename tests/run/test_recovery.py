@@ -66,8 +66,13 @@ def test_a_full_disk_keeps_what_was_stored(script, flags, finish):
 
 
 def test_a_second_writer_is_refused_and_ctrl_c_says_how_to_go_on(script, cli, flags, finish):
+    def as_in_a_terminal():  # a shell's background job inherits an ignored SIGINT
+        signal.signal(signal.SIGINT, signal.SIG_DFL)
+
     script.token_s = 0.5
-    with subprocess.Popen([*COMMAND, *flags], stderr=subprocess.PIPE, text=True) as process:
+    with subprocess.Popen(
+        [*COMMAND, *flags], preexec_fn=as_in_a_terminal, stderr=subprocess.PIPE, text=True
+    ) as process:
         eventually(lambda: script.requests)
         second = cli("", *flags)
         process.send_signal(signal.SIGINT)
