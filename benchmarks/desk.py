@@ -3,13 +3,15 @@
 import thinkclock
 from benchmarks.common import MODEL, OUT
 
+LINE = "{clock}, {budget}: {pass_1:.0%} of {tasks} episodes ({low:.0%} to {high:.0%})"
+
 # Virtual time does not depend on the load, so only the wall episodes have to run alone.
-for clock, concurrency in {"paused,token:16": 15, "wall": 1}.items():
+for clock, concurrency in {"paused,token:10": 15, "wall": 1}.items():
     run = thinkclock.play(
         "desk",
         MODEL,
         tasks="chains",
-        options={"gap_s": 20},
+        options={"gap_s": 32, "deadline_s": 16},
         budgets=[96, 128, 256],
         clock=clock,
         concurrency=concurrency,
@@ -17,8 +19,4 @@ for clock, concurrency in {"paused,token:16": 15, "wall": 1}.items():
     )
 rows = thinkclock.plan(run).to_dict()["rows"]
 for row in (row for row in rows if row["scenario"] is None):
-    print(
-        "{clock}, {budget}: {pass_1:.0%} of {tasks} episodes ({low:.0%} to {high:.0%})".format(
-            **row
-        )
-    )
+    print(LINE.format(**row))

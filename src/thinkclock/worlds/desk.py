@@ -10,7 +10,6 @@ from thinkclock.core.tasks import Grader, Task
 from thinkclock.core.units import TOLERANCE_S
 from thinkclock.worlds.protocol import World
 
-DEADLINE_S = 10.0
 PASS_SHARE = 0.8
 
 
@@ -30,13 +29,19 @@ class Desk(World):
     scenario = "service"
 
     def __init__(
-        self, tasks: Sequence[Task], grader: Grader, tickets: int = 5, gap_s: float = 6
+        self,
+        tasks: Sequence[Task],
+        grader: Grader,
+        tickets: int = 5,
+        gap_s: float = 6,
+        deadline_s: float = 10,
     ) -> None:
         check_range("--option tickets", tickets, 1, 100_000)
         check_range("--option gap_s", gap_s, 0, 86_400)
+        check_range("--option deadline_s", deadline_s, 0.001, 86_400)
         self._tasks, self._grader, self._count, self._gap_s = tasks, grader, tickets, gap_s
-        self.examples = tasks[0].context
-        longest_s = max(task.deadline_s or DEADLINE_S for task in tasks)
+        self._deadline_s, self.examples = deadline_s, tasks[0].context
+        longest_s = max(task.deadline_s or deadline_s for task in tasks)
         self.horizon_s = max(self.horizon_s, tickets * gap_s * 1.5 + longest_s + 2)
 
     def reset(self, seed: int) -> None:
@@ -44,7 +49,7 @@ class Desk(World):
         pool = list(self._tasks) * math.ceil(self._count / len(self._tasks))
         self._tickets: list[Ticket] = []
         for number, task in enumerate(rng.sample(pool, self._count), start=1):
-            expires_s = arrives_s + (task.deadline_s or DEADLINE_S)
+            expires_s = arrives_s + (task.deadline_s or self._deadline_s)
             self._tickets.append(Ticket(number, task, arrives_s, expires_s))
             arrives_s += round(self._gap_s * rng.uniform(2 / 3, 4 / 3))
         self._time_s, self.passed = 0.0, None
