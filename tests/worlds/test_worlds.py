@@ -103,6 +103,13 @@ def test_a_ticket_expires_after_its_tasks_deadline(deadline_s, tokens, result):
     assert outcome(world, 0, lambda _: "1", TokenClock(10), tokens) == result
 
 
+@pytest.mark.parametrize(("own_s", "result"), [(None, "pass"), (12, "fail")])
+def test_a_desks_deadline_serves_the_tasks_without_one(own_s, result):
+    tasks = [Task("t", "say 1", "1", deadline_s=own_s)]
+    world = open_world("desk", {"tickets": 1, "deadline_s": 16}, tasks, auto)
+    assert outcome(world, 0, lambda _: "1", TokenClock(10), 160) == result
+
+
 def test_gymnasium_takes_the_idle_action_while_the_model_thinks():
     world, bare = (
         open_world("gym:CartPole-v1", {"step_s": 0.5, "idle_action": 1}, (), auto),
