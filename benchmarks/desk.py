@@ -6,12 +6,12 @@ from benchmarks.common import MODEL, OUT
 LINE = "{clock}, {budget}: {pass_1:.0%} of {tasks} episodes ({low:.0%} to {high:.0%})"
 
 # Virtual time does not depend on the load, so only the wall episodes have to run alone.
-for clock, concurrency in {"paused,token:10": 15, "wall": 1}.items():
+for clock, concurrency in {"paused,token:16": 15, "wall": 1}.items():
     run = thinkclock.play(
         "desk",
         MODEL,
         tasks="chains",
-        options={"gap_s": 32, "deadline_s": 16},
+        options={"gap_s": 20},
         budgets=[96, 128, 256],
         clock=clock,
         concurrency=concurrency,
