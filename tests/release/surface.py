@@ -3,6 +3,8 @@
 Each line names one thing that a user's program may rely on. To pin a release, check it out and run
 
     python -m tests.release.surface > tests/release/surface-COMMIT.txt
+
+Many lines come from using the thing, so a label or an input here may be added to but not changed.
 """
 
 import dataclasses
@@ -10,18 +12,28 @@ import inspect
 import json
 import os
 import re
-import subprocess
-import sys
 import tempfile
-from contextlib import chdir, contextmanager
+from contextlib import chdir, redirect_stderr, redirect_stdout
+from io import StringIO
 from pathlib import Path
+from unittest.mock import patch
 
-import httpx
 import typer
 
 import thinkclock
-from tests.scripted import Script, serving
-from thinkclock.cli.app import app
+from tests.release.servers import (
+    ROUTES,
+    TOOLS,
+    body_for,
+    hanging,
+    probe_table,
+    running_proxy,
+    set_up,
+    toml,
+    unanswered,
+)
+from tests.scripted import Script, eventually, serving
+from thinkclock.cli.app import app, main
 
 TASKS = "id,scenario,prompt,answer\na,chat,need 10 say 1,1\nb,chat,need 30 say 2,2\n"
 SPEED = {"completed": 1, "num_prompts": 1} | {
@@ -29,16 +41,27 @@ SPEED = {"completed": 1, "num_prompts": 1} | {
     for statistic in ("mean", "median", "p99")
     for metric in ("ttft", "tpot")
 }
+REQUEST_TASK = {
+    "messages": [
+        {"role": "user", "content": "need 1 say 3"},
+        {"role": "assistant", "tool_calls": [{"function": {"name": "add", "arguments": "{}"}}]},
+    ],
+    "tools": TOOLS["chat"],
+}
+PLAIN_POLICY = {"format": "thinkclock.policy", "version": 1, "steps": [{"from_s": 0, "budget": 8}]}
+PROXY_KEY = "key-of-the-proxy"
 
 
 def surface():
     """Every line, sorted. Files are written in a scratch folder."""
-    with (
-        tempfile.TemporaryDirectory() as folder,
-        chdir(folder),
-        serving(Script().app()) as url,
-    ):
-        return sorted({*names(), *flags(), *results(url), *proxy(url)})
+    script = Script()
+    set_up(script)
+    with tempfile.TemporaryDirectory() as folder, chdir(folder), serving(script.app()) as url:
+        lines = {*names(), *flags(), *variables(), *results(url), *exit_codes()}
+        return sorted({*lines, *one_model_proxy(url), *configured_proxy(url, script)})
+
+
+# Python and the command line
 
 
 def names():
@@ -89,9 +112,51 @@ def flags():
                     yield f"{line} defaults to {parameter.default}"
 
 
+def variables():
+    """The variables from which `serve` takes a flag."""
+    command = typer.main.get_command(app).commands["serve"]
+    context = command.context_class(command, **command.context_settings)
+    for parameter in command.params:
+        flag = parameter.opts[0]
+        variable = "THINKCLOCK_" + flag.removeprefix("--").replace("-", "_").upper()
+        with patch.dict(os.environ, {variable: "given"}):
+            if parameter.resolve_envvar_value(context) == "given":
+                yield f"variable {variable} sets thinkclock serve {flag}"
+
+
+def exit_codes():
+    commands = {
+        "success": "show run",
+        "an unmet requirement": "plan run --deadline 1s --latency 1s --require 0.9",
+        "bad input": "plan absent.csv",
+    }
+    for name, command in commands.items():
+        code = 0
+        with redirect_stdout(StringIO()), redirect_stderr(StringIO()):
+            try:
+                main(command.split())
+            except SystemExit as stop:
+                code = stop.code or 0
+        yield f"exit code {code} for {name}"
+
+
 def results(url):
+    """The attributes, JSON keys and columns of every kind of result."""
     Path("tasks.csv").write_text(TASKS)
     Path("speed.json").write_text(json.dumps(SPEED))
+    returned = first_results(url) | run_results(url) | plan_results()
+    for name, result in returned.items():
+        yield from attributes(name, result)
+        yield from keys(name, result.to_dict())
+        yield from (f"column {name}.table.{column}" for column in result.table.columns)
+        if hasattr(result, "best"):
+            yield from (f"column {name}.best.{column}" for column in result.best.columns)
+    yield from attributes("ModelError", thinkclock.ModelError("busy", 503))
+    yield from attributes("DeadlineError", thinkclock.DeadlineError("late"))
+
+
+def first_results(url):
+    """One result of each function, under its name."""
     measuring = {"base_url": url, "tasks": "tasks.csv", "budgets": "20,40", "out": "run"}
     playing = {"base_url": url, "budgets": "4", "episodes": 1, "clock": "token", "out": "played"}
     returned = {
@@ -107,13 +172,52 @@ def results(url):
         "demo": thinkclock.demo(),
     }
     returned["plan"].save_policy("policy.json")
-    for name, result in returned.items():
-        yield from attributes(name, result)
-        yield from keys(name, result.to_dict())
-        for column in result.table.columns:
-            yield f"column {name}.table.{column}"
-    yield from attributes("ModelError", thinkclock.ModelError("busy", 503))
-    yield from attributes("DeadlineError", thinkclock.DeadlineError("late"))
+    return returned
+
+
+def run_results(url):
+    """The results of runs whose options or tasks add keys."""
+
+    def measure(out, model="vllm:m", tasks="tasks.csv", budgets="20,40", **options):
+        where = {"base_url": url, "tasks": tasks, "out": out}
+        return thinkclock.measure(model, **where, budgets=budgets, attempts=2, **options)
+
+    # The scripted server gives the check no logprobs, which would rule the probes out.
+    probed = {"probes": True, "check": False}
+    Path("request.jsonl").write_text(json.dumps(REQUEST_TASK))
+    return {
+        "measure(price)": measure("unused", dry_run=True, price="1,4"),
+        "measure(probes)": measure("probed", budgets="20,80", endings="brief,full", **probed),
+        "show(probes)": thinkclock.show("probed"),
+        "measure(agree)": measure("agreed", model="vllm:other", grader="agree"),
+        "measure(until_clear)": measure("rounds", until_clear=True, clock="paused"),
+        "measure(tools)": measure("tools", tasks="request.jsonl", budgets="4"),
+        "show(tools)": thinkclock.show("tools"),
+    }
+
+
+def plan_results():
+    """The results of plans whose options or inputs add keys."""
+    plan = thinkclock.plan
+    timed = {"deadline": "5s", "latency": "20ms"}
+    loaded = {"capacity": 0.5, "per_stream": "1ms", **timed}
+    rivals = [f"{model},{task},64,true,1,64" for model in ("small", "large") for task in "ab"]
+    header = "model,task,budget,correct,seconds,output_tokens"
+    Path("models.csv").write_text("\n".join([header, *rivals]))
+    Path("probes.csv").write_text(probe_table())
+    returned = {
+        "plan(price)": plan("run", **timed, price="1,4", max_cost=1, on_time=0.5, steps=2),
+        "plan(none qualifies)": plan("run", **timed, price="1,4", max_cost=1e-9),
+        "plan(first-answer)": plan("run", **timed, deadline_for="first-answer"),
+        "plan(capacity)": plan("run", **loaded),
+        "plan(models)": plan("models.csv", deadline="5s", price={"small": "1,4", "large": "2,8"}),
+        "plan(endings)": plan("probed", **timed),
+        "plan(probes)": plan("probes.csv", mean_tokens=300, **loaded),
+        "plan(episodes)": plan("played"),
+    }
+    for name in ("first-answer", "endings", "probes"):
+        returned[f"plan({name})"].save_policy(f"{name}.json")
+    return returned
 
 
 def attributes(name, value):
@@ -133,41 +237,197 @@ def keys(path, value):
             yield from keys(f"{path}[]", item)
 
 
-def proxy(url):
-    body = {"messages": [{"role": "user", "content": "need 10 say 1"}]}
-    streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
-    with running_proxy(url, "policy.json") as address, httpx.Client(base_url=address) as client:
+# The proxy
+
+
+def one_model_proxy(url):
+    """Every route of a proxy that is set up by flags, with the policy that `plan` saved."""
+    flags = ["--model", "vllm:m", "--base-url", url, "--policy", "policy.json"]
+    with running_proxy(*flags) as client:
         client.headers["X-Deadline"] = "30s"
+        chat = ROUTES["chat"]
+        with_usage = {"stream": True, "stream_options": {"include_usage": True}}
+        anthropic = {"anthropic-version": "2023-06-01"}
         replies = {
-            "completion": client.post("/v1/chat/completions", json=body),
-            "refusal": client.post("/v1/chat/completions", json={}),
+            "completion": client.post(chat, json=body_for("chat")),
+            "refusal": client.post(chat, json={}),
             "models": client.get("/v1/models"),
             "health": client.get("/health"),
+            "stream": client.post(chat, json=body_for("chat") | with_usage),
+            "model": client.get("/v1/models/m"),
+            "models(anthropic)": client.get("/v1/models", headers=anthropic),
+            "model(anthropic)": client.get("/v1/models/m", headers=anthropic),
+            "stored response": client.get("/v1/responses/resp_1"),
+            "unknown route": client.get("/v1/nothing"),
+            "web page": client.get("/v1/models", headers={"Origin": "https://example.com"}),
         }
-        stream = client.post("/v1/chat/completions", json=streamed)
-        metrics = client.get("/metrics")
+        for api in ROUTES:
+            replies |= answers(client, api)
+        replies["metrics"] = client.get("/metrics")
     for name, reply in replies.items():
+        yield from described(name, reply)
+    for event in events(replies["stream"]):
+        yield from keys("chunk", event)
+    yield from metrics(replies["metrics"])
+
+
+def answers(client, api):
+    """An API's replies, whole and streamed, of text and of a tool call."""
+    variants = {
+        api: {},
+        f"{api}(stream)": {"stream": True},
+        f"{api}(tools)": {"tools": TOOLS[api]},
+        f"{api}(tools, stream)": {"tools": TOOLS[api], "stream": True},
+    }
+    return {
+        name: client.post(ROUTES[api], json=body_for(api) | fields, headers={"X-Scenario": "chat"})
+        for name, fields in variants.items()
+    }
+
+
+def configured_proxy(url, script):
+    """The errors, health and log of a proxy that is set up by a config and by variables."""
+    Path("plain.json").write_text(json.dumps(PLAIN_POLICY))
+    usual = {"model": "vllm:m", "base_url": url, "policy": "plain.json"}
+    tables = {
+        "m": usual | {"deadline": "30s", "api_key_env": "UPSTREAM_KEY", "fallback": False},
+        "sure": usual | {"policy": "probes.json", "slots": 4},
+        "timed": usual | {"policy": "policy.json"},
+        "narrow": usual | {"max_in_flight": 1, "control": "budget", "budget_field": "limit"},
+        # A hang changes what a governor admits, so each API's has a governor of its own.
+        **{f"hung-{api}": usual for api in ROUTES},
+    }
+    Path("serve.toml").write_text(toml(tables))
+    environment = {
+        "THINKCLOCK_CONFIG": "serve.toml",
+        "THINKCLOCK_API_KEY": PROXY_KEY,
+        "THINKCLOCK_LOG": "requests.jsonl",
+        "THINKCLOCK_LOG_BODIES": "1",
+        "THINKCLOCK_MAX_BODY_MIB": "0.01",
+        "UPSTREAM_KEY": "key-of-the-upstream",
+    }
+    with running_proxy(environment=environment) as client:
+        client.headers["Authorization"] = f"Bearer {PROXY_KEY}"
+        yield from request_terms(client)
+        replies = {"sure": client.post(ROUTES["chat"], json=body_for("chat", model="sure"))}
+        replies["health(config)"] = client.get("/health")
+        for api in ROUTES:
+            replies |= errors(client, api)
+        replies |= overloads(client, script)
+        replies["metrics(config)"] = client.get("/metrics")
+    for name, reply in replies.items():
+        yield from described(name, reply)
+    yield from metrics(replies["metrics(config)"])
+    yield from (f"config key {key}" for table in tables.values() for key in table)
+    yield from precision_key(usual)
+    yield from logged(Path("requests.jsonl"))
+
+
+def precision_key(table):
+    """Only an embedded model takes this key, so it is known by the refusal of a wrong type."""
+    Path("precision.toml").write_text(toml({"m": table | {"precision": 8, "policy": "absent"}}))
+    try:
+        thinkclock.serve(config="precision.toml", port=0)
+    except thinkclock.InputError as error:
+        if "int8" in str(error):
+            yield "config key precision"
+
+
+def request_terms(client):
+    """Sends each header and `thinkclock` key that a request may have. The log shows its effect."""
+    terms = {"deadline": "41s", "scenario": "voice", "calls_left": 2}
+    headers = {
+        "X-Deadline": "41s",
+        "X-Scenario": "voice",
+        "X-Calls-Left": "2",
+        "X-Request-Id": "by-headers",
+        "traceparent": f"00-{'1' * 32}-{'2' * 16}-01",
+    }
+    chat = ROUTES["chat"]
+    client.post(chat, json=body_for("chat"), headers=headers)
+    bodies = {"by-body": {"thinkclock": terms}, "by-wrapper": {"extra_body": {"thinkclock": terms}}}
+    for name, fields in bodies.items():
+        client.post(chat, json=body_for("chat") | fields, headers={"X-Request-Id": name})
+    other_key = {"Authorization": "", "X-Api-Key": PROXY_KEY}
+    yield from described("x-api-key", client.get("/v1/models", headers=other_key))
+
+
+def errors(client, api):
+    """An API's reply to each kind of failure."""
+
+    def post(prompt="need 1 say 1", model="m", **headers):
+        headers = {name.replace("_", "-"): value for name, value in headers.items()}
+        return client.post(ROUTES[api], json=body_for(api, prompt, model), headers=headers)
+
+    return {
+        f"{api}(bad body)": client.post(ROUTES[api], json={"model": "m"}),
+        f"{api}(bad deadline)": post(x_deadline="soon"),
+        f"{api}(wrong key)": post(authorization="Bearer wrong"),
+        f"{api}(unknown model)": post(model="absent"),
+        f"{api}(too large)": post("long " * 3000),
+        f"{api}(too soon)": post(model="timed", x_deadline="0.01ms"),
+        f"{api}(too long)": post("overflow"),
+        f"{api}(upstream failure)": post("fail"),
+        f"{api}(missed)": post("hang", f"hung-{api}", x_deadline="0.2s"),
+    }
+
+
+def overloads(client, script):
+    """Each API's reply while one request runs and one waits, where no more may."""
+
+    def present():
+        health = client.get("/health").json()["models"]["narrow"]
+        return health["running"] + health["waiting"]
+
+    with hanging(client, script, "narrow"):
+        with unanswered(client, body_for("chat", model="narrow")):
+            eventually(lambda: present() == 2)
+            replies = {
+                f"{api}(full)": client.post(route, json=body_for(api, model="narrow"))
+                for api, route in ROUTES.items()
+            }
+        eventually(lambda: present() == 1)
+    eventually(lambda: present() == 0)
+    return replies
+
+
+def described(name, reply):
+    """A reply's status, headers, keys and error code; for a stream, its events with their keys."""
+    yield f"route {reply.request.method} {reply.url.path} gives {reply.status_code} ({name})"
+    yield from (f"header {name} {header}" for header in reply.headers if header[:2] == "x-")
+    if reply.headers["content-type"].startswith("application/json"):
         yield from keys(name, reply.json())
-    for chunk in re.findall(r"^data: (\{.*)", stream.text, re.MULTILINE):
-        yield from keys("chunk", json.loads(chunk))
-    for name, reply in (replies | {"stream": stream, "metrics": metrics}).items():
-        yield f"route {reply.request.method} {reply.url.path} gives {reply.status_code} ({name})"
-        yield from (f"header {name} {header}" for header in reply.headers if header[:2] == "x-")
-    for metric in re.findall(r"^# TYPE (.*)", metrics.text, re.MULTILINE):
+        error = reply.json().get("error") or {}
+        yield from (f"error {name} {key} {error[key]}" for key in ("type", "code") if key in error)
+    for event in events(reply):
+        kind = event.get("type") or event["object"]
+        yield f"event {name} {kind}"
+        # The API that it belongs to is enough of a label, and keeps the list short.
+        yield from keys(f"{name.partition('(')[0]}:{kind}", event)
+
+
+def events(reply):
+    return map(json.loads, re.findall(r"^data: (\{.*)", reply.text, re.MULTILINE))
+
+
+def metrics(reply):
+    for metric in re.findall(r"^# TYPE (.*)", reply.text, re.MULTILINE):
         yield f"metric {metric}"
+    for metric, labels in re.findall(r"^(\w+)\{(.*)\}", reply.text, re.MULTILINE):
+        yield from (f"label {metric} {label}" for label in re.findall(r'(\w+)="[^"]*"', labels))
 
 
-@contextmanager
-def running_proxy(upstream_url, policy):
-    """Runs `thinkclock serve` on a free port, and gives its address."""
-    flags = ["--model", "vllm:m", "--base-url", upstream_url, "--policy", os.fspath(policy)]
-    command = [sys.executable, "-m", "thinkclock", "serve", *flags, "--port", "0"]
-    with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as server:
-        try:
-            announcement = next(line for line in server.stderr if line.startswith("Serving"))
-            yield announcement.split()[-1].removesuffix("/v1")
-        finally:
-            server.kill()
+def logged(path):
+    """The request log's keys and fixed words, and what it made of each request's terms."""
+    for line in map(json.loads, path.read_text().splitlines()):
+        yield from keys("log", line)
+        for key in ("format", "api", "outcome", "error"):
+            if line[key] is not None:
+                yield f"log {key} {line[key]}"
+        if line["id"].startswith("by-"):
+            for key in ("deadline_s", "scenario", "calls_left", "trace_id"):
+                if line[key] is not None:
+                    yield f"log {key} {line[key]} when given {line['id']}"
 
 
 if __name__ == "__main__":

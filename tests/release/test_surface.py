@@ -8,5 +8,5 @@ from tests.release.surface import surface
 def test_everything_that_a_release_had_is_still_there():
     snapshots = list(Path(__file__).parent.glob("surface-*.txt"))
     released = {line for snapshot in snapshots for line in snapshot.read_text().splitlines()}
-    assert len(released) > 1000
+    assert len(released) > 5000
     assert sorted(released - set(surface())) == []
