@@ -125,7 +125,7 @@ def virtual(monkeypatch):
 def policy(write):
     """Writes a policy from {seconds left: budget}, for a server that takes 10 ms a token."""
 
-    def policy(steps, **fields):
+    def policy(steps, /, **fields):
         steps = [{"from_s": from_s, "budget": budget} for from_s, budget in steps.items()]
         document = {"format": "thinkclock.policy", "version": 1, "steps": steps}
         usual = {"speed": {"latency_s": 0.01, "first_token_s": 0.02}, "answer_tokens": 2}

@@ -172,7 +172,11 @@ class Script:
                     yield chunk({"tool_calls": [call]})
                 yield chunk({}, "tool_calls" if "tools" in body else text["finish"])
                 if self.usage != "none":
-                    yield head | {"choices": [], "usage": self.usage_of(text)}
+                    usage = self.usage_of(text)
+                    if self.counts_each_chunk and thought is not None:
+                        # As recorded from vLLM: all of a forced answer is counted as thinking.
+                        usage["completion_tokens_details"] = {"reasoning_tokens": text["answer"]}
+                    yield head | {"choices": [], "usage": usage}
 
     async def whole_chat(self, body):
         message, reply = {"role": "assistant", "content": "", self.thinking_field: ""}, {}

@@ -36,12 +36,14 @@ class TemplatedServer:
         kind: `vllm` or `sglang`.
         shows_prompts: False for one behind a gateway, which passes on only the chat route.
         prompts: All that its model has read.
+        bodies: The requests that those were made from.
     """
 
     family: str
     kind: str = "vllm"
     shows_prompts: bool = True
     prompts: list = field(default_factory=list)
+    bodies: list = field(default_factory=list)
 
     @property
     def marks(self):
@@ -76,24 +78,49 @@ class TemplatedServer:
 
     def stream(self, prompt, body):
         self.prompts.append(prompt)
+        self.bodies.append(body)
         tokens = [("content", text) for text in ("42", "}", " Because", ".")]
         # gpt-oss thinks anew in every turn that it starts.
         if self.marks[1] not in self.reply_of(prompt).rpartition("<|start|>")[2]:
-            tokens = [("reasoning", text) for text in THOUGHT_TOKENS] + tokens
-        tokens = tokens[: body.get("max_tokens")]
+            thinking = [("reasoning", text) for text in ("\n", *THOUGHT_TOKENS)]
+            tokens = [("tag", ""), *thinking, ("tag", ""), ("content", "\n"), *tokens]
+        chunks = self.chunks(prompt, tokens[: body.get("max_tokens")], body)
+        events = (f"data: {json.dumps(chunk)}\n\n" for chunk in chunks)
+        return StreamingResponse(events, media_type="text/event-stream")
 
-        def events():
-            for count, (kind, text) in enumerate(tokens, start=1):
-                choice = {"text": text} if "prompt" in body else {"delta": {kind: text}}
-                if body.get("logprobs") and "prompt" in body:
-                    choice["logprobs"] = {"token_logprobs": [-0.5]}
-                elif body.get("logprobs"):
-                    choice["logprobs"] = {"content": [{"token": text, "logprob": -0.5}]}
-                choice["finish_reason"] = "stop" if count == len(tokens) else None
-                usage = {"prompt_tokens": len(prompt), "completion_tokens": count}
-                yield f"data: {json.dumps({'choices': [choice], 'usage': usage})}\n\n"
+    def chunks(self, prompt, tokens, body):
+        """A stream as in the recordings of vLLM, which tests/vllm holds this to."""
+        is_raw = "prompt" in body
+        has_tags = any(kind == "tag" for kind, _ in tokens)
 
-        return StreamingResponse(events(), media_type="text/event-stream")
+        def usage(count):
+            # With no tag in the output, vLLM's parser counts all of it as thinking.
+            thinking = sum(kind == "reasoning" or not has_tags for kind, _ in tokens[:count])
+            return {
+                "prompt_tokens": len(prompt),
+                "total_tokens": len(prompt) + count,
+                "completion_tokens": count,
+                "completion_tokens_details": {"reasoning_tokens": thinking},
+            }
+
+        def chunk(choice, count):
+            own_fields = {"matched_stop": None} if self.kind == "sglang" else {}
+            return {"choices": [choice | own_fields], "usage": usage(count)}
+
+        if not is_raw:
+            yield chunk({"delta": {"role": "assistant", "content": ""}}, 0)
+        for count, (kind, text) in enumerate(tokens, start=1):
+            if kind == "tag":
+                continue  # it is counted, with the next token
+            choice = {"text": text} if is_raw else {"delta": {kind: text}}
+            if body.get("logprobs") and is_raw:
+                choice["logprobs"] = {"token_logprobs": [-0.5]}
+            elif body.get("logprobs"):
+                choice["logprobs"] = {"content": [{"token": text, "logprob": -0.5}]}
+            choice["finish_reason"] = "stop" if count == len(tokens) else None
+            yield chunk(choice, count)
+        cached = {"prompt_tokens_details": {"cached_tokens": 0}}
+        yield {"choices": [], "usage": usage(len(tokens)) | cached}
 
     def respond(self, route, body):
         is_sglang = self.kind == "sglang"

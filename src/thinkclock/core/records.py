@@ -221,6 +221,8 @@ class TraceRecord(AttemptRecord, kw_only=True, tag="trace"):
         chunks: The length, tokens and time of each chunk, as three rows of little-endian 32-bit
             integers, compressed by zlib. A time is the microseconds since the chunk before.
         sequel: What followed, such as the model's own answer, unless the cap cut it off.
+        prompt_tokens: The tokens that its call read, if the server said so at the start.
+        cached_tokens: Those of them that came from the server's cache, likewise.
         retries: How many calls failed before this one.
         waited_s: The time that those took, with the pauses between them.
     """
@@ -233,6 +235,8 @@ class TraceRecord(AttemptRecord, kw_only=True, tag="trace"):
     text: str
     chunks: bytes
     sequel: SequelRecord | None = None
+    prompt_tokens: int | None = None
+    cached_tokens: int | None = None
     retries: int = 0
     waited_s: float = 0.0
 

@@ -70,8 +70,14 @@ class Request:
     @property
     def is_structured(self) -> bool:
         """Whether the answer may be a tool call or has to be JSON, so that no words may open it."""
+        return bool(self.tools) or self.is_constrained
+
+    @property
+    def is_constrained(self) -> bool:
+        """Whether the server has to hold the answer to a grammar: JSON, or a required call."""
         wants_json = self.response_format not in (None, {"type": "text"})
-        return bool(self.tools) or wants_json
+        requires_call = bool(self.tools) and self.tool_choice not in (None, "auto", "none")
+        return wants_json or requires_call
 
     @property
     def is_plain_text(self) -> bool:

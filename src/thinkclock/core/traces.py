@@ -1,10 +1,23 @@
 """A trace: one stretch of thinking, chunk by chunk, so that it can be cut at any point."""
 
+import re
 from dataclasses import dataclass, field
 from typing import NamedTuple
 
 from thinkclock.core.requests import Json
-from thinkclock.core.usage import End
+from thinkclock.core.usage import End, PromptCounts
+
+NO_THINKING_REMEDY = (
+    "Some models think only under their chat template's own system text, so try without yours, or "
+    "with one that asks for thinking in its tags; and see that the server has thinking switched "
+    "on. A server does not open the thinking for the model, as the embedded engine does."
+)
+"""What to try when a model leaves its thinking empty. Checks before and after the fact say it."""
+
+_LINE_START = re.compile(r"(?<=\n)(?=[^\n])")
+_LIKELY_TOKEN = re.compile(r" ?[A-Za-z]+|\d{1,3}| ?[^\w\s]+\n*|\s+|.")
+"""How tokenizers of the GPT-4 kind split a text before they look its pieces up. Most of these
+pieces are one token."""
 
 
 def least_tokens(text: str) -> int:
@@ -13,6 +26,35 @@ def least_tokens(text: str) -> int:
     Most servers send one token to a chunk. A gateway, or speculative decoding, may send several.
     """
     return max(1, len(text.split()))
+
+
+def split_into_lines(text: str, tokens: int | None) -> list[tuple[str, int | None]]:
+    r"""A chunk's lines, each with its share of the tokens.
+
+    Under speculative decoding a step may end in the middle of a chunk. Split like this, every
+    step ends with a chunk, as it does at one token a chunk. The server counts only the whole
+    chunk, so each share is an estimate; they add up to its count.
+
+    >>> split_into_lines(" is 12.\n\nNow add", 6)
+    [(' is 12.\n\n', 4), ('Now add', 2)]
+    """
+    if tokens == 1 or text.isspace():
+        return [(text, tokens)]
+    lines = _LINE_START.split(text)
+    if tokens is None:
+        return [(line, None) for line in lines]
+    if len(lines) == 1 or tokens < len(lines):
+        return [(text, tokens)]
+
+    shares: list[tuple[str, int | None]] = []
+    pieces = [len(_LIKELY_TOKEN.findall(line)) for line in lines]
+    for index, line in enumerate(lines):
+        share = round(tokens * pieces[index] / sum(pieces[index:]))
+        lines_left = len(lines) - index - 1
+        share = max(1, min(share, tokens - lines_left))  # every line has a token
+        shares.append((line, share))
+        tokens -= share
+    return shares
 
 
 class Chunk(NamedTuple):
@@ -50,11 +92,13 @@ class Trace:
         chunks: The thinking so far.
         estimated: Whether any chunk's tokens were guessed, because the server did not count them.
         sequel: What followed the thinking, if nothing stopped it.
+        prompt: What the server said of the call's prompt when the thinking began.
     """
 
     chunks: list[Chunk] = field(default_factory=list)
     estimated: bool = False
     sequel: Sequel | None = None
+    prompt: PromptCounts = field(default_factory=PromptCounts)
 
     @property
     def has_own_answer(self) -> bool:

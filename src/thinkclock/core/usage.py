@@ -36,6 +36,17 @@ class Usage:
     seconds: float | None = None
 
 
+@dataclass(frozen=True, slots=True)
+class PromptCounts:
+    """What a server said of a call's prompt when its thinking began. A count it lacks is None.
+
+    A call that is cut never gets its End, so this is all that is ever known of what it read.
+    """
+
+    tokens: int | None = None
+    cached_tokens: int | None = None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class End:
     """The last event of a call: why it ended, and the server's counts. One it lacks is None.

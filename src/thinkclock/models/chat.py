@@ -10,12 +10,13 @@ import openai
 
 from thinkclock.core.requests import Json
 from thinkclock.models.chat_chunks import ChunkReader
-from thinkclock.models.chat_quirks import Quirks
+from thinkclock.models.chat_quirks import LATE_SYSTEM_TRIAL, Quirks
 from thinkclock.models.chat_rendering import rendered_by_server
 from thinkclock.models.errors import ModelError, from_sdk_error
 from thinkclock.models.keys import OPENAI_KEY, key_for
 from thinkclock.models.prefills import THINKING_OFF, prefilled_message, raw_prompt
 from thinkclock.models.protocol import TIMEOUT_S, Call, Control, Events, Model, Prefill
+from thinkclock.models.stop_sequences import stop_sequences, until_stop_sequence
 from thinkclock.models.written_calls import with_tool_calls
 
 _CHAT = "/chat/completions"
@@ -77,6 +78,9 @@ class OpenAIChat(Model):
     def stream(self, call: Call) -> Events:
         if call.is_raw:
             return with_tool_calls(self._events(call), call.request)
+        sequences = self._stops_to_enforce(call)
+        if sequences:
+            return until_stop_sequence(self._events(call), sequences)
         return self._events(call)
 
     async def render(self, call: Call) -> str | None:
@@ -98,14 +102,17 @@ class OpenAIChat(Model):
             **request.extra,
             **request.answer_fields,
             "model": self.name,
-            "messages": list(request.messages),
+            "messages": self._quirks.messages_of(request),
             "stream": True,
             **self._quirks.fields_of(call),
         }
         if request.temperature is not None:
             body["temperature"] = request.temperature
 
-        if call.prefill is Prefill.SWITCH:
+        if self._stops_to_enforce(call):
+            del body["stop"]
+
+        if call.prefill is Prefill.SWITCH or self._quirks.holds_grammar_back(call):
             body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | THINKING_OFF
         prefilled = prefilled_message(call, _THOUGHT_FIELDS)
         if prefilled is not None:
@@ -119,19 +126,27 @@ class OpenAIChat(Model):
             body["reasoning_effort"] = call.budget.label
         return body
 
+    def _stops_to_enforce(self, call: Call) -> list[str]:
+        """The stop sequences that the server is not sent, lest they end its thinking."""
+        return stop_sequences(call.request) if call.may_think and not self.is_hosted else []
+
     async def _events(self, call: Call) -> Events:
         with self._as_model_errors():
+            if self._quirks.must_try_late_system(call.request):
+                self._quirks.saw_late_system(await self.render(Call(LATE_SYSTEM_TRIAL)))
             body, response = await self._open(call)
             is_prefilled = "continue_final_message" in body
             reader = ChunkReader(
                 prefill=body["messages"][-1]["content"] if is_prefilled else "",
                 stoppable="reasoning_control" in body,
                 is_brief=call.is_brief,
+                may_hang_up=bool(self._stops_to_enforce(call)),
                 passes_logprobs="logprobs" in call.request.extra,
                 needs_finish_reason=self.always_gives_finish_reason,
             )
             async with response as chunks:
                 async for chunk in chunks:
+                    self._quirks.saw_chunk(chunk)
                     for event in reader.read(chunk):
                         yield event
             for event in reader.end():
@@ -153,6 +168,9 @@ class OpenAIChat(Model):
                 )
             except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
                 if not self._quirks.learn_from(str(error), body):
+                    raise
+            except openai.InternalServerError as error:  # how llama.cpp reports a template's error
+                if not self._quirks.learn_from_template(str(error), body):
                     raise
 
     async def _raw_body(self, call: Call) -> Json:

@@ -4,17 +4,18 @@ from dataclasses import replace
 from typing import Any
 
 from thinkclock.core.requests import Json, text_of
-from thinkclock.core.usage import End, whole_output
+from thinkclock.core.usage import End, PromptCounts, whole_output
 from thinkclock.models import signed_thinking
 from thinkclock.models.deltas import CallDeltas
 from thinkclock.models.errors import ModelError, ended_early
 from thinkclock.models.protocol import Answer, Event, Thinking, with_counts
-from thinkclock.models.tags import Splitter
+from thinkclock.models.tags import Splitter, without_padding
 
 _READ_HERE = {"role", "content", "reasoning", "reasoning_content", signed_thinking.FIELD}
 """The fields of a delta that are not passed on with the answer."""
 _STARTS_THE_ANSWER = {"tool_calls", "function_call", "refusal", "audio"}
 """The fields that are an answer in themselves. Any other may well come amid the thinking."""
+_PROMPT_DETAILS = "prompt_tokens_details"
 _GAVE_UP = ("insufficient_system_resource", "aborted", "abort", "error")
 """The finish reasons with which a server drops a reply half done."""
 
@@ -26,6 +27,7 @@ class ChunkReader:
         prefill: The start of the assistant's message that was sent, which a server may repeat.
         stoppable: Whether the server was asked to let this thinking be stopped.
         is_brief: As in `Call`.
+        may_hang_up: Whether its reader may leave amid the answer, and so needs `Answer.so_far`.
         passes_logprobs: Whether the caller has asked for the tokens' probabilities too.
         needs_finish_reason: Whether a reply without one is broken, whatever else came.
     """
@@ -37,10 +39,12 @@ class ChunkReader:
         stoppable: bool,
         needs_finish_reason: bool,
         is_brief: bool = False,
+        may_hang_up: bool = False,
         passes_logprobs: bool = False,
     ) -> None:
         self._stoppable = stoppable
         self._is_brief = is_brief
+        self._may_hang_up = may_hang_up or is_brief
         self._passes_logprobs = passes_logprobs
         self._logprobs: list[float] = []
         self._needs_finish_reason = needs_finish_reason
@@ -52,6 +56,8 @@ class ChunkReader:
         self._calls = CallDeltas()
         self._detail_pieces: list[Json] = []
         self._counted_tokens = 0
+        self._counted_thinking = 0
+        self._awaits_answer_after_tag = False
         self._usage: Json = {}
         self._finish: str | None = None
         self._last_was_usage_alone = False
@@ -60,7 +66,7 @@ class ChunkReader:
         """The events in one chunk."""
         choices = chunk.get("choices") or ()
         if chunk.get("usage"):
-            self._usage = chunk["usage"]
+            self._take_usage(chunk["usage"])
         self._last_was_usage_alone = bool(chunk.get("usage")) and not choices
         events: list[Event] = []
         for choice in choices:
@@ -69,8 +75,8 @@ class ChunkReader:
             events += self._read_choice(choice, chunk)
             if self._is_brief:
                 self._logprobs += _logprobs_of(choice)
-        if self._is_brief:
-            return with_counts(events, self._end(chunk.get("usage") or _usage_in_timings(chunk)))
+        if self._may_hang_up:
+            return with_counts(events, self._end(self._usage_so_far(chunk)))
         return events
 
     def end(self) -> list[Event]:
@@ -86,6 +92,15 @@ class ChunkReader:
         if self._answering:
             events += self._release_details()
         return [*events, self._end(self._usage)]
+
+    def _take_usage(self, usage: Json) -> None:
+        # vLLM gives the cached tokens in its first and last chunks, and in none between.
+        details = usage.get(_PROMPT_DETAILS) or self._usage.get(_PROMPT_DETAILS)
+        self._usage = usage | {_PROMPT_DETAILS: details}
+
+    def _usage_so_far(self, chunk: Json) -> Json:
+        """The running counts as of a chunk; empty if the server keeps none."""
+        return self._usage if chunk.get("usage") else _usage_in_timings(chunk)
 
     def _end(self, usage: Json) -> End:
         return replace(_end_of(usage, self._finish or "stop"), logprobs=tuple(self._logprobs))
@@ -110,8 +125,9 @@ class ChunkReader:
         self._detail_pieces += delta.get(signed_thinking.FIELD) or ()
 
         events = self._text_events(thinking, text, chunk)
-        if any(isinstance(event, Thinking) for event in events):
+        if events and isinstance(events[0], Thinking) and not self._has_thought:
             self._has_thought = True
+            events[0] = replace(events[0], prompt=_prompt_counts(self._usage_so_far(chunk)))
         has_answer_text = any(isinstance(event, Answer) for event in events)
         if has_answer_text or fields.keys() & _STARTS_THE_ANSWER:
             self._answering = True
@@ -135,13 +151,38 @@ class ChunkReader:
         tokens = self._new_tokens(chunk)
         events: list[Event] = []
         if thinking:
-            handle = chunk.get("id") if self._stoppable else None
-            events.append(Thinking(thinking, tokens, handle))
-            if tokens is not None:
-                tokens = 0  # the chunk's tokens count once, as thinking
+            thinking_tokens = self._thinking_among(tokens, chunk)
+            events += self._thinking_events(thinking, thinking_tokens, chunk)
+            if tokens is not None and thinking_tokens is not None:
+                tokens -= thinking_tokens
+        if self._awaits_answer_after_tag:
+            text, tokens = without_padding(text, tokens)
         if text:
+            self._awaits_answer_after_tag = False
             events += self._splitter.feed(text, tokens)
         return events
+
+    def _thinking_events(self, thinking: str, tokens: int | None, chunk: Json) -> list[Thinking]:
+        """Thinking that the server's parser has taken out of its tags.
+
+        The parser leaves the line breaks that pad the tags. If those were kept, a thought that is
+        handed back would be padded twice, and would miss the prefix cache from its first token.
+        """
+        self._awaits_answer_after_tag = not self._answering
+        if not self._has_thought:
+            thinking, tokens = without_padding(thinking, tokens)
+        handle = chunk.get("id") if self._stoppable else None
+        return [Thinking(thinking, tokens, handle)] if thinking else []
+
+    def _thinking_among(self, tokens: int | None, chunk: Json) -> int | None:
+        """How many of a chunk's tokens are thinking, and not a tag or the start of the answer."""
+        details = (chunk.get("usage") or {}).get("completion_tokens_details") or {}
+        total: int = details.get("reasoning_tokens") or 0
+        new_thinking = total - self._counted_thinking
+        self._counted_thinking = total
+        if tokens is None or new_thinking <= 0:
+            return tokens
+        return min(tokens, new_thinking)
 
     def _release_early_fields(self) -> list[Answer]:
         events = [Answer("", 0, fields) for fields in self._early_fields]
@@ -220,15 +261,20 @@ def _usage_in_timings(chunk: Json) -> Json:
     cached_tokens = timings.get("cache_n", 0)
     return {
         "prompt_tokens": timings["prompt_n"] + cached_tokens,
-        "prompt_tokens_details": {"cached_tokens": cached_tokens},
+        _PROMPT_DETAILS: {"cached_tokens": cached_tokens},
         "completion_tokens": timings["predicted_n"],
     }
+
+
+def _prompt_counts(usage: Json) -> PromptCounts | None:
+    end = _end_of(usage, "")
+    return None if end.prompt_tokens is None else PromptCounts(end.prompt_tokens, end.cached_tokens)
 
 
 def _end_of(usage: Json, finish: str) -> End:
     """The End for a reply's `usage` object, which is empty if the server sent none."""
     prompt_tokens = usage.get("prompt_tokens")
-    prompt_details = usage.get("prompt_tokens_details") or {}
+    prompt_details = usage.get(_PROMPT_DETAILS) or {}
     output_details = usage.get("completion_tokens_details") or {}
     thinking_tokens = output_details.get("reasoning_tokens", usage.get("reasoning_tokens"))
     output_tokens = whole_output(

@@ -12,10 +12,10 @@ from thinkclock.models.conversation import (
     Tool,
     arguments_of,
     conversation_of,
-    stop_sequences,
 )
 from thinkclock.models.errors import ModelError, cannot_take
 from thinkclock.models.protocol import Call
+from thinkclock.models.stop_sequences import stop_sequences
 
 _ROOM_TOKENS = 8192
 """The API insists on `max_tokens`. A caller who sets none gets this much beyond the budget."""

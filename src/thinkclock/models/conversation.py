@@ -113,12 +113,6 @@ def arguments_of(call: ToolCall) -> Json:
     return arguments
 
 
-def stop_sequences(request: Request) -> list[str]:
-    """The request's `stop`, which may be one text or several."""
-    stop = request.extra.get("stop") or []
-    return [stop] if isinstance(stop, str) else list(stop)
-
-
 def _taken_apart(request: Request) -> Conversation:
     system = []
     others = []

@@ -15,10 +15,10 @@ from thinkclock.models.conversation import (
     Conversation,
     arguments_of,
     conversation_of,
-    stop_sequences,
 )
 from thinkclock.models.errors import cannot_take
 from thinkclock.models.protocol import Call
+from thinkclock.models.stop_sequences import stop_sequences
 
 _DYNAMIC_BUDGET = -1
 """The API's number for a budget that the model picks for itself."""

@@ -19,7 +19,6 @@ from thinkclock.models.conversation import (
     ChatTurn,
     arguments_of,
     conversation_of,
-    stop_sequences,
 )
 from thinkclock.models.deltas import tool_call_delta
 from thinkclock.models.errors import ModelError, cannot_take, ended_early, from_sdk_error
@@ -36,6 +35,7 @@ from thinkclock.models.protocol import (
     Thinking,
     with_counts,
 )
+from thinkclock.models.stop_sequences import stop_sequences, until_stop_sequence
 from thinkclock.models.tags import Splitter
 from thinkclock.models.written_calls import with_tool_calls
 
@@ -71,6 +71,9 @@ class Ollama(Model):
     def stream(self, call: Call) -> Events:
         if call.is_raw:
             return with_tool_calls(self._events(call), call.request)
+        sequences = stop_sequences(call.request)
+        if sequences and call.may_think:
+            return until_stop_sequence(self._events(call), sequences)
         return self._events(call)
 
     async def render(self, call: Call) -> str | None:
@@ -120,7 +123,7 @@ class Ollama(Model):
         request = call.request
         options = {
             **{name: request.extra.get(name) for name in _SAMPLING_FIELDS},
-            "stop": stop_sequences(request) or None,
+            "stop": None if call.may_think else stop_sequences(request) or None,
             "temperature": request.temperature,
             "seed": request.seed,
             "num_predict": request.max_tokens,

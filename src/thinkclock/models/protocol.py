@@ -7,7 +7,7 @@ from typing import Any, Protocol, TypeAlias
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.requests import Json, Request
-from thinkclock.core.usage import End
+from thinkclock.core.usage import End, PromptCounts
 
 TIMEOUT_S = 600
 """How long a server may stay silent before its call fails."""
@@ -66,6 +66,11 @@ class Call:
     is_brief: bool = False
 
     @property
+    def may_think(self) -> bool:
+        """Whether the model may think in it, and is not just handed a thought to answer from."""
+        return self.thought is None
+
+    @property
     def is_raw(self) -> bool:
         """Whether it is a raw completion, and not a chat."""
         return self.thought is not None and self.prefill is Prefill.RAW
@@ -79,11 +84,13 @@ class Thinking:
         text: The new text.
         tokens: Its tokens, where the server counts each chunk.
         handle: What `Model.stop_thinking` needs, where the server can end this thinking.
+        prompt: In a call's first chunk, what the server has said of the prompt, if anything.
     """
 
     text: str
     tokens: int | None = None
     handle: str | None = None
+    prompt: PromptCounts | None = None
 
 
 @dataclass(frozen=True, slots=True)
@@ -94,7 +101,7 @@ class Answer:
         text: The new text.
         tokens: Its tokens, where the server counts each chunk.
         fields: The rest of a Chat Completions delta, such as `tool_calls`.
-        so_far: In a brief call, what its End would say if it ended with this chunk.
+        so_far: In a call that may be hung up on, what its End would say if it ended here.
     """
 
     text: str
@@ -108,7 +115,7 @@ Events: TypeAlias = AsyncGenerator[Event, None]
 
 
 def with_counts(events: Iterable[Event], so_far: End) -> list[Event]:
-    """The events of a brief call, each Answer with what the server has reported so far."""
+    """The events, each Answer with what the server has reported so far."""
     return [replace(each, so_far=so_far) if isinstance(each, Answer) else each for each in events]
 
 

@@ -135,7 +135,7 @@ class Splitter:
         self._held = self._held[length:]
         tokens = self._take_tokens()
         if self._just_after_tag:
-            text = text.lstrip("\n")
+            text, tokens = without_padding(text, tokens)
         if not text:
             return []
         self._just_after_tag = False
@@ -151,9 +151,18 @@ class Splitter:
         return tokens
 
 
+def without_padding(text: str, tokens: int | None) -> tuple[str, int | None]:
+    """The first text after a tag, less the line breaks that pad the tag, which are one token."""
+    stripped = text.lstrip("\n")
+    if tokens and stripped != text:
+        tokens = max(1, tokens - 1)
+    return stripped, tokens
+
+
 def partial_tag_length(text: str, tag: str) -> int:
     """How many of a text's last characters could be the start of a tag."""
-    return max(length for length in range(len(tag)) if text.endswith(tag[:length]))
+    lengths = range(min(len(tag), len(text) + 1))
+    return max(length for length in lengths if text.endswith(tag[:length]))
 
 
 def split_off_deliberation(answer: str) -> tuple[str, str]:

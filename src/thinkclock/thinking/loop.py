@@ -21,7 +21,7 @@ from thinkclock.core.requests import Request
 from thinkclock.core.traces import Trace
 from thinkclock.core.usage import End
 from thinkclock.models.errors import ended_early
-from thinkclock.models.protocol import Answer, Call, Model, Thinking
+from thinkclock.models.protocol import Answer, Call, Model, Prefill, Thinking
 from thinkclock.models.tags import split_off_deliberation
 from thinkclock.thinking.forcing import Forcing, as_end_of_thinking, closed_answer
 from thinkclock.thinking.probing import Probe, Threshold, WhenSure
@@ -43,6 +43,8 @@ class Restraint:
     Attributes:
         rule: What cuts the thinking. With None, the reply is one call, read to its end.
         forcing: What happens when that rule stops it.
+        latest_prefill: Gives the way to hand a thought over, if that may still be found out
+            while the model thinks. It then overrides the one in `forcing`.
         sure: With a rule, the confidence of a probe at which to stop before that rule does.
         server_budget: A budget for the server itself to enforce.
         default_thinking: Whether the server is told nothing of thinking, not even `unlimited`.
@@ -50,6 +52,7 @@ class Restraint:
 
     rule: StopRule | None = None
     forcing: Forcing = field(default_factory=Forcing)
+    latest_prefill: Callable[[], Prefill] | None = None
     sure: Threshold | None = None
     server_budget: Budget = field(default_factory=Budget)
     default_thinking: bool = False
@@ -223,7 +226,10 @@ class ThinkingLoop:
             # The thinking went on for a few tokens while the probe ran, into half a sentence.
             thought = self.sure_probe.transcript.call.thought or thought
 
-        stream, transcript = self._start(self._forcing.call(self._request, thought, spent_tokens))
+        forcing = self._forcing
+        if self._restraint.latest_prefill is not None:
+            forcing = replace(forcing, prefill=self._restraint.latest_prefill())
+        stream, transcript = self._start(forcing.call(self._request, thought, spent_tokens))
         await self._read_to_end(stream, transcript)
 
     def _give_answer_of(self, probe: Probe) -> None:
@@ -246,6 +252,7 @@ class ThinkingLoop:
         else:
             stream = Replay(replay)
             transcript.trace.estimated = replay.estimated
+            transcript.trace.prompt = replay.prompt
         self._open_streams.push_async_callback(stream.aclose)
         return stream, transcript
 

@@ -22,7 +22,9 @@ THOUGHT = (
 )
 _LEAST_THOUGHT_TOKENS = len(THOUGHT.split()) // 2
 """A prompt that holds the thought is longer by at least this much, whatever the tokenizer."""
-_REQUEST = replace(Request.of_prompt(QUESTION), max_tokens=16, temperature=0)
+_MOST_TOKENS = 8
+"""Enough for any model's opening marks and a first word. Most calls hang up on that word."""
+_REQUEST = replace(Request.of_prompt(QUESTION), max_tokens=_MOST_TOKENS, temperature=0)
 _IN_THINK_TAGS = (Prefill.CONTENT, Prefill.SPACED)
 
 UNVERIFIED = (

@@ -5,9 +5,10 @@ import math
 from collections import deque
 from collections.abc import Iterator
 from contextlib import aclosing
+from dataclasses import replace
 from typing import NamedTuple, Protocol
 
-from thinkclock.core.traces import Trace
+from thinkclock.core.traces import Trace, split_into_lines
 from thinkclock.core.usage import End
 from thinkclock.models.errors import ended_early
 from thinkclock.models.protocol import Answer, Call, Event, Model, Thinking
@@ -90,7 +91,7 @@ class LiveStream(Stream):
     async def _read(self, model: Model, call: Call) -> None:
         async with aclosing(model.stream(call)) as events:
             async for event in events:
-                self._arrivals.append(Arrival(event, self.elapsed_s))
+                self._arrivals.extend(_line_by_line(event, self.elapsed_s))
                 self._wake.set()
 
 
@@ -116,6 +117,14 @@ class Replay(Stream):
 
     async def aclose(self) -> None:
         return
+
+
+def _line_by_line(event: Event, at_s: float) -> list[Arrival]:
+    """An event's arrivals. Thinking comes a line at a time, so that rules see each step's end."""
+    if not isinstance(event, Thinking) or "\n" not in event.text:
+        return [Arrival(event, at_s)]
+    lines = split_into_lines(event.text, event.tokens)
+    return [Arrival(replace(event, text=text, tokens=tokens), at_s) for text, tokens in lines]
 
 
 def _arrivals_of(trace: Trace) -> Iterator[Arrival]:

@@ -6,8 +6,11 @@ from typing import Any
 
 from thinkclock.core.requests import Json
 from thinkclock.core.traces import Sequel, Trace, least_tokens
-from thinkclock.core.usage import End, Usage
+from thinkclock.core.usage import End, PromptCounts, Usage
 from thinkclock.models.protocol import Answer, Call, Event, Thinking
+
+_EMPTY_BLOCK_TOKENS = 5
+"""Two tags with their padding, and the token that ends the reply."""
 
 
 @dataclass
@@ -54,6 +57,7 @@ class Transcript:
         if isinstance(event, Thinking):
             self.trace.add(event.text, event.tokens, at_s)
             self.handle = event.handle
+            self.trace.prompt = event.prompt or self.trace.prompt
         else:
             self._add_answer(event, at_s)
 
@@ -88,6 +92,16 @@ class Transcript:
         return self.first_answer_s is not None
 
     @property
+    def skipped_thinking(self) -> bool:
+        """Whether the model was free to think, and answered with no thinking, shown or hidden."""
+        if not self.call.may_think or self.call.budget.is_off or not self.answering:
+            return False
+        hidden_tokens = self.thinking_tokens
+        if hidden_tokens is None:
+            hidden_tokens = self.output_tokens - self.answer_tokens
+        return not self.trace.text.strip() and hidden_tokens <= _EMPTY_BLOCK_TOKENS
+
+    @property
     def counted(self) -> bool:
         """Whether the server has said how many tokens it wrote."""
         return self.end is not None and self.end.output_tokens is not None
@@ -105,22 +119,46 @@ class Transcript:
         return self.streamed_tokens
 
     @property
+    def prompt(self) -> PromptCounts:
+        """What the server has said of its prompt: at its end, or else when its thinking began."""
+        if self.end is None or self.end.prompt_tokens is None:
+            return self.trace.prompt
+        return PromptCounts(self.end.prompt_tokens, self.end.cached_tokens)
+
+    @property
     def thinking_tokens(self) -> int | None:
-        """The server's count of its thinking, or that of the chunks; None if there is neither."""
-        if self._thinking_counted_in_chunks:
+        """Its thinking, by the best count that there is; None if there is none."""
+        if self._believes_reported_thinking:
+            return self._reported_thinking
+        if self.trace.chunks or self._reported_thinking is not None:
             return self.trace.tokens
-        return self.end.thinking_tokens if self.end else None
+        return None
 
     @property
     def thinking_estimated(self) -> bool:
         """Whether `thinking_tokens` rests on a guess at each chunk's tokens."""
-        return self._thinking_counted_in_chunks and self.trace.estimated
+        return self.trace.estimated and not self._believes_reported_thinking
 
     @property
-    def _thinking_counted_in_chunks(self) -> bool:
-        # Some servers report 0 thinking tokens for thinking that they have just streamed.
-        reported = self.end is not None and bool(self.end.thinking_tokens)
-        return bool(self.trace.chunks) and not reported
+    def _reported_thinking(self) -> int | None:
+        return None if self.end is None else self.end.thinking_tokens
+
+    @property
+    def _believes_reported_thinking(self) -> bool:
+        """Whether the count in the server's usage adds to the stream, and does not contradict it.
+
+        Some servers report 0 for thinking that they have just streamed. vLLM reports a whole
+        answer as thinking, if it was the prompt that closed the thinking.
+        """
+        reported = self._reported_thinking
+        if not reported:
+            return False
+        if self.trace.chunks and not self.trace.estimated:
+            return False  # the server has counted each chunk, and those counts leave the tags out
+        if not self.trace.chunks and self.call.thought is not None:
+            return False
+        least_answer = max(sum(map(bool, self.answer_parts)), bool(self.field_deltas))
+        return not self.counted or reported + least_answer <= self.output_tokens
 
     def sequel(self) -> Sequel | None:
         """All that followed the thinking, as a trace keeps it; None unless the call has ended."""
@@ -170,7 +208,7 @@ def usage_of(
         output_tokens = sum(each.output_tokens for each in every_call)
     return Usage(
         prompt_tokens=_prompt_tokens(transcripts, asides, given_tokens),
-        cached_tokens=_cached_tokens(last, asides),
+        cached_tokens=_cached_tokens(every_call),
         thinking_tokens=_thinking_tokens(transcripts),
         output_tokens=output_tokens,
         thinking_estimated=any(each.thinking_estimated for each in transcripts),
@@ -188,21 +226,25 @@ def _thinking_tokens(transcripts: Sequence[Transcript]) -> int | None:
     return None
 
 
-def _cached_tokens(last: Transcript, asides: Sequence[Aside]) -> int | None:
-    if last.end is None or last.end.cached_tokens is None:
-        return None
-    ends = [aside.transcript.end for aside in asides]
-    return last.end.cached_tokens + sum(end.cached_tokens or 0 for end in ends if end)
+def _cached_tokens(calls: Sequence[Transcript]) -> int | None:
+    """The sum over the calls whose server said. One that was hung up on may not have heard."""
+    counts = [each.prompt.cached_tokens for each in calls]
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
 
 
 def _prompt_tokens(
     transcripts: Sequence[Transcript], asides: Sequence[Aside], given_tokens: int
 ) -> int | None:
-    """The tokens that all the calls read. Only the last reports, so the others are inferred."""
+    """The tokens that all the calls read. A call that never said is inferred from the last."""
     *earlier, last = transcripts
-    if last.end is None or last.end.prompt_tokens is None:
+    total = last.prompt.tokens
+    if total is None:
         return None
     # Each read the same prompt, apart from the thinking that a forced call is given.
-    prompt_tokens = max(0, last.end.prompt_tokens - given_tokens)
-    total = last.end.prompt_tokens + len(earlier) * prompt_tokens
-    return total + sum(prompt_tokens + aside.thinking_tokens for aside in asides)
+    without_thinking = max(0, total - given_tokens)
+    for call in earlier:
+        total += call.prompt.tokens or without_thinking
+    for aside in asides:
+        total += aside.transcript.prompt.tokens or without_thinking + aside.thinking_tokens
+    return total

@@ -15,8 +15,8 @@ from thinkclock.core.records import (
 )
 from thinkclock.core.requests import Request
 from thinkclock.core.tasks import Task
-from thinkclock.core.traces import Chunk, Sequel, Trace
-from thinkclock.core.usage import End
+from thinkclock.core.traces import Chunk, Sequel, Trace, split_into_lines
+from thinkclock.core.usage import End, PromptCounts
 
 _MICROSECONDS = 1_000_000
 _NUMBER = np.dtype("<i4")
@@ -46,7 +46,12 @@ def unpack_chunks(text: str, packed: bytes) -> list[Chunk]:
 
 def trace_of(record: TraceRecord) -> Trace:
     """A stored trace, ready to be replayed."""
-    trace = Trace(unpack_chunks(record.text, record.chunks), record.estimated)
+    prompt = PromptCounts(record.prompt_tokens, record.cached_tokens)
+    trace = Trace(estimated=record.estimated, prompt=prompt)
+    for chunk in unpack_chunks(record.text, record.chunks):
+        # An older release stored chunks as they came, with the ends of steps inside them.
+        for text, tokens in split_into_lines(chunk.text, chunk.tokens - trace.tokens):
+            trace.add(text, tokens, chunk.at_s)
     stored = record.sequel
     if stored is not None:
         end = End(

@@ -11,6 +11,10 @@ from thinkclock.formats.runs.folder import Run, is_cut_from
 from thinkclock.formats.runs.table import policy_settings
 from thinkclock.formats.tables import Columns, from_records
 
+_CHEAP_REREADING = 1.0
+"""With a prefix cache, probes read the last block or so of the thinking again, and so less than
+all of it together. A hybrid model's cache keeps its state late, and in far larger blocks."""
+
 
 def probe_table(run: Run, columns: Columns) -> Table | None:
     """A row for each probe that has a verdict; None if there is none."""
@@ -37,6 +41,13 @@ def probe_notes(run: Run) -> Iterator[str]:
     if probes and thinking_tokens:
         share = sum(_answer_tokens(probe) for probe in probes) / thinking_tokens
         yield f"{counted(len(probes), 'probe')} wrote {share:.1%} as many tokens as the thinking."
+    reread_tokens = sum(_thinking_read_again(probe) for probe in probes)
+    if thinking_tokens and reread_tokens > _CHEAP_REREADING * thinking_tokens:
+        yield (
+            f"The prefix cache missed: probes read {reread_tokens / thinking_tokens:.1f} times as "
+            "many tokens again as the thinking has. They are far from free on this server, and a "
+            "plan counts only what they write."
+        )
     errors = [entry.facts.error for entry in run.probes.values() if entry.facts.error is not None]
     if errors:
         yield (
@@ -74,6 +85,13 @@ def _rows(run: Run, traces: dict[AttemptKey, TraceRecord]) -> Iterator[Json]:
 
 def _answer_tokens(reply: TrialRecord) -> int:
     return max(1, (reply.output_tokens or 0) - (reply.thinking_tokens or 0))
+
+
+def _thinking_read_again(probe: TrialRecord) -> int:
+    """The part of a probe's thinking that was not in the cache; 0 if the server did not say."""
+    if probe.prompt_tokens is None or probe.cached_tokens is None:
+        return 0
+    return min(probe.prompt_tokens - probe.cached_tokens, probe.thinking_tokens or 0)
 
 
 def _request_tokens(probe: TrialRecord) -> int | None:

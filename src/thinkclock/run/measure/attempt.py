@@ -172,6 +172,8 @@ class Attempt:
             text=trace.text,
             chunks=pack_chunks(trace.chunks),
             sequel=None if trace.sequel is None else sequel_record(trace.sequel),
+            prompt_tokens=trace.prompt.tokens,
+            cached_tokens=trace.prompt.cached_tokens,
             retries=retries.count,
             waited_s=retries.waited_s,
         )
