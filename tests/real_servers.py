@@ -3,6 +3,7 @@
 import subprocess
 from contextlib import contextmanager
 
+import httpx
 import openai
 
 from tests.conftest import COMMAND
@@ -28,3 +29,9 @@ def proxy(model, url, policy):
         openai.OpenAI(base_url=f"{address}/v1", api_key="-", max_retries=0) as client,
     ):
         yield client
+
+
+def is_checking(address):
+    """Whether a proxy's check of forcing is still running."""
+    models = httpx.get(f"{address}/health").json()["models"]
+    return any(model["checking"] for model in models.values())

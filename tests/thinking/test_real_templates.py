@@ -9,7 +9,7 @@ import pytest
 from starlette.responses import PlainTextResponse
 
 import thinkclock
-from tests.scripted import serving
+from tests.scripted import eventually, serving
 from tests.templated import THOUGHT_TOKENS, TemplatedServer
 
 MANUAL = Path(__file__).parents[2] / "docs" / "forcing.md"
@@ -87,7 +87,7 @@ def test_a_governor_finds_its_own_way_whatever_the_policy_was_measured_with(fami
 
 
 @pytest.mark.parametrize("status", [500, 503])
-def test_a_server_that_fails_at_the_start_is_checked_before_its_first_request(policy, status):
+def test_a_server_that_fails_at_the_start_is_checked_once_it_is_up(policy, status):
     server = TemplatedServer("deepseek_r1_distill")
     app = server.app()
     failing = ["/v1/completions"]
@@ -101,6 +101,7 @@ def test_a_server_that_fails_at_the_start_is_checked_before_its_first_request(po
         thinkclock.Governor("openai:m", policy({0: 8}), base_url=f"{url}/v1") as governor,
     ):
         failing.clear()
+        eventually(lambda: not governor._governor.is_checking)
         # The question names another family, whose marks must not be taken for this model's.
         assert governor.ask(f"Ask gpt-oss: {QUESTION}", "1m").answer == "42} Because."
     assert re.search(rf"<think>\s*{THOUGHT}\s*</think>\s*$", server.prompts[-1])

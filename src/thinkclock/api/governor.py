@@ -25,6 +25,9 @@ from thinkclock.govern.terms import parse_calls_left
 from thinkclock.models.controls import parse_control
 from thinkclock.models.providers import ModelSpec
 
+_WAIT_FOR_CHECK_S = 3.0
+"""Making a governor waits this long for its check of forcing, which then goes on behind it."""
+
 
 class Governor:
     """Gives each request the thinking that its deadline leaves room for, and holds it to that.
@@ -85,7 +88,7 @@ class Governor:
         resources.callback(self._portal.call, self._governor.aclose)
         # A governor that is never closed must not keep its program from ending.
         self._release = weakref.finalize(self, resources.close)
-        self._portal.call(self._governor.start)
+        self._portal.call(self._governor.checked, _WAIT_FOR_CHECK_S)
 
     @property
     def miss_rate(self) -> float | None:

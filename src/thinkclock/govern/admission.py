@@ -1,5 +1,6 @@
 """What the governor decides for a request that it admits."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 
 from thinkclock.core.budgets import Budget
@@ -10,6 +11,7 @@ from thinkclock.core.stopping import StopReason
 from thinkclock.govern.forecast import Forecast, Traffic
 from thinkclock.govern.line import Place
 from thinkclock.govern.terms import Terms
+from thinkclock.models.protocol import Prefill
 from thinkclock.thinking.forcing import Forcing
 
 
@@ -30,6 +32,7 @@ class Admission:
         limited_by: What holds that budget down, to be given as the reason if it is spent.
         cut: Whether the governor enforces the budget itself, and not the server.
         forcing: How its answer is forced then.
+        latest_prefill: Gives the way to hand its thought over, which a running check may change.
         avoids_second_call: Whether it makes one call because a second is thought too slow.
         fallback_step: A cheaper step to start as well, if the call looks like being late.
     """
@@ -46,5 +49,6 @@ class Admission:
     limited_by: StopReason
     cut: bool
     forcing: Forcing
+    latest_prefill: Callable[[], Prefill]
     avoids_second_call: bool
     fallback_step: Step | None

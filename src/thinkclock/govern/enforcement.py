@@ -8,7 +8,7 @@ from thinkclock.core.endings import Ending
 from thinkclock.core.policy import Policy
 from thinkclock.govern.forcing_check import ForcingCheck
 from thinkclock.models.controls import usable_controls
-from thinkclock.models.protocol import Control, Model
+from thinkclock.models.protocol import Control, Model, Prefill
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.limits import Limits
 
@@ -44,7 +44,7 @@ class Enforcement:
         self._limits = limits
         self.control = _choose_control(model, policy, asked)
         self.obstacle: str | None = None
-        self._check = ForcingCheck(model, policy, self._do_without_forcing)
+        self._check = ForcingCheck(model, policy, self._take_finding)
         self._recheck_at_s = math.inf
 
     def for_policy(self, policy: Policy) -> "Enforcement":
@@ -53,14 +53,31 @@ class Enforcement:
         successor._check.learn_from(self._check)
         return successor
 
-    async def check(self, most_s: float = math.inf) -> None:
-        """Wait for any check that is due. A server that failed it may have been mended since."""
+    def start_check(self) -> None:
+        """Begin any check that is due. A server that failed it may have been mended since."""
         if asyncio.get_running_loop().time() >= self._recheck_at_s:
             self._recheck_at_s = math.inf
-            self.obstacle = None
-            self._check = ForcingCheck(self._model, self._policy, self._do_without_forcing)
-        if self.control is Control.CUT and self._limits is None:
-            await self._check.wait(most_s)
+            self._check = ForcingCheck(self._model, self._policy, self._take_finding)
+        if self._needs_check:
+            self._check.start()
+
+    async def wait_for_check(self, most_s: float) -> None:
+        """Begin it likewise, and wait this long at most. No request ever does."""
+        self.start_check()
+        await self._check.wait(most_s)
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether the check has yet to reach a finding."""
+        return self._needs_check and not self._check.is_settled
+
+    @property
+    def _needs_check(self) -> bool:
+        return self.control is Control.CUT and self._limits is None
+
+    def prefill(self) -> Prefill:
+        """The way to hand a thought over, as far as is known now."""
+        return self.forcing().prefill
 
     async def aclose(self) -> None:
         """Stop any check that is running."""
@@ -82,6 +99,12 @@ class Enforcement:
             prefill=self._check.prefill,
             server_may_stop=not measured_by_forcing,
         )
+
+    def _take_finding(self, obstacle: str | None) -> None:
+        if obstacle is None:
+            self.obstacle = None
+        else:
+            self._do_without_forcing(obstacle)
 
     def _do_without_forcing(self, obstacle: str) -> None:
         """Turn to the server's own budget; or else fail, and not serve what was never measured."""

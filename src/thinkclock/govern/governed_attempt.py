@@ -85,10 +85,23 @@ class GovernedAttempt:
         """Those that it has made."""
         return self._loops[_MAIN].probes
 
+    @property
+    def skipped_thinking(self) -> bool | None:
+        """Whether the model left its thinking empty; None if no thinking was to be watched."""
+        calls = self._loops[_MAIN].transcripts
+        if not self._admission.cut or not calls or not calls[0].call.may_think:
+            return None
+        return calls[0].skipped_thinking
+
     async def _reply(self) -> Reply:
         admission = self._admission
         if admission.cut:
-            restraint = Restraint(rule=self._rule, forcing=self._forcing, sure=self._threshold())
+            restraint = Restraint(
+                rule=self._rule,
+                forcing=self._forcing,
+                sure=self._threshold(),
+                latest_prefill=admission.latest_prefill,
+            )
         else:
             restraint = Restraint(server_budget=admission.budget)
         main = self._add_loop(_MAIN, restraint)

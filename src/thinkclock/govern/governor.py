@@ -3,7 +3,7 @@
 import asyncio
 import logging
 import math
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
@@ -15,6 +15,7 @@ from thinkclock.core.errors import InputError
 from thinkclock.core.policy import Policy
 from thinkclock.core.requests import Json, Request
 from thinkclock.core.stopping import StopReason
+from thinkclock.core.traces import NO_THINKING_REMEDY
 from thinkclock.core.units import format_duration
 from thinkclock.govern.admission import Admission
 from thinkclock.govern.budgeting import Budgeting
@@ -41,8 +42,8 @@ _SLOTS_FOR_PROBES = 1 / 8
 """The share of a server's slots that is kept free, since a probe needs one beside its thinking."""
 _WAIT_FOR_NEW_POLICY_S = 3.0
 """A new policy waits this long for its check of forcing, which then goes on behind the traffic."""
-_SHARE_FOR_CHECK = 0.5
-"""The part of its time that a request waits, at most, for a check of forcing that is due."""
+_LATEST_THOUGHTS = 10
+"""The model is said not to think once it has skipped that in most of this many requests."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -98,10 +99,16 @@ class AsyncGovernor:
         self._fallback = fallback
         self._limits = limits
         self._second_call_check = SecondCallCheck(model)
+        self._skipped_thinking: deque[bool] = deque(maxlen=_LATEST_THOUGHTS)
+        self._has_warned_of_no_thinking = False
 
-    async def start(self) -> None:
-        """Check that answers can be forced. If the server is down, its requests try again."""
-        await self._enforcement.check()
+    def start(self) -> None:
+        """Begin the check that answers can be forced. It runs behind the requests."""
+        self._enforcement.start_check()
+
+    async def checked(self, most_s: float) -> None:
+        """Begin that check, and wait this long at most for its first try to end."""
+        await self._enforcement.wait_for_check(most_s)
 
     async def adopt(self, policy: Policy) -> None:
         """Follow another policy from the next request on. Those that run keep their budgets.
@@ -111,8 +118,9 @@ class AsyncGovernor:
         """
         earlier = self._enforcement
         successor = earlier.for_policy(policy)
-        await successor.check(_WAIT_FOR_NEW_POLICY_S)
+        await successor.wait_for_check(_WAIT_FOR_NEW_POLICY_S)
         if successor.obstacle is not None and earlier.obstacle is None:
+            await successor.aclose()
             raise InputError(successor.obstacle)
         if successor.control is not earlier.control:
             _log.warning("The control changes from %s to %s.", earlier.control, successor.control)
@@ -139,6 +147,11 @@ class AsyncGovernor:
     def obstacle(self) -> str | None:
         """Why it can serve no request, if that is so."""
         return self._enforcement.obstacle
+
+    @property
+    def is_checking(self) -> bool:
+        """Whether the check of forcing has yet to reach a finding."""
+        return self._enforcement.is_checking
 
     @property
     def misses(self) -> int:
@@ -195,7 +208,7 @@ class AsyncGovernor:
                 if not isinstance(error, OverloadedError):
                     self.pace.learn(traffic, Lesson(), _now_s())
                 raise
-            await self._enforcement.check((terms.aim_s - _now_s()) * _SHARE_FOR_CHECK)
+            self._enforcement.start_check()
             if self._must_foresee_load and terms.aim_s < math.inf:
                 await self.line.let_burst_arrive(terms.aim_s)
             yield self._admission(request, terms, traffic, place)
@@ -251,6 +264,7 @@ class AsyncGovernor:
             if self._position is not None:
                 self._position.saw_probes(attempt.probes, now_s)
             self._watch_drift()
+            self._watch_thinking(attempt.skipped_thinking)
             if on_lesson is not None:
                 on_lesson(lesson)
 
@@ -317,6 +331,7 @@ class AsyncGovernor:
             limited_by=limited_by,
             cut=cut,
             forcing=replace(forcing, brief_prefix=self.policy.brief_prefix, ending=budget.ending),
+            latest_prefill=self._enforcement.prefill,
             avoids_second_call=avoids_second_call,
             fallback_step=steps[0] if may_fall_back else None,
         )
@@ -366,6 +381,22 @@ class AsyncGovernor:
         if self._limits is None:
             return request
         return self._limits.capped(request, budget)
+
+    def _watch_thinking(self, was_skipped: bool | None) -> None:
+        """Warn once if the model leaves its thinking empty. That may depend on the prompts."""
+        if was_skipped is None or self._has_warned_of_no_thinking:
+            return
+        self._skipped_thinking.append(was_skipped)
+        skipped = sum(self._skipped_thinking)
+        if 2 * skipped > _LATEST_THOUGHTS:
+            self._has_warned_of_no_thinking = True
+            _log.warning(
+                "The model did not think in %d of the last %d requests, so the policy's budgets "
+                "make no difference to those. %s",
+                skipped,
+                len(self._skipped_thinking),
+                NO_THINKING_REMEDY,
+            )
 
     def _watch_drift(self) -> None:
         """Note whether the live speed has left the policy's, and warn when it first does."""

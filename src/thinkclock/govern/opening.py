@@ -42,4 +42,10 @@ def policy_for(spec: ModelSpec, path: Path) -> Policy:
     # The provider may differ: a policy measured on one server can be served from another.
     if policy.model and not policy.model.endswith(spec.name):
         _log.warning("The policy was fitted to %r, not %r.", policy.model, spec.model)
+    if (policy.model or "").startswith("local:") and not spec.embedded:
+        _log.warning(
+            "The policy was measured on the embedded engine, which opens the thinking for the "
+            "model. A server does not, and there the model may leave its thinking empty; measure "
+            "on this server to be sure."
+        )
     return policy

@@ -52,7 +52,8 @@ def create_app(backends: Sequence[Backend], settings: ProxySettings) -> Starlett
 
     @asynccontextmanager
     async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        await asyncio.gather(*(backend.governor.start() for backend in backends))
+        for backend in backends:
+            backend.governor.start()
         watching = [
             asyncio.create_task(backend.watch.run(backend.name, backend.governor))
             for backend in backends

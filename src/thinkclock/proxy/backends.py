@@ -59,6 +59,7 @@ class Backend:
             **self.health.record(),
             "miss_rate": governor.miss_rate,
             "drifted": governor.drifted,
+            "checking": governor.is_checking,
             "refused": governor.outcomes[Outcome.REFUSED],
             "running": governor.line.running,
             "waiting": governor.line.waiting,

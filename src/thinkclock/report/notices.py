@@ -36,8 +36,12 @@ class Notices:
         self._warn(warnings)
 
     def between_waves(self, run: Run) -> None:
-        """Look at the verdicts so far."""
-        if not self._shown or self._has_suspected:
+        """Pass on what the check found, and look at the verdicts so far."""
+        if not self._shown:
+            return
+        if run.check is not None:
+            self._warn([each for each in run.check.warnings if each not in self.told])
+        if self._has_suspected:
             return
         suspicion = Verdicts(run).suspicion(_TASKS_BEFORE_SUSPECTING)
         if suspicion is None:

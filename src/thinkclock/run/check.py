@@ -3,6 +3,7 @@
 import re
 from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
+from functools import partial
 
 from thinkclock.core.budgets import Budget, no_effect, overshoots
 from thinkclock.core.endings import Ending
@@ -10,7 +11,7 @@ from thinkclock.core.errors import InputError
 from thinkclock.core.records import CheckRecord
 from thinkclock.core.replies import Reply
 from thinkclock.core.requests import Request
-from thinkclock.core.traces import Trace
+from thinkclock.core.traces import NO_THINKING_REMEDY, Trace
 from thinkclock.models.controls import usable_controls
 from thinkclock.models.errors import ModelError, exceeds_context
 from thinkclock.models.protocol import Control, Model, Prefill
@@ -19,11 +20,14 @@ from thinkclock.thinking.limits import Limits
 from thinkclock.thinking.loop import Restraint, ThinkingLoop
 from thinkclock.thinking.prefill_search import UNVERIFIED, find_prefill, has_switch
 from thinkclock.thinking.probing import obstacle_to_probing
+from thinkclock.thinking.transcript import Transcript
 
 SHORT_TOKENS = 16
 """The length of the calls that only have to show that something works."""
 _RAN_OUT = re.compile(r"limit was reached")
 """How OpenAI words the 400 for a reply that spent so short a cap on thinking."""
+_TRIES_AT_THINKING = 3
+"""A model that usually thinks may skip it once, so each try has another seed."""
 _MISCOUNT = 1.5
 """With this many tokens to a chunk, chunks are no longer a fair count."""
 
@@ -174,8 +178,9 @@ class _Calls:
             chosen = replace(limits, prefill=self.prefill or Prefill.CONTENT)
             return chosen.loop(self._model, self._check.request, Budget(SHORT_TOKENS))
 
-        trace = await Retries().run(lambda: short_loop().record())
-        if not trace.chunks:
+        first_call = await self._short_thought(limits)
+        trace = first_call.trace
+        if not trace.chunks and not first_call.skipped_thinking:
             return "it streams no thinking to cut"
         obstacle = await self._choose_prefill()
         if obstacle is not None:
@@ -197,6 +202,29 @@ class _Calls:
                 raise
             return f"it refuses a prefilled assistant message (HTTP {error.status}: {error})"
         return None
+
+    async def _short_thought(self, limits: Limits) -> Transcript:
+        """A call that is cut after a few tokens. If the model will not think, a warning says so."""
+
+        async def think(seed: int | None) -> Transcript:
+            request = replace(self._check.request, seed=seed)
+            loop = limits.loop(self._model, request, Budget(SHORT_TOKENS))
+            await loop.record()
+            return loop.transcripts[0]
+
+        for seed in (self._check.request.seed, *range(1, _TRIES_AT_THINKING)):
+            call = await Retries().run(partial(think, seed))
+            if not call.skipped_thinking:
+                return call
+        self._warn_of_no_thinking()
+        return call
+
+    def _warn_of_no_thinking(self) -> None:
+        if not all(budget.is_off for budget in self._check.budgets):
+            self.warnings.append(
+                "The model does not think here: in the check it answered at once, so every budget "
+                f"may measure the same reply. {NO_THINKING_REMEDY}"
+            )
 
     async def _choose_prefill(self) -> str | None:
         """Find how the server takes a thought. Returns why it takes none, if so."""
@@ -249,6 +277,8 @@ class _Calls:
                 "The server neither streams nor counts thinking: budgets are unverified."
             )
             return
+        if thought == 0 and Control.CUT in self._model.controls:
+            self._warn_of_no_thinking()
         if not overshoots(thought, smallest):
             return
 

@@ -11,6 +11,7 @@ from thinkclock.core.errors import InputError, counted, listed
 from thinkclock.core.losses import UNPARSED
 from thinkclock.core.records import EpisodeRecord, TrialRecord, Verdict
 from thinkclock.core.requests import Json
+from thinkclock.core.traces import NO_THINKING_REMEDY
 from thinkclock.core.trials import Batching, StoredEpisode
 from thinkclock.formats.cells import Table
 from thinkclock.formats.runs.folder import PICTURES, Run
@@ -61,6 +62,7 @@ def _trial_table(run: Run, columns: Columns) -> Table:
     table.notes = [*verdicts.notes(), *_method_notes(replied)]
     table.warnings = [
         *_cap_warnings(replied),
+        *_no_thinking_warnings(run),
         *_label_warnings(replied),
         *_host_warnings(replied),
         *verdicts.warnings(),
@@ -128,6 +130,17 @@ def _cap_warnings(trials: Sequence[TrialRecord]) -> Iterator[str]:
         yield (
             f"{counted(capped, 'answer')} reached the cap on output; see --answer-tokens and "
             "--max-thinking."
+        )
+
+
+def _no_thinking_warnings(run: Run) -> Iterator[str]:
+    """A warning if most traces are empty. The check tries one task, and may have been lucky."""
+    traces = [entries[-1].facts for entries in run.traces.values()]
+    empty = sum(trace.complete and trace.tokens == 0 for trace in traces)
+    if 2 * empty > len(traces):
+        yield (
+            f"The model did not think in {empty:,} of {counted(len(traces), 'attempt')}, so "
+            f"budgets make no difference to those. {NO_THINKING_REMEDY}"
         )
 
 

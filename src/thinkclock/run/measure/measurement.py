@@ -111,6 +111,7 @@ class Measurement:
         concurrency = self._concurrency(runner)
         if start_alone and concurrency > 1:
             alone, lacking = _set_aside_single_stream(lacking)
+            self.between_waves(runner.log.run)
             await self._run_wave(runner, alone, concurrency=1)
         for wave in _waves(lacking, concurrency):
             self.between_waves(runner.log.run)
