@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: install demo test test-live lint reference bench
+.PHONY: install demo test test-live record-vllm lint reference bench
 
 install: .venv/.base
 
@@ -16,6 +16,10 @@ test: .venv/.dev
 
 test-live: .venv/.dev
 	$(BIN)/pytest -q -m live --timeout 3600 $(ONLY)
+
+# What the server sends goes into tests/data/vllm, which `make test` replays.
+record-vllm: .venv/.dev
+	RECORD_VLLM=1 $(BIN)/pytest -q -m live --timeout 3600 tests/vllm -k test_case
 
 lint: .venv/.dev
 	$(BIN)/ruff check

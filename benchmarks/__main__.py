@@ -25,6 +25,7 @@ ALL = [
         "desk",
         "live",
         "live_stopping",
+        "live_vllm",
     ),
 ]
 
