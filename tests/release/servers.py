@@ -121,8 +121,9 @@ def toml(tables):
 def served_figures(script, policies):
     """Serves some policies, and gives what each does in each scenario when time is ample."""
     set_up(script)
-    # A probe races the thinking, so the thinking stalls just past the first one, and every budget.
-    script.token_s = lambda counts: 60 if counts["thinking"] == 70 else 0
+    # A probe races the thinking. So past the first probe's place, the thinking is slow and long.
+    script.length = 400
+    script.token_s = lambda counts: 0.02 if counts["thinking"] > 66 else 0
     tables = {
         name: {"model": "vllm:m", "base_url": script.url, "policy": str(path.resolve())}
         for name, path in policies.items()
