@@ -80,6 +80,9 @@ RUNS = [
     StoredRun("37c08ce", "effort", EFFORT),
     StoredRun("37c08ce", "rounds", ROUNDS),
     StoredRun("37c08ce", "desk", f"{DESK} --policy policy.json"),
+    # Their file has columns that this release ignored, and later ones read.
+    StoredRun("37c08ce", "columns", f"{MEASURE} --budgets 12 --attempts 1", "columns.csv"),
+    StoredRun("37c08ce", "columns-desk", f"{DESK} --budgets 12", "columns.csv"),
     StoredRun(
         "4be39af",
         "cut",

@@ -4,6 +4,7 @@ Each `tests/data/release-COMMIT` was written by that release, against the script
 `printed.json` there holds what the release gave for its files.
 """
 
+import csv
 import json
 import shlex
 import shutil
@@ -25,7 +26,7 @@ from tests.release.releases import (
     shown,
     tasks_of,
 )
-from tests.release.servers import served_figures
+from tests.release.servers import TOOLS, served_figures
 
 MEASURED = [run for run in RUNS if run.command.startswith("measure")]
 PLAYED = [run for run in RUNS if run not in MEASURED]
@@ -203,6 +204,97 @@ main(sys.argv[1:])
 def test_stored_probes_give_the_stop_rule_that_the_release_fitted(cli, copy_of):
     copy_of("4be39af")
     assert holds(cli(f"{PROBES_COMMAND} --json").json, printed_by("4be39af")["probes"])
+
+
+# Runs of 37c08ce, whose reader of tasks ignored all but five columns
+
+IGNORED_CELLS = [
+    {"system": "Be brief."},
+    {"system_prompt": "Be brief."},
+    {"messages": [{"role": "user", "content": "Something else."}]},
+    {"body": {"messages": [{"role": "user", "content": "Something else."}]}},
+    {"tools": TOOLS["chat"]},
+    {"tools": "a calculator"},
+    {"tool_choice": "none"},
+    {"response_format": {"type": "json_object"}},
+    {"choices": ["1", "2"]},
+    {"options": ["1", "2"]},
+    {"grader": "Alice"},
+]
+
+
+def edit_tasks(run, old, new):
+    file = Path(run.tasks)
+    file.write_text(file.read_text().replace(old, new))
+
+
+@for_each(named("columns", "columns-desk"))
+def test_the_columns_that_a_run_was_made_without_are_named(again):
+    [warning] = [each for each in again().json["warnings"] if "earlier release" in each]
+    assert 'without "system", "grader", "choices".' in warning
+
+
+@for_each(named("columns"))
+@pytest.mark.parametrize("cells", IGNORED_CELLS, ids=lambda cells: next(iter(cells)))
+def test_a_run_resumes_whichever_column_was_ignored(again, script, write, cells):
+    with Path("columns.csv").open() as file:
+        rows = list(csv.DictReader(file))
+    tasks = [{name: row[name] for name in ("id", "prompt", "answer")} | cells for row in rows]
+    write("\n".join(map(json.dumps, tasks)), "other.jsonl")
+    assert f'without "{next(iter(cells))}"' in " ".join(
+        again("--tasks other.jsonl").json["warnings"]
+    )
+    assert script.requests == []
+
+
+@for_each(named("columns"))
+def test_a_migrated_run_is_extended_without_those_columns(again, script, run):
+    assert again("--attempts 2").code == 0
+    assert json.loads(Path("columns/config.json").read_text())["version"] == 2
+    with Path("columns.csv").open("a") as file:
+        file.write("c,need 5 say 3,3,Be bold.,,\n")
+    assert again("--attempts 2").json["rows"][0]["trials"] == 6
+    assert keeps_its_trials(run)
+    first_messages = {each["messages"][0]["content"] for each in script.requests}
+    assert first_messages == {"need 10 say 1", "need 25 say 2", "need 5 say 3"}
+
+    script.requests.clear()
+    assert again("--attempts 2").code == 0
+    assert script.requests == []
+
+
+@for_each(named("columns", "columns-desk"))
+def test_a_task_that_really_changed_is_refused_by_name(again, run):
+    edit_tasks(run, "need 25", "need 26")
+    refused = again()
+    assert (refused.code, 'its task "b" has changed' in refused.words) == (2, True)
+
+
+@for_each(named("columns"))
+def test_a_column_that_is_asked_for_is_not_left_out(again):
+    refused = again("--column system=system")
+    assert (refused.code, "different task set" in refused.words) == (2, True)
+
+
+@for_each(named("columns"))
+def test_the_columns_may_still_be_left_out_by_hand(again):
+    outcome = again("--column system= --column grader= --column choices=")
+    assert (outcome.code, "earlier release" in outcome.words) == (0, False)
+
+
+@for_each(named("columns"))
+def test_a_run_with_no_results_starts_afresh_with_every_column(again):
+    Path("columns/log.jsonl").write_text("")
+    assert again().code == 0
+    assert shown("columns")[0]["messages"][0] == {"role": "system", "content": "Be brief."}
+
+
+@for_each([stored_run("4be39af", "effort")])
+def test_a_later_run_whose_file_gained_a_system_column_is_refused(again, write):
+    header, *rows = Path("tasks.csv").read_text().splitlines()
+    write("\n".join([f"{header},system", *(f"{row},Be brief." for row in rows)]), "tasks.csv")
+    refused = again()
+    assert (refused.code, "different task set" in refused.words) == (2, True)
 
 
 # Policies

@@ -156,7 +156,7 @@ def measure(
     model_price = prices_of(price).of_models([model])[model]
     if model_price is not None and not dry_run:
         raise InputError("`price` is for `dry_run=True`; add that, or give the price to plan.")
-    task_set = load_tasks(str(tasks), count, seed, columns)
+    task_set = load_tasks(str(tasks), count, seed, columns, Path(out))
     task_set = task_set.with_system(text_or_file(system, "`system`"))
     rubric_text = text_or_file(rubric, "`rubric`")
     settings = RunSettings(

@@ -151,7 +151,7 @@ def play(
             "without `deadline_for`."
         )
     filed_under = Budget.parse_list(budgets, "`budgets`") if budgets else (_BY_POLICY,)
-    tickets = _tickets(worlds, tasks, seed)
+    tickets = _tickets(worlds, tasks, seed, Path(out))
     episode_settings = EpisodeSettings(
         options=world_options,
         tickets=tickets.tasks,
@@ -255,7 +255,9 @@ def _agent(asked: str | None, *, has_policy: bool, has_budgets: bool) -> str:
     return agent
 
 
-def _tickets(worlds: Sequence[str | Maker], tasks: FilePath | None, seed: int) -> TaskSet:
+def _tickets(
+    worlds: Sequence[str | Maker], tasks: FilePath | None, seed: int, out: Path
+) -> TaskSet:
     """The tasks of a desk; none if no desk is played."""
     if ("desk" in worlds) != bool(tasks):
         raise InputError(
@@ -264,7 +266,7 @@ def _tickets(worlds: Sequence[str | Maker], tasks: FilePath | None, seed: int) -
     if not tasks:
         return TaskSet([])
     count = None if Path(tasks).is_file() else _DESK_FAMILY_COUNT
-    tickets = load_tasks(str(tasks), count, seed)
+    tickets = load_tasks(str(tasks), count, seed, out=out)
     check_tickets(tickets.tasks)
     return tickets
 

@@ -8,7 +8,7 @@ import msgspec
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.records import RunConfig, TaskRecord
 from thinkclock.core.tasks import Task
-from thinkclock.formats.runs.folder import CONFIG, LOG, Run, is_run, read_run
+from thinkclock.formats.runs.folder import CONFIG, LOG, Run, began_as_version1, is_run, read_run
 from thinkclock.formats.runs.packing import task_record
 from thinkclock.models.protocol import Control, Prefill
 
@@ -36,6 +36,20 @@ def added_tasks(run: Run, tasks: Sequence[Task]) -> list[Task]:
     """Those of the tasks that the run was not given before."""
     known = {task.key for task in run.tasks()}
     return [task for task in tasks if task.key not in known]
+
+
+def tasks_of_version1_run(path: Path) -> list[Task]:
+    """The tasks of the run in a folder, if it was begun in format version 1 and has results."""
+    if not began_as_version1(path):
+        return []
+    run = read_run(path)
+    return run.tasks() if run.has_results else []
+
+
+def count_unchanged(stored: Sequence[Task], tasks: Sequence[Task]) -> int:
+    """How many of a run's stored tasks are among these, as they were."""
+    given = {task.key: _as_compared(task) for task in tasks}
+    return sum(given.get(task.key) == _as_compared(task) for task in stored)
 
 
 def kept_control(earlier: Run | None, asked: Control | None) -> Control | None:

@@ -8,8 +8,10 @@ from pathlib import Path
 from thinkclock.core.errors import InputError, check_range, counted, quoted
 from thinkclock.core.tasks import AGREE, Task
 from thinkclock.formats.request_log import request_log_at
-from thinkclock.formats.tasks import read_tasks
+from thinkclock.formats.tasks import TaskFile, read_tasks
 from thinkclock.formats.tasks.logged import sample_of
+from thinkclock.formats.tasks.version1 import read_version1_tasks
+from thinkclock.run.resuming import count_unchanged, tasks_of_version1_run
 from thinkclock.tasks import gym
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 
@@ -49,11 +51,16 @@ class TaskSet:
 
 
 def load_tasks(
-    source: str, count: int | None, seed: int, renames: Mapping[str, str] | None = None
+    source: str,
+    count: int | None,
+    seed: int,
+    renames: Mapping[str, str] | None = None,
+    out: Path | None = None,
 ) -> TaskSet:
     """A file's first `count` tasks, or that many of a family or a request log, by the seed.
 
-    `renames` maps any of our column names to a file's own.
+    `renames` maps any of our column names to a file's own. `out` is the folder of the run that
+    they are for: a file is read as it was for any results that are already there.
     """
     check_range("`count`", count, 1, 1_000_000)
     log = request_log_at(source)
@@ -64,7 +71,7 @@ def load_tasks(
         return TaskSet(sample.tasks, AGREE, notes=sample.notes, warnings=sample.warnings)
     family = _family(source, count or FAMILY_COUNT, seed)
     if family is None:
-        return _file(source, count, renames)
+        return _file(source, count, renames, out)
     if renames:
         raise InputError(f"`columns` is for a file, and {source} is a family; leave it out.")
     note = f"{counted(len(family.tasks), 'task')} from the family {source}."
@@ -82,13 +89,16 @@ def _family(source: str, count: int, seed: int) -> TaskSet | None:
     return None
 
 
-def _file(source: str, count: int | None, renames: Mapping[str, str] | None) -> TaskSet:
+def _file(
+    source: str, count: int | None, renames: Mapping[str, str] | None, out: Path | None
+) -> TaskSet:
     if not os.path.exists(source):
         raise InputError(
             f"`tasks`: {quoted(source, 200)} is not a file or a family; the families are "
             f"chains, chains-plain and {gym.NAME}:NAME."
         )
-    file = read_tasks(Path(source), renames)
+    stored = [] if out is None else tasks_of_version1_run(out)
+    file = _read_to_match(stored, Path(source), renames)
     tasks = file.tasks[:count]
     extent = counted(len(file.tasks), "task")
     if len(tasks) < len(file.tasks):
@@ -103,3 +113,28 @@ def _file(source: str, count: int | None, renames: Mapping[str, str] | None) -> 
         notes=[f"{extent} from {source}.", *file.notes],
         warnings=file.warnings,
     )
+
+
+def _read_to_match(
+    stored: Sequence[Task], path: Path, renames: Mapping[str, str] | None
+) -> TaskFile:
+    """A file by today's reader, unless version 1's reproduces more of a run's stored tasks.
+
+    The closer reading is taken even if it is not exact, so that the refusal which follows names a
+    task that really changed.
+    """
+    if not stored:
+        return read_tasks(path, renames)
+    try:
+        old = read_version1_tasks(path, renames)
+    except InputError:
+        return read_tasks(path, renames)  # the file, or `renames`, needs today's reader
+    unchanged_in_old = count_unchanged(stored, old.tasks)
+    try:
+        new = read_tasks(path, renames)
+    except InputError:
+        # A column that was ignored may hold anything, such as "tools" in plain words.
+        if unchanged_in_old:
+            return old
+        raise
+    return old if unchanged_in_old > count_unchanged(stored, new.tasks) else new

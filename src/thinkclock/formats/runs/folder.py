@@ -197,6 +197,12 @@ def is_run(path: Path) -> bool:
     return (path / CONFIG).is_file() and (path / LOG).is_file()
 
 
+def began_as_version1(path: Path) -> bool:
+    """Whether a folder holds a run that was begun in format version 1, migrated since or not."""
+    # Only version 1 stored a digest of its tasks, and migration keeps every key.
+    return is_run(path) and "tasks" in read_versioned(path / CONFIG, FORMAT, VERSION)
+
+
 def read_run(path: Path) -> Run:
     """Read a run, one line of its log at a time. Nothing is written."""
     if not is_run(path):

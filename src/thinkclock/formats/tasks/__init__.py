@@ -120,11 +120,18 @@ def _with_choices_from(table: Table, letters: tuple[str, ...]) -> Table:
 
 
 def _tasks(table: Table, rows: list[TaskRow]) -> list[Task]:
-    """Each row's task, with the labels that are checked a column at a time."""
+    return [
+        replace(row.task(id), scenario=scenario, deadline_s=deadline_s)
+        for row, (id, scenario, deadline_s) in zip(rows, task_labels(table), strict=True)
+    ]
+
+
+def task_labels(table: Table) -> list[tuple[str, str | None, float | None]]:
+    """Each row's id, scenario and deadline, which are checked a column at a time."""
     for column in ("id", "scenario"):
         if table.text(column).is_not_null().any():
             table.required(column, "fill it in, as other rows have one")
-    numbers = pl.Series(range(1, len(rows) + 1)).cast(pl.String)
+    numbers = pl.Series(range(1, table.cells.height + 1)).cast(pl.String)
     labels = pl.DataFrame(
         {
             "id": table.text("id").fill_null(numbers),
@@ -134,10 +141,7 @@ def _tasks(table: Table, rows: list[TaskRow]) -> list[Task]:
     )
     repeated = ~labels.select("scenario", "id").to_struct().is_first_distinct()
     table.refuse("id", repeated, "an earlier row has it too, so give each task its own")
-    return [
-        replace(row.task(id), scenario=scenario, deadline_s=deadline_s)
-        for row, (id, scenario, deadline_s) in zip(rows, labels.iter_rows(), strict=True)
-    ]
+    return labels.rows()
 
 
 def _gold_message_note(rows: list[TaskRow], count: int) -> str:
