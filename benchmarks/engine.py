@@ -14,8 +14,7 @@ import torch
 import transformers
 
 from benchmarks.common import figure
-from thinkclock.models.embedded.engine import Engine, Job
-from thinkclock.models.embedded.slots import Feed, Slot
+from thinkclock.models.embedded.engine import Engine, Feed, Job, Slot
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 STREAMS = (1, 32)

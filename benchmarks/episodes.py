@@ -9,8 +9,7 @@ import gymnasium
 
 from benchmarks.common import figure, timed
 from thinkclock.core.clocks import Paused
-from thinkclock.run.play.playthrough import Playthrough
-from thinkclock.run.play.world_loop import Decision, play_episode
+from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.worlds.gym import GymWorld, describe
 
 STEPS = 5000

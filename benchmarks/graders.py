@@ -17,7 +17,7 @@ from inspect_ai.scorer._common import match_str
 from benchmarks import traces
 from benchmarks.common import figure
 from tests.tasks.replies import RIGHT, WRONG
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.core.tasks import FinalAnswer, Task
 from thinkclock.tasks.graders import load_grader
 from thinkclock.tasks.graders.built_in import kind_of

@@ -23,11 +23,11 @@ from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec
-from thinkclock.planning.intervals import interval
+from thinkclock.planning.estimators import interval
 from thinkclock.report import charts
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 from thinkclock.tasks.graders import load_grader
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 TASKS = 30
 DEADLINE_TOKENS = (70, 220)

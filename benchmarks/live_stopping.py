@@ -17,12 +17,12 @@ import polars as pl
 import thinkclock
 from benchmarks.common import results_folder
 from benchmarks.traces import FOLDER
-from thinkclock.core.stopping import FittedRule
+from thinkclock.core.policy import FittedRule
 from thinkclock.core.tasks import FinalAnswer
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.providers import ModelSpec
-from thinkclock.planning.intervals import interval, t_interval
+from thinkclock.planning.estimators import interval, t_interval
 from thinkclock.run.task_sets import load_tasks
 from thinkclock.tasks.graders import load_grader
 

@@ -24,7 +24,7 @@ from tests.scripted import eventually
 from tests.thinking.test_chunk_sizes import probed_thoughts
 from tests.vllm.server import MODEL, RUNNING_SERVER, USUAL, serve
 from thinkclock.core.budgets import Budget
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.core.tasks import FinalAnswer
 from thinkclock.formats.runs.folder import read_run
 from thinkclock.models.providers import ModelSpec

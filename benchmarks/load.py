@@ -20,13 +20,12 @@ from benchmarks.common import figure, results_folder
 from benchmarks.traces import folds
 from tests.replayed import Replaying, is_right
 from tests.scripted import in_virtual_time
-from thinkclock.core.budgets import Budget
-from thinkclock.core.endings import Ending
+from thinkclock.core.budgets import Budget, Ending
+from thinkclock.core.chat import Request
 from thinkclock.core.policy import Step
-from thinkclock.core.requests import Request
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
-from thinkclock.planning.intervals import t_interval
+from thinkclock.planning.estimators import t_interval
 from thinkclock.thinking.loop import Restraint, ThinkingLoop
 
 ALONE_S = 0.01025

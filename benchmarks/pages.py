@@ -12,8 +12,7 @@ import thinkclock
 from benchmarks.common import figure, results_folder
 from tests.players import action, as_the_model
 from thinkclock.core.clocks import TokenClock
-from thinkclock.run.play.playthrough import Playthrough
-from thinkclock.run.play.world_loop import Decision, play_episode
+from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.worlds.web import WebPage
 
 DECISIONS = 100

@@ -23,7 +23,7 @@ import thinkclock
 from benchmarks.common import figure, upstream
 from tests.scripted import in_virtual_time
 from thinkclock.core.records import GradeRecord
-from thinkclock.core.usage import End
+from thinkclock.core.reply import End
 from thinkclock.formats.runs.folder import read_run
 from thinkclock.models.protocol import Answer, Control, Model, Thinking
 from thinkclock.models.providers import ModelSpec

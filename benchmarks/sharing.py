@@ -11,9 +11,9 @@ from thinkclock.core.budgets import Budget
 from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec
 from thinkclock.run.measure.attempt import Attempt
-from thinkclock.run.sampling import Sampling
+from thinkclock.run.runner import Sampling
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 TASKS = 3
 LIMITS = Limits(Control.CUT, answer_prefix=ANSWER_PREFIX)

@@ -10,13 +10,13 @@ from benchmarks.common import figure
 from tests.scripted import EFFORTS, Script, one_call, serving, under_budget
 from thinkclock import DeadlineError
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Request
 from thinkclock.core.clocks import ModelledWall
 from thinkclock.core.policy import Policy, Step
-from thinkclock.core.requests import Request
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 BEFORE, AFTER, GRACE = 20, 80, 20
 DEADLINES_S, SPEED = (0.6, 1.2), ModelledWall(0.005, 0.02)

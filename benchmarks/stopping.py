@@ -16,7 +16,7 @@ from benchmarks.common import figure, results_folder, server
 from benchmarks.traces import folds
 from tests.replayed import Replaying, is_right
 from tests.scripted import serving
-from thinkclock.planning.intervals import interval, t_interval
+from thinkclock.planning.estimators import interval, t_interval
 
 MODELS = {"qwen3-8b": 8, "r1-distill-qwen-32b": None}
 """With the points that each has to gain."""

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from benchmarks.common import CHAINS, figure
-from thinkclock.planning.curves import parse_curve
 from thinkclock.planning.racing import ROUND_TASKS, Race
+from thinkclock.planning.simulator import parse_curve
 
 BUDGETS = np.array([32, 64, 128, 256, 512, 1024, 2048])
 CURVES = ("saturating:192", "plateau:192,0.6", "overthinking:192,256")

@@ -13,8 +13,7 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from tests.scripted import Direct, Script, in_virtual_time
-from thinkclock.core.pictures import Picture
-from thinkclock.core.requests import parts_of
+from thinkclock.core.chat import Picture, parts_of
 from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec
 

@@ -23,8 +23,8 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.requests import Request
-from thinkclock.core.usage import End
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Call, Control, Model, Thinking
 
 FINAL_ANSWER_TOKENS = 8

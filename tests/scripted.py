@@ -20,11 +20,11 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.requests import text_of
-from thinkclock.core.usage import End
+from thinkclock.core.chat import text_of
+from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Control, Model, Thinking
+from thinkclock.thinking.check import QUESTION
 from thinkclock.thinking.loop import Restraint, ThinkingLoop
-from thinkclock.thinking.prefill_search import QUESTION
 
 EFFORTS = {"none": 0, "low": 10, "medium": 40, "high": 100}
 TOOL_CALL = [

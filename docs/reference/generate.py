@@ -20,12 +20,9 @@ import typer
 import thinkclock
 from thinkclock.cli.app import app
 from thinkclock.cli.spelling import flag_of
-from thinkclock.core import logged, records
-from thinkclock.core.policy import Policy, Step
-from thinkclock.core.replies import Reply
-from thinkclock.core.stopping import FittedRule
-from thinkclock.core.traces import Sequel
-from thinkclock.core.usage import End
+from thinkclock.core import records
+from thinkclock.core.policy import FittedRule, Policy, Step
+from thinkclock.core.reply import End, Reply, Sequel
 from thinkclock.formats import policies
 
 FOLDER = Path(__file__).parent
@@ -181,7 +178,7 @@ def formats() -> Iterator[str]:
 
     yield "## A request log"
     yield paragraph("[The request log](../request-log.md) has one JSON line for each request.")
-    yield from record_sections(logged.LoggedRequest, described)
+    yield from record_sections(records.LoggedRequest, described)
 
 
 def record_sections(record: type, described: set[type]) -> Iterator[str]:

@@ -8,7 +8,6 @@ from thinkclock.core.errors import InputError
 if TYPE_CHECKING:
     from thinkclock.api.demo import demo
     from thinkclock.api.governor import Governor
-    from thinkclock.api.grade import grade
     from thinkclock.api.measure import measure
     from thinkclock.api.plan import plan
     from thinkclock.api.play import play
@@ -18,18 +17,16 @@ if TYPE_CHECKING:
     from thinkclock.api.results.run import CostResult, RunResult, TraceResult
     from thinkclock.api.results.stopping import StoppingResult
     from thinkclock.api.results.study import StudyResult
+    from thinkclock.api.runs import grade, show
     from thinkclock.api.serve import serve
-    from thinkclock.api.show import show
     from thinkclock.api.simulate import simulate
-    from thinkclock.core.observations import Observation
-    from thinkclock.core.replies import ToolCall
-    from thinkclock.core.requests import Request
+    from thinkclock.core.chat import Request
+    from thinkclock.core.episodes import Observation
+    from thinkclock.core.reply import ToolCall, Usage
     from thinkclock.core.tasks import Task
-    from thinkclock.core.usage import Usage
-    from thinkclock.govern.governed_reply import DeadlineError, GovernedReply
-    from thinkclock.models.errors import ModelError
-    from thinkclock.worlds.checker import check_world
-    from thinkclock.worlds.protocol import World
+    from thinkclock.govern.outcome import DeadlineError, GovernedReply
+    from thinkclock.models.protocol import ModelError
+    from thinkclock.worlds.protocol import World, check_world
 
 __version__ = "0.1.0"
 __all__ = [
@@ -67,7 +64,6 @@ __all__ = [
 _HOMES = {
     "api.demo": ["demo"],
     "api.governor": ["Governor"],
-    "api.grade": ["grade"],
     "api.measure": ["measure"],
     "api.plan": ["plan"],
     "api.play": ["play"],
@@ -78,17 +74,15 @@ _HOMES = {
     "api.results.stopping": ["StoppingResult"],
     "api.results.study": ["StudyResult"],
     "api.serve": ["serve"],
-    "api.show": ["show"],
+    "api.runs": ["grade", "show"],
     "api.simulate": ["simulate"],
-    "core.observations": ["Observation"],
-    "core.replies": ["ToolCall"],
-    "core.requests": ["Request"],
+    "core.episodes": ["Observation"],
+    "core.chat": ["Request"],
     "core.tasks": ["Task"],
-    "core.usage": ["Usage"],
-    "govern.governed_reply": ["DeadlineError", "GovernedReply"],
-    "models.errors": ["ModelError"],
-    "worlds.checker": ["check_world"],
-    "worlds.protocol": ["World"],
+    "core.reply": ["ToolCall", "Usage"],
+    "govern.outcome": ["DeadlineError", "GovernedReply"],
+    "models.protocol": ["ModelError"],
+    "worlds.protocol": ["World", "check_world"],
 }
 
 

@@ -6,8 +6,8 @@ from thinkclock import InputError
 from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import ModelledWall, parse_clock
 from thinkclock.core.deadlines import Known, Observed, parse_deadline
-from thinkclock.core.units import parse_duration
-from thinkclock.core.usage import Usage, UsageColumns
+from thinkclock.core.reply import Usage, UsageColumns
+from thinkclock.core.time import parse_duration
 
 
 def test_each_clock_charges_its_own_way():

@@ -23,7 +23,7 @@ from inspect_ai.tool import tool
 from inspect_ai.util import collect
 
 from thinkclock.core.errors import InputError
-from thinkclock.formats.harnesses import inspect_logs
+from thinkclock.formats.harnesses import inspect as inspect_logs
 from thinkclock.formats.sources import Reader
 
 CALL_S = 0.02

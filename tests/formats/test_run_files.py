@@ -9,7 +9,7 @@ from hypothesis import strategies as st
 
 import thinkclock
 from tests.conftest import DATA
-from thinkclock.core.traces import Chunk
+from thinkclock.core.reply import Chunk
 from thinkclock.formats.runs.packing import pack_chunks, unpack_chunks
 
 

@@ -18,8 +18,8 @@ from tests.samples import (
     says,
 )
 from thinkclock import InputError
-from thinkclock.core.replies import ToolCall
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import ToolCall
 from thinkclock.formats.tasks import read_tasks
 
 ASKED = says("user", "What is 1 + 2?")

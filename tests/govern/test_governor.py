@@ -9,7 +9,7 @@ import pytest
 
 import thinkclock
 from tests.scripted import Direct, Script, eventually, in_virtual_time
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.protocol import Control

@@ -18,12 +18,10 @@ from tests.conftest import DATA
 from tests.probe_tables import probe_rows
 from tests.replayed import Recording, Replaying, Row, is_right, recordings_of
 from tests.scripted import in_virtual_time, serving
-from thinkclock.core.budgets import Budget
-from thinkclock.core.endings import BOXED_PREFIX, Ending
-from thinkclock.core.policy import Policy, Step
+from thinkclock.core.budgets import BOXED_PREFIX, Budget, Ending
+from thinkclock.core.chat import Request
+from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.probes import confidence_of
-from thinkclock.core.requests import Request
-from thinkclock.core.stopping import FittedRule
 from thinkclock.formats.policies import read_policy
 from thinkclock.formats.runs.folder import read_run
 from thinkclock.govern.governor import AsyncGovernor

@@ -9,13 +9,12 @@ import pytest
 
 from tests.conftest import KEY
 from tests.scripted import eventually, one_call, under_budget
-from thinkclock.core.requests import Request
-from thinkclock.core.usage import End
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Answer, Call, Control, Thinking
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import End
+from thinkclock.models.protocol import Answer, Call, Control, ModelError, Thinking
 from thinkclock.models.providers import ModelSpec
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 SCRIPTED = ["openai", "vllm", "llamacpp", "anthropic", "gemini"]
 PROMPT = [{"role": "user", "content": "need 40 say 7"}]

@@ -8,9 +8,8 @@ import pytest
 import thinkclock
 from tests.models.test_conformance import PROMPT, run, scripted
 from tests.scripted import one_call
-from thinkclock.core.requests import Request
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Call
+from thinkclock.core.chat import Request
+from thinkclock.models.protocol import Call, ModelError
 from thinkclock.models.providers import ModelSpec
 
 OLD_CAP_REFUSED = (

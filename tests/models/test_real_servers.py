@@ -12,9 +12,9 @@ from tests import ollama
 from tests.models.test_conformance import CHAIN, run
 from tests.real_servers import proxy
 from tests.scripted import one_call
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.formats.runs.folder import read_run
-from thinkclock.models.errors import ModelError, exceeds_context
+from thinkclock.models.protocol import ModelError, exceeds_context
 from thinkclock.models.providers import ModelSpec
 
 

@@ -9,7 +9,7 @@ from tests.samples import ADD, FORMAT, says
 from tests.scripted import serving
 from tests.templated import TemplatedServer
 from thinkclock.formats.runs.folder import read_run
-from thinkclock.formats.runs.probes import probe_notes
+from thinkclock.formats.runs.tables import probe_notes
 
 LATE_SYSTEM = [
     says("system", "Be kind."),

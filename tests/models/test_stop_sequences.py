@@ -7,11 +7,11 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import thinkclock
-from thinkclock.core.requests import Request
-from thinkclock.core.usage import End
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import End
+from thinkclock.models.answers import until_stop_sequence
 from thinkclock.models.protocol import Answer, Call, Thinking
 from thinkclock.models.providers import ModelSpec
-from thinkclock.models.stop_sequences import until_stop_sequence
 
 TEXTS = st.text("ab\n", max_size=4)
 

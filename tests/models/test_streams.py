@@ -8,12 +8,11 @@ from hypothesis import strategies as st
 
 from tests.models.test_conformance import PROMPT, run, scripted
 from tests.scripted import Script, in_virtual_time, one_call, under_budget
-from thinkclock.core.requests import Request
-from thinkclock.models.chat_chunks import ChunkReader
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Answer, Control, Model, Thinking
+from thinkclock.core.chat import Request
+from thinkclock.models.chat_stream import ChunkReader
+from thinkclock.models.protocol import Answer, Control, Model, ModelError, Thinking
 from thinkclock.models.tags import Splitter
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 
 def reply_of(script, provider="openai"):

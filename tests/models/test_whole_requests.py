@@ -16,14 +16,12 @@ from tests.models.test_conformance import run, scripted
 from tests.samples import ADD, FORMAT, NOW, PNG, SCHEMA, TOOL_ROUND, jsonl, picture, says
 from tests.scripted import one_call
 from thinkclock.core.budgets import Budget
-from thinkclock.core.replies import tool_calls_of
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import tool_calls_of
+from thinkclock.models.answers import CallReader, whole_fields
 from thinkclock.models.embedded.prompts import Prompts
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Answer, Call, Prefill
+from thinkclock.models.protocol import Answer, Call, ModelError, Prefill
 from thinkclock.models.providers import ModelSpec
-from thinkclock.models.whole_message import whole_fields
-from thinkclock.models.written_calls import CallReader
 
 LOOKING = says("user", [{"type": "text", "text": "And this?"}, picture()])
 ADD_ONLY = {"type": "function", "function": {"name": "add"}}

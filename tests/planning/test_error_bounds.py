@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 
 from thinkclock import plan
-from thinkclock.planning.error_bounds import worst_case
+from thinkclock.planning.choose import worst_case
 
 WARNING = "Errors could change the choice"
 CLAIM = "beats every other budget"

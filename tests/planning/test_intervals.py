@@ -3,8 +3,7 @@ from math import prod
 import numpy as np
 import pytest
 
-from thinkclock.planning.estimators import pass_all
-from thinkclock.planning.intervals import indistinguishable, interval, out_of_bag
+from thinkclock.planning.estimators import indistinguishable, interval, out_of_bag, pass_all
 
 
 @pytest.mark.parametrize("tasks", [20, 50, 200])

@@ -12,7 +12,7 @@ import pytest
 from tests.proxy.clients import APIS, STATUS_ERRORS, Chat, Messages, body_for, root_of
 from tests.real_servers import serve_command
 from tests.scripted import Direct, Script, eventually, in_virtual_time, serving
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.protocol import Control

@@ -8,18 +8,16 @@ import pytest
 from tests.scripted import Direct, Script, in_virtual_time, one_call
 from thinkclock import ModelError, World
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Request
 from thinkclock.core.clocks import Paused, RecordedWall, TokenClock
-from thinkclock.core.requests import Request
 from thinkclock.formats.policies import read_policy
 from thinkclock.models.protocol import Control
-from thinkclock.run.play.agents import Governed, Planning, Reactive
-from thinkclock.run.play.dual import Dual
+from thinkclock.run.failures import Retrying
+from thinkclock.run.play.agents import Dual, Governed, Planning, Reactive
 from thinkclock.run.play.player import Player
-from thinkclock.run.play.playthrough import Playthrough
-from thinkclock.run.play.world_loop import Decision, play_episode
-from thinkclock.run.retries import Retrying
-from thinkclock.run.sampling import Sampling
-from thinkclock.thinking.limits import Limits
+from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
+from thinkclock.run.runner import Sampling
+from thinkclock.thinking.loop import Limits
 
 CUT = Limits(Control.CUT)
 

@@ -9,7 +9,7 @@ from PIL import Image
 
 import thinkclock
 from tests.players import as_the_model, pictures_in
-from thinkclock.core.requests import text_of
+from thinkclock.core.chat import text_of
 
 COLOURS = ("red", "blue", "green")
 

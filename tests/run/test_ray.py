@@ -10,7 +10,7 @@ import pytest
 import thinkclock
 from tests.conftest import COMMAND
 from tests.scripted import eventually
-from thinkclock.run.private_ray import private_ray
+from thinkclock.run.executors import private_ray
 
 GRADED = ("task", "attempt", "budget", "correct", "thinking", "answer", "output_tokens")
 

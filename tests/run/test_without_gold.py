@@ -8,7 +8,7 @@ import pytest
 from tests.conftest import KEY
 from tests.samples import jsonl, says
 from tests.scripted import Script, serving
-from thinkclock.run import retries
+from thinkclock.run import failures
 
 
 def fair(document, _):
@@ -19,7 +19,7 @@ def fair(document, _):
 
 @pytest.fixture
 def judge(monkeypatch):
-    monkeypatch.setattr(retries, "RETRIES", 0)
+    monkeypatch.setattr(failures, "RETRIES", 0)
     script = Script(length=2, answer=fair)
     with serving(script.app()) as script.url:
         script.flags = f"--grader judge:openai:wise --judge-base-url {script.url}"

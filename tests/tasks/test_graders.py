@@ -3,7 +3,7 @@ import asyncio
 import pytest
 
 from thinkclock import InputError
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.core.tasks import FinalAnswer, Task
 from thinkclock.tasks import gym
 from thinkclock.tasks.chains import chains

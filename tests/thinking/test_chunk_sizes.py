@@ -7,10 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from tests.scripted import in_virtual_time
-from thinkclock.core.endings import BOXED_PREFIX, Ending
-from thinkclock.core.requests import Request
-from thinkclock.core.traces import split_into_lines
-from thinkclock.core.usage import End
+from thinkclock.core.budgets import BOXED_PREFIX, Ending
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import End, split_into_lines
 from thinkclock.models.protocol import Answer, Control, Model, Thinking
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Restraint, ThinkingLoop

@@ -9,13 +9,12 @@ from hypothesis import strategies as st
 import thinkclock
 from tests.conftest import DATA
 from tests.scripted import Direct, Script, in_virtual_time, solve
-from thinkclock.core.budgets import Budget
-from thinkclock.core.endings import BOXED_PREFIX, JSON_PREFIX, LINE_PREFIX, Ending
-from thinkclock.core.requests import Request
+from thinkclock.core.budgets import BOXED_PREFIX, JSON_PREFIX, LINE_PREFIX, Budget, Ending
+from thinkclock.core.chat import Request
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.protocol import Answer, Control
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 RAMBLE = " and so on" * 10
 

@@ -7,11 +7,11 @@ from hypothesis import strategies as st
 import thinkclock
 from tests.scripted import Direct, Script, in_virtual_time, under_budget
 from thinkclock.core.budgets import Budget
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
 from thinkclock.core.tasks import seed_of
 from thinkclock.models.protocol import Control, Thinking
 from thinkclock.tasks.chains import chains
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 ANSWER_TOKENS = 40
 

@@ -8,17 +8,15 @@ import pytest
 
 from tests.samples import ADD, FORMAT, says
 from tests.vllm.server import BLOCK_TOKENS, MODEL, USUAL, Setup
-from thinkclock.core.budgets import Budget
-from thinkclock.core.endings import BOXED_PREFIX, Ending
+from thinkclock.core.budgets import BOXED_PREFIX, Budget, Ending
+from thinkclock.core.chat import Request
 from thinkclock.core.probes import probe_places
-from thinkclock.core.requests import Request
-from thinkclock.core.traces import Trace
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Model, Prefill
+from thinkclock.core.reply import Trace
+from thinkclock.models.protocol import Model, ModelError, Prefill
 from thinkclock.models.providers import ModelSpec
+from thinkclock.thinking.check import find_prefill, has_switch
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Restraint, ThinkingLoop
-from thinkclock.thinking.prefill_search import find_prefill, has_switch
 from thinkclock.thinking.probing import probe_trace
 from thinkclock.thinking.rules import TokenCap
 

@@ -13,11 +13,10 @@ from PIL import Image
 
 import thinkclock
 from tests.scripted import in_virtual_time
+from thinkclock.core.chat import Request
 from thinkclock.core.clocks import Paused, TokenClock
-from thinkclock.core.requests import Request
 from thinkclock.core.tasks import Task
-from thinkclock.run.play.playthrough import Playthrough
-from thinkclock.run.play.world_loop import Decision, play_episode
+from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.tasks.graders import load_grader
 from thinkclock.worlds.auction import Auction
 from thinkclock.worlds.board import Board

@@ -2,15 +2,14 @@
 
 from pathlib import Path
 
-from thinkclock.api.call_text import call_text
 from thinkclock.api.plan import plan_trials
 from thinkclock.api.question import QuestionSettings
+from thinkclock.api.results.base import call_text
 from thinkclock.api.results.plan import PlanResult
 from thinkclock.core.trials import Trials
 from thinkclock.formats.sources import Reader
-from thinkclock.report.grid import Grid
 from thinkclock.report.page import Section
-from thinkclock.report.percentages import percent, percent_range
+from thinkclock.report.text import Grid, percent, percent_range
 
 TRIALS = Path(__file__).parent.parent / "data" / "demo.csv"
 DEADLINE = "8s"

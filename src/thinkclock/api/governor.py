@@ -16,13 +16,12 @@ from typing import Any, Self
 
 from anyio.from_thread import start_blocking_portal
 
+from thinkclock.core.chat import Message, Request
 from thinkclock.core.errors import InputError
-from thinkclock.core.requests import Message, Request
-from thinkclock.core.units import parse_duration
-from thinkclock.govern.governed_reply import GovernedReply
-from thinkclock.govern.opening import open_governor
-from thinkclock.govern.terms import parse_calls_left
-from thinkclock.models.controls import parse_control
+from thinkclock.core.time import parse_duration
+from thinkclock.govern.governor import open_governor
+from thinkclock.govern.outcome import GovernedReply, parse_calls_left
+from thinkclock.models.protocol import parse_control
 from thinkclock.models.providers import ModelSpec
 
 _WAIT_FOR_CHECK_S = 3.0

@@ -16,23 +16,21 @@ from thinkclock.api.question import (
 from thinkclock.api.results.base import FilePath
 from thinkclock.api.results.run import CostResult, RunResult
 from thinkclock.core import defaults
-from thinkclock.core.budgets import Budget
+from thinkclock.core.budgets import Budget, Ending
 from thinkclock.core.concurrency import run_to_end
-from thinkclock.core.endings import Ending
 from thinkclock.core.errors import InputError
 from thinkclock.core.records import RunConfig
 from thinkclock.formats.files import text_or_file
-from thinkclock.models.controls import parse_control
+from thinkclock.models.protocol import parse_control
 from thinkclock.planning.results import Question
 from thinkclock.report.notices import Notices
-from thinkclock.report.progress import progress_bar
+from thinkclock.report.terminal import progress_bar
+from thinkclock.run.executors import Placement
 from thinkclock.run.measure.dry_run import bounds_of
-from thinkclock.run.measure.grader_settings import settings_to_measure
 from thinkclock.run.measure.grading import Grading
 from thinkclock.run.measure.measurement import Measurement
 from thinkclock.run.measure.rounds import Rounds
-from thinkclock.run.measure.task_graders import TaskGraders
-from thinkclock.run.placement import Placement
+from thinkclock.run.measure.task_graders import TaskGraders, settings_to_measure
 from thinkclock.run.runner import RunSettings, Workload, complete
 from thinkclock.run.task_sets import load_tasks
 

@@ -6,17 +6,16 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from thinkclock.api.call_text import call_text
-from thinkclock.api.load_question import capacity_question
 from thinkclock.api.question import (
     DeadlineOption,
     PriceOption,
     QuestionSettings,
     Words,
+    capacity_question,
     clocks_of,
     prices_of,
 )
-from thinkclock.api.results.base import FilePath
+from thinkclock.api.results.base import FilePath, call_text
 from thinkclock.api.results.extras import Extras
 from thinkclock.api.results.plan import PlanResult
 from thinkclock.api.results.stopping import StoppingResult
@@ -24,22 +23,21 @@ from thinkclock.core import defaults
 from thinkclock.core.budgets import MAX_BUDGET
 from thinkclock.core.errors import InputError, check_range, counted, listed
 from thinkclock.core.prices import Prices
-from thinkclock.core.probe_table import Probes
-from thinkclock.core.trials import Trials
+from thinkclock.core.trials import Probes, Trials
 from thinkclock.formats.sources import Reader
-from thinkclock.planning.assumptions import omitted_wait, with_assumptions
 from thinkclock.planning.batching import single_stream
-from thinkclock.planning.capacity_ways import (
+from thinkclock.planning.capacity import (
     CapacityQuestion,
     capacities_from_probes,
     capacities_from_trials,
 )
 from thinkclock.planning.choose import choose
 from thinkclock.planning.costs import priced
+from thinkclock.planning.findings import omitted_wait, with_assumptions
 from thinkclock.planning.played import choose_played, sweeps_by_clock
 from thinkclock.planning.results import Arm, Plan, Question, Solver
 from thinkclock.planning.stopping.fit import fit_stopping
-from thinkclock.planning.stopping.rules import Spending
+from thinkclock.planning.stopping.replay import Spending
 from thinkclock.planning.sweep import Sweep
 from thinkclock.report.page import Section
 

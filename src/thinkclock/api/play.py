@@ -12,22 +12,19 @@ from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import Clock, parse_clock
 from thinkclock.core.concurrency import run_to_end
-from thinkclock.core.deadline_for import DeadlineFor
+from thinkclock.core.episodes import check_observe
 from thinkclock.core.errors import InputError, listed, quoted
-from thinkclock.core.observations import check_observe
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import RunConfig
-from thinkclock.core.units import parse_duration
+from thinkclock.core.time import DeadlineFor, parse_duration
 from thinkclock.formats.policies import policy_document, read_policy
-from thinkclock.models.controls import parse_control
-from thinkclock.report.progress import progress_bar
-from thinkclock.run.placement import Placement
-from thinkclock.run.play.episode import AGENTS, EpisodeSettings
-from thinkclock.run.play.history import History
-from thinkclock.run.play.seeds import parse_seeds
+from thinkclock.models.protocol import parse_control
+from thinkclock.report.terminal import progress_bar
+from thinkclock.run.executors import Placement
+from thinkclock.run.play.episode import AGENTS, EpisodeSettings, parse_seeds
+from thinkclock.run.play.player import History
 from thinkclock.run.play.series import Series
-from thinkclock.run.runner import RunSettings, complete
-from thinkclock.run.sampling import Sampling
+from thinkclock.run.runner import RunSettings, Sampling, complete
 from thinkclock.run.task_sets import TaskSet, load_tasks
 from thinkclock.worlds.catalogue import Maker, members_of, world_name
 from thinkclock.worlds.desk import check_tickets

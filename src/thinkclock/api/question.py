@@ -7,17 +7,23 @@ from pathlib import Path
 from typing import TypeAlias
 
 from thinkclock.core import defaults
-from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall, parse_clock
-from thinkclock.core.deadline_for import DeadlineFor
+from thinkclock.core.clocks import (
+    Clock,
+    Crowding,
+    ModelledWall,
+    Paused,
+    RecordedWall,
+    Speed,
+    parse_clock,
+)
 from thinkclock.core.deadlines import Deadlines
 from thinkclock.core.errors import InputError, check_range
 from thinkclock.core.prices import Prices
-from thinkclock.core.speeds import Speed
-from thinkclock.core.units import parse_duration
+from thinkclock.core.time import DeadlineFor, parse_duration
 from thinkclock.formats.deadlines import read_deadlines
 from thinkclock.formats.speeds import read_speeds
-from thinkclock.planning.constraints import Constraints
-from thinkclock.planning.results import Question
+from thinkclock.planning.capacity import CapacityQuestion, Server
+from thinkclock.planning.results import Constraints, Question
 from thinkclock.planning.timing import Draws
 
 Words: TypeAlias = str | Sequence[str] | None
@@ -230,3 +236,39 @@ def _deadline_text(deadline: object) -> str:
     if isinstance(deadline, int | float):
         return f"{deadline}s"
     return str(deadline)
+
+
+def capacity_question(
+    success: float | None, per_stream: str | None, settings: QuestionSettings
+) -> CapacityQuestion | None:
+    """The question that `capacity` and `per_stream` put, if they put one."""
+    if success is None:
+        if per_stream:
+            raise InputError("`per_stream` is for a server's capacity; add `capacity=0.75`.")
+        return None
+    if not 0 < success <= 1:
+        raise InputError(
+            "`capacity` is the share that has to be right and on time, above 0 and up to 1; for "
+            "75%, give `capacity=0.75`."
+        )
+    deadline = settings.deadlines.default
+    if deadline is None or settings.deadlines.by_scenario:
+        raise InputError(
+            '`capacity` needs one deadline for all requests, as in `deadline="5s..20s"`.'
+        )
+    if settings.deadline_for is not DeadlineFor.LAST_TOKEN:
+        raise InputError("`capacity` times whole answers; leave out `deadline_for`.")
+    return CapacityQuestion(_server(per_stream, settings), deadline, success)
+
+
+def _server(per_stream: str | None, settings: QuestionSettings) -> Server:
+    if settings.speeds and not per_stream:
+        return Server.of_benchmark(settings.speeds)
+    if len(settings.walls) != 1 or not per_stream:
+        raise InputError(
+            "`capacity` needs to know how the server slows: give a benchmark of several loads as "
+            '`speed`, or one `latency="10ms"` and `per_stream="0.25ms"`.'
+        )
+    [wall] = settings.walls
+    crowding = Crowding(wall.latency_s, parse_duration(per_stream, "`per_stream`"))
+    return Server(crowding, wall.first_token_s)

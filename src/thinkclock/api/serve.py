@@ -6,10 +6,9 @@ from dataclasses import replace
 from pathlib import Path
 
 from thinkclock.core import defaults
-from thinkclock.core.errors import InputError, check_range
-from thinkclock.core.extras import needs_extra
+from thinkclock.core.errors import InputError, check_range, needs_extra
 from thinkclock.core.served import ServedModel
-from thinkclock.core.units import parse_duration
+from thinkclock.core.time import parse_duration
 from thinkclock.formats.serve_config import read_config
 from thinkclock.proxy.settings import MIB, ProxySettings
 

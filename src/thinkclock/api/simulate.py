@@ -4,20 +4,18 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
-from thinkclock.api.call_text import call_text
 from thinkclock.api.question import DeadlineOption, QuestionSettings, Words, clocks_of
-from thinkclock.api.results.base import FilePath
+from thinkclock.api.results.base import FilePath, call_text
 from thinkclock.api.results.plan import PlanResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
-from thinkclock.core.deadline_for import DeadlineFor
 from thinkclock.core.errors import InputError, check_range, quoted
+from thinkclock.core.time import DeadlineFor
 from thinkclock.formats.curves import read_points
 from thinkclock.formats.tables import SUFFIXES
-from thinkclock.planning.assumptions import with_assumptions
-from thinkclock.planning.curves import Curve, Tabulated, parse_curve
+from thinkclock.planning.findings import with_assumptions
 from thinkclock.planning.results import Plan, Question
-from thinkclock.planning.simulator import Simulator
+from thinkclock.planning.simulator import Curve, Simulator, Tabulated, parse_curve
 
 _MOST_DIFFICULTY = 5
 

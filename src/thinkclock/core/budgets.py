@@ -1,13 +1,27 @@
-"""A budget: a cap on thinking tokens, `unlimited`, or a provider's effort label."""
+"""Budgets: how much a model may think, how its reply ends, and a caller's own limit on both.
 
+Left to itself, a model whose thinking was cut often solves the problem again in its answer, so
+the budget bounds little. A brief answer prevents that; but a full one, with no thinking at all,
+may be the better use of the same time. So the ending is chosen together with the budget.
+"""
+
+import math
 import re
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
+from enum import StrEnum
 from functools import total_ordering
 from typing import Any
 
-from thinkclock.core.endings import Ending
-from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.chat import Json, Request
+from thinkclock.core.errors import InputError, listed, quoted
+
+BOXED_PREFIX = "The answer is \\boxed{"
+JSON_PREFIX = "```json\n"
+LINE_PREFIX = "Final answer:"
+
+_FENCE = "```"
+_FIRST_LINE = re.compile(r"\s*\S.*(?=\n)")
 
 UNLIMITED = "unlimited"
 EFFORTS = ("minimal", "low", "medium", "high", "xhigh", "max")
@@ -23,6 +37,67 @@ _NUMBER = re.compile(
 _LABEL = re.compile(r"[a-z][a-z0-9_-]{0,39}")
 _MISSING_VALUES = ("nan", "inf", "na", "null")
 """Words that a table has where a budget is missing, and that would otherwise pass as labels."""
+
+EFFORT_TOKENS = {"minimal": 128, "low": 1024, "medium": 8192, "high": 24_576}
+"""What a label stands for beside a number. No provider says, so this is a convention."""
+
+EFFORT_FIELD = "reasoning_effort"
+TOKENS_FIELD = "thinking_token_budget"
+_FIELDS = (EFFORT_FIELD, TOKENS_FIELD, "reasoning_budget_tokens", "thinking_budget_tokens")
+_NO_LIMIT = (None, -1, "auto", "default")
+
+
+class Ending(StrEnum):
+    """What follows the thinking."""
+
+    BRIEF = "brief"
+    """An answer that starts with a prefix, and is stopped as soon as it closes."""
+    FULL = "full"
+    """The model's own reply, with no prefix."""
+
+    @classmethod
+    def parse(cls, written: str, where: str) -> "Ending":
+        """Read an ending as a user or a file writes it. `where` names the place, for an error."""
+        try:
+            return cls(written.strip().lower())
+        except ValueError:
+            raise InputError(
+                f"{where}: {quoted(written)} is not an ending; use brief or full."
+            ) from None
+
+    @classmethod
+    def parse_list(cls, written: str | Iterable[str], where: str) -> tuple["Ending", ...]:
+        """The distinct endings of a list or a comma-separated text."""
+        items = written.split(",") if isinstance(written, str) else written
+        endings = {cls.parse(str(item), where) for item in items}
+        if not endings:
+            raise InputError(f"{where} is empty; give brief, full or both.")
+        return tuple(sorted(endings))
+
+
+def brief_length(prefix: str, answer: str) -> int | None:
+    r"""How much of the text after a prefix belongs to a brief answer; None while it is open.
+
+    It closes whatever the prefix has left open: a code fence or a brace. Failing that, it ends
+    with its line.
+
+    >>> brief_length(BOXED_PREFIX, r"\frac{1}{2}}. To see why")
+    12
+    >>> brief_length(LINE_PREFIX, " Paris\nIt has been")
+    6
+    """
+    if prefix.count(_FENCE) % 2 == 1:
+        before, fence, _ = answer.partition(_FENCE)
+        return len(before + fence) if fence else None
+
+    line = _FIRST_LINE.match(answer)
+    depth = prefix.count("{") - prefix.count("}")
+    if depth > 0:
+        for index, character in enumerate(line[0] if line else answer):
+            depth += {"{": 1, "}": -1}.get(character, 0)
+            if depth == 0:
+                return index + 1
+    return line.end() if line else None
 
 
 @total_ordering
@@ -148,3 +223,83 @@ def no_effect(spent: Mapping[int, float]) -> str | None:
         f"The budget has no effect on this server: it thought for {spent[smallest]:,.0f} tokens "
         f"at a budget of {smallest}, and for {spent[largest]:,.0f} at {largest}."
     )
+
+
+_OFF = Budget(label="none")
+
+
+def take_ceiling(request: Request) -> tuple[Request, Budget | None]:
+    """A request without its own limits on thinking, and the lowest of those.
+
+    They are not passed on, since a server may prefer them to the budget that it is sent.
+
+    >>> request, ceiling = take_ceiling(Request([], extra={"reasoning": {"effort": "low"}}))
+    >>> request.extra, str(ceiling)
+    ({}, 'low')
+    """
+    extra = dict(request.extra)
+    written = [extra.pop(name, None) for name in _FIELDS]
+    if isinstance(extra.get("reasoning"), dict):
+        written += _take_from_reasoning(extra)
+    if isinstance(extra.get("thinking"), dict) and tokens_in(extra["thinking"]) is not None:
+        written.append(tokens_in(extra.pop("thinking")))
+    limits = [limit for limit in map(_limit, written) if limit is not None]
+    return replace(request, extra=extra), min(limits, key=most_tokens, default=None)
+
+
+def tokens_in(thinking: Json) -> Any:
+    """Any limit that a `thinking` object sets, as Anthropic and DeepSeek write it."""
+    return 0 if thinking.get("type") == "disabled" else thinking.get("budget_tokens")
+
+
+def most_tokens(budget: Budget) -> float:
+    """The thinking that a budget allows, or that its label stands for."""
+    if budget.is_off:
+        return 0
+    if budget.tokens is not None:
+        return budget.tokens
+    return EFFORT_TOKENS.get(budget.label or "", math.inf)
+
+
+def effort_within(effort: Budget, ceiling: Budget) -> Budget:
+    """A label, or else the highest that a ceiling allows.
+
+    >>> [str(effort_within(Budget(label="high"), Budget(n))) for n in (0, 2000, 30_000)]
+    ['none', 'low', 'high']
+    """
+    if ceiling.label is not None:
+        lower = min(replace(effort, ending=None), ceiling)
+    elif most_tokens(effort) <= most_tokens(ceiling):
+        lower = effort
+    else:
+        # Few models take "minimal", so it is sent only where the caller has named it.
+        fitting = [Budget(label=label) for label in ("low", "medium", "high")]
+        fitting = [each for each in fitting if most_tokens(each) <= most_tokens(ceiling)]
+        lower = max(fitting, default=_OFF)
+    return replace(lower, ending=effort.ending)
+
+
+def _take_from_reasoning(extra: Json) -> list[Any]:
+    """Remove and return the limits in a `reasoning` object, as OpenRouter writes it."""
+    reasoning = dict(extra.pop("reasoning"))
+    written = [reasoning.pop("effort", None), reasoning.pop("max_tokens", None)]
+    if reasoning.get("enabled") is False:
+        del reasoning["enabled"]
+        written.append(_OFF.label)
+    if reasoning:
+        extra["reasoning"] = reasoning
+    return written
+
+
+def _limit(written: object) -> Budget | None:
+    if written in _NO_LIMIT:
+        return None
+    if type(written) is int and written >= 0:
+        return Budget(min(written, MAX_BUDGET))
+    labels = (_OFF.label, *EFFORTS)
+    if str(written).lower() not in labels:
+        raise InputError(
+            f"The request limits its thinking to {quoted(written)}; use a whole number of tokens, "
+            f"or one of {listed(labels)}."
+        )
+    return Budget(label=str(written).lower())

@@ -1,16 +1,18 @@
-"""Clocks: pure functions from what a reply used to the seconds that the world charges."""
+"""Clocks, which turn a reply's usage into seconds, and the serving speeds that they model."""
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
-from typing import ClassVar, Literal, TypeVar
+from itertools import combinations
+from statistics import NormalDist, median
+from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
 from thinkclock.core.errors import InputError, quoted, suggestion
-from thinkclock.core.units import format_duration, parse_positive
-from thinkclock.core.usage import Floats, Usage, UsageColumns
+from thinkclock.core.reply import Floats, Usage, UsageColumns
+from thinkclock.core.time import format_duration, parse_positive
 
 Amount = TypeVar("Amount", float, Floats)
 
@@ -21,6 +23,12 @@ _TINY = 1e-300
 """Stands in for 0 as a divisor."""
 _LEAST_LATENCY_S = 1e-9
 """A fitted latency is divided by, so it is never quite 0."""
+
+_Z_99 = NormalDist().inv_cdf(0.99)
+"""How many standard deviations the 99th percentile of a normal lies above its median."""
+
+_DISTINCT = 1.25
+"""Loads that differ by less than this factor show more noise than slope."""
 
 
 class Clock(ABC):
@@ -181,3 +189,108 @@ def fit_wall(
     tokens, first_token_s, seconds = np.array(known).T
     latency_s = float((seconds - first_token_s).sum() / tokens.sum())
     return ModelledWall(max(latency_s, _LEAST_LATENCY_S), float(np.median(first_token_s)))
+
+
+class Spread(NamedTuple):
+    """How a time varied over the requests of a benchmark.
+
+    Attributes:
+        mean_s: The mean.
+        median_s: The median.
+        p99_s: The 99th percentile, if the benchmark reports it.
+    """
+
+    mean_s: float
+    median_s: float
+    p99_s: float | None
+
+    @property
+    def sigma(self) -> float:
+        """The sigma of the lognormal that has this median and this 99th percentile, or 0."""
+        if not self.p99_s or not self.median_s:
+            return 0.0
+        # A lognormal's 99th percentile is its median times exp(sigma * z).
+        return max(0.0, math.log(self.p99_s / self.median_s) / _Z_99)
+
+
+class Speed(NamedTuple):
+    """How fast a server answered under one load, in the requests that completed.
+
+    Attributes:
+        load: The load in a few words, such as "10/s" or "8 at once".
+        first_token: The wait for the first token.
+        per_token: The time for each later token.
+        failed: The share of requests that failed or gave no output.
+        caveat: What a reader should know of how these times were taken, if anything.
+        streams: How many requests were writing at once on average, if the benchmark tells.
+        model: The model whose speed it is, if it comes from a request log.
+    """
+
+    load: str
+    first_token: Spread
+    per_token: Spread
+    failed: float = 0.0
+    caveat: str = ""
+    streams: float | None = None
+    model: str | None = None
+
+    @property
+    def wall(self) -> ModelledWall:
+        """The wall clock that runs at this speed, with this much jitter."""
+        return ModelledWall(
+            latency_s=self.per_token.median_s,
+            first_token_s=self.first_token.median_s,
+            jitter=self.per_token.sigma,
+            first_token_jitter=self.first_token.sigma,
+            load=self.load,
+        )
+
+    def record(self) -> dict[str, object]:
+        """The speed as a result's JSON gives it."""
+        return {
+            "load": self.load,
+            "first_token": self.first_token._asdict(),
+            "per_token": self.per_token._asdict(),
+            "failed": self.failed,
+        }
+
+
+@dataclass(frozen=True)
+class Crowding:
+    """The time for a token, as a straight line in the number of streams.
+
+    A batched step reads the weights once, and then does about as much work for each stream.
+
+    Attributes:
+        alone_s: The time for each token of a stream that has the server to itself.
+        per_stream_s: What each other stream adds to that.
+    """
+
+    alone_s: float
+    per_stream_s: float = 0.0
+
+    @classmethod
+    def fit(cls, points: Sequence[tuple[float, float]]) -> "Crowding | None":
+        """The line through pairs of streams and seconds a token; None if their loads are alike.
+
+        It takes the median of the slopes between pairs (Theil and Sen), which one odd load
+        cannot move far.
+
+        >>> Crowding.fit([(1, 2.0), (5, 4.0), (9, 6.0)])
+        Crowding(alone_s=2.0, per_stream_s=0.5)
+        """
+        slopes = [
+            (more_s - fewer_s) / (more - fewer)
+            for (fewer, fewer_s), (more, more_s) in combinations(sorted(points), 2)
+            if more >= fewer * _DISTINCT
+        ]
+        if not slopes:
+            return None
+        per_stream_s = max(0.0, median(slopes))
+        alone_s = median(token_s - per_stream_s * (streams - 1) for streams, token_s in points)
+        # Streams can do no worse than to take turns, which the line of a slow spell may suggest.
+        return cls(max(alone_s, per_stream_s), per_stream_s)
+
+    def token_s(self, streams: float) -> float:
+        """The time for each token of each of so many streams."""
+        return self.alone_s + self.per_stream_s * max(0.0, streams - 1)

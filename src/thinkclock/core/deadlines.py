@@ -14,8 +14,8 @@ from scipy.special import ndtr as normal_cdf
 from scipy.special import ndtri as normal_quantile
 
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.units import TOLERANCE_S, format_duration, parse_duration, parse_positive
-from thinkclock.core.usage import Floats
+from thinkclock.core.reply import Floats
+from thinkclock.core.time import TOLERANCE_S, format_duration, parse_duration, parse_positive
 
 FORMS = "5s, 2s..12s, exponential:5s, lognormal:5s,0.6, or a file of observed deadlines"
 _SETTING = "`deadline`"

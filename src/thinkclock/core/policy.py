@@ -1,17 +1,53 @@
-"""A policy: from time left and scenario to a budget."""
+"""A policy: from time left and scenario to a budget, with any fitted stop rules."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 
-from thinkclock.core.budgets import Budget
+from thinkclock.core.budgets import LINE_PREFIX, Budget, Ending
 from thinkclock.core.clocks import ModelledWall
-from thinkclock.core.deadline_for import DeadlineFor
-from thinkclock.core.endings import LINE_PREFIX, Ending
-from thinkclock.core.stopping import FittedRule
-from thinkclock.core.units import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S, DeadlineFor
 
 UNNAMED_SCENARIO = "(none)"
 """What requests without a scenario are called, in a log where others have one."""
+
+
+@dataclass(frozen=True)
+class FittedRule:
+    """A cap and a threshold, with what they gave on the traces that they were fitted to.
+
+    Attributes:
+        cap: The most tokens of thinking.
+        threshold: Thinking stops at the first probe whose confidence is above this. With None,
+            no probe is made.
+        success: The share of right answers, with no deadline.
+        mean_tokens: The tokens that a request writes on average, probes and answer included.
+    """
+
+    cap: int
+    threshold: float | None
+    success: float
+    mean_tokens: float
+
+    def __str__(self) -> str:
+        if self.threshold is None:
+            return f"a cap of {self.cap:,} tokens"
+        return f"a confidence above {self.threshold:g}, or {self.cap:,} tokens"
+
+
+class StopReason(StrEnum):
+    """Why a reply's thinking ended."""
+
+    MODEL = "model"
+    """The model ended it by itself."""
+    BUDGET = "budget"
+    """It spent the policy's budget, or what the caller's own limit left."""
+    DEADLINE = "deadline"
+    """The rest of the time was needed for the answer."""
+    SURE = "sure"
+    """A probe showed that the model was sure of its answer."""
+    LOAD = "load"
+    """Other requests had more use for the server."""
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from typing import TypeVar
 
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
-from thinkclock.core.usage import Floats
+from thinkclock.core.reply import Floats
 
 Count = TypeVar("Count", float, Floats)
 

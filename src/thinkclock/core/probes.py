@@ -7,7 +7,7 @@ import math
 from collections.abc import Sequence
 from statistics import fmean
 
-from thinkclock.core.traces import Chunk
+from thinkclock.core.reply import Chunk
 
 PROBE_TOKENS = 24
 """The most that a probe may write. An answer that is still open by then is not a sure one."""

@@ -2,13 +2,14 @@
 
 import hashlib
 import json
+import re
 import string
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from thinkclock.core.replies import ToolCall
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import ToolCall
 
 TaskKey: TypeAlias = tuple[str | None, str]
 """A task's scenario and id, which together tell it from every other."""
@@ -145,3 +146,13 @@ def seed_of(*parts: object) -> int:
     digest = hashlib.sha256(repr(parts).encode()).digest()
     # Some servers take only a signed 32-bit seed.
     return int.from_bytes(digest[:4]) >> 1
+
+
+def up_to_closing_brace(text: str) -> str | None:
+    """The text before the brace that closes one already open; None if it is never closed."""
+    depth = 1
+    for brace in re.finditer(r"(?<!\\)[{}]", text):
+        depth += 1 if brace[0] == "{" else -1
+        if depth == 0:
+            return text[: brace.start()]
+    return None

@@ -1,5 +1,6 @@
 """Deadlines from the `deadline` setting, from files of observed ones, and from a table's column."""
 
+import math
 import os
 import re
 from collections.abc import Iterable
@@ -10,12 +11,11 @@ import polars as pl
 from thinkclock.core.deadlines import Deadline, Deadlines, Observed, parse_deadline
 from thinkclock.core.errors import InputError, counted, quoted
 from thinkclock.core.policy import UNNAMED_SCENARIO
-from thinkclock.core.units import parse_duration
-from thinkclock.formats.cells import Table
+from thinkclock.core.time import parse_duration
+from thinkclock.formats.cells import ROW, Table
 from thinkclock.formats.files import read_text
 from thinkclock.formats.request_log import RequestLog, request_log_at
 from thinkclock.formats.tables import SUFFIXES, Columns, from_delimited, is_delimited, read_table
-from thinkclock.formats.totals import without_totals
 
 _UNIT_S = {"deadline": 1, "deadline_s": 1, "deadline_ms": 0.001, "seconds": 1}
 """The columns that may hold observed deadlines, best first, each with its unit in seconds."""
@@ -24,6 +24,20 @@ _COLUMNS = Columns(
 )
 _BARE_VALUE = re.compile(r'\s*"?[-\d.,]+(e[-+]?\d+)?\s*[a-z]{0,3}"?\s*', re.IGNORECASE)
 """A line that is a number, perhaps with a unit or in quotes, and so is no header."""
+
+_TOTAL = r"^((?i:(grand |sub-?)?totals?):?|\w+ Total)$"
+"""Labels that mark a summary wherever they stand. Spreadsheets call a subtotal "chat Total"."""
+_STATISTIC = (
+    r"(?i)^(sum|summe|gesamt|somme|suma|totale|totaal|итого|合計|合计|total \S+|\w+ total"
+    r"|average|avg|mean|median|min|minimum|max|maximum|count):?$"
+)
+"""Labels that may also name a kind of request, and so mark a summary only in the last rows."""
+
+_SHOWN_ROUNDING = 0.005
+"""How far, as a share, a total may be off the sum, since cells are saved rounded as shown."""
+_FEWEST_SUMMED = 3
+_TOO_MANY_FOR_CHANCE = 5
+"""A few round numbers may add up by chance, as in 2, 3, 5, 10. This many do not."""
 
 
 def read_deadlines(settings: Iterable[str]) -> Deadlines:
@@ -132,3 +146,62 @@ def _observed_table(path: Path) -> Table:
     if _BARE_VALUE.fullmatch(first_line):
         return from_delimited(f"deadline\n{text}", _COLUMNS, str(path), first_row=0)
     return from_delimited(text, _COLUMNS, str(path))
+
+
+def without_totals(table: Table, values: pl.Series) -> pl.Series:
+    """A column's values, less any row that is labelled as their total and equals it.
+
+    Raises:
+        InputError: A row may be a summary or a value: it has only the label, or only the sum.
+    """
+    labels = _summary_labels(table)
+    if not labels:
+        _refuse_unlabelled_total(table, values)
+        return values
+
+    is_labelled = table.cells[ROW].is_in(list(labels))
+    kept = values.filter(~is_labelled)
+    total = float(kept.sum())
+    for index in is_labelled.arg_true():
+        if not math.isclose(values[index], total, rel_tol=_SHOWN_ROUNDING):
+            label = labels[table.cells[ROW][index]]
+            raise InputError(
+                f"{table.place(index)} is labelled {quoted(label)}, so it may be a summary of "
+                "other rows; remove it, or rename it if it is not."
+            )
+    return kept
+
+
+def _summary_labels(table: Table) -> dict[int, str]:
+    """The cell that labels a row as a summary, by the number of each row that has one."""
+    cell = pl.col("cell")
+    labels: dict[int, str] = dict(table.other_cells.filter(cell.str.contains(_TOTAL)).iter_rows())
+
+    # A word such as "max" that several rows have is a kind of request.
+    statistics = table.other_cells.filter(cell.str.contains(_STATISTIC)).filter(cell.is_unique())
+    statistic_by_row = dict(statistics.iter_rows())
+    for number in table.cells[ROW].reverse():
+        if number in statistic_by_row:
+            labels[number] = statistic_by_row[number]
+        elif number not in labels:
+            break
+    return labels
+
+
+def _refuse_unlabelled_total(table: Table, values: pl.Series) -> None:
+    """Refuse a last value that is the sum of those above it, unless chance can explain that."""
+    above = values.head(-1)
+    last = values[-1]
+    if len(above) < _FEWEST_SUMMED or not math.isclose(last, float(above.sum())):
+        return
+
+    is_round = math.isclose(last, float(f"{last:.2g}"))
+    previous_row, last_row = table.cells[ROW].tail(2)
+    named_rows = table.other_cells[ROW]
+    lacks_name = previous_row in named_rows and last_row not in named_rows
+    if len(above) < _TOO_MANY_FOR_CHANCE and is_round and not lacks_name:
+        return
+    raise InputError(
+        f"{table.place(len(above))} equals the sum of the rows above it, so it may be their total; "
+        "remove it, or move it up if it is not."
+    )

@@ -14,14 +14,12 @@ from typing import Annotated
 import msgspec
 from msgspec import Meta, Struct
 
-from thinkclock.core.budgets import MAX_BUDGET, Budget
+from thinkclock.core.budgets import LINE_PREFIX, MAX_BUDGET, Budget, Ending
+from thinkclock.core.chat import Json
 from thinkclock.core.clocks import ModelledWall
-from thinkclock.core.deadline_for import DeadlineFor
-from thinkclock.core.endings import LINE_PREFIX, Ending
 from thinkclock.core.errors import InputError, quoted, suggestion
-from thinkclock.core.policy import Policy, Step
-from thinkclock.core.requests import Json
-from thinkclock.core.stopping import FittedRule
+from thinkclock.core.policy import FittedRule, Policy, Step
+from thinkclock.core.time import DeadlineFor
 from thinkclock.formats.files import read_versioned, write_file
 
 FORMAT = "thinkclock.policy"

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.probe_table import COLUMNS, TRACE, Probes
+from thinkclock.core.trials import PROBE_COLUMNS, TRACE, Probes
 from thinkclock.formats.cells import Table, place_of
 from thinkclock.formats.tables import Columns
 from thinkclock.formats.tables.columns import column_key
@@ -22,8 +22,8 @@ _PLACE = (*TRACE, "thinking_tokens", "finished", _IS_PROBE)
 
 def probe_columns(renames: Mapping[str, str]) -> Columns:
     """The columns of a table of probes. `renames` maps any of our names to the table's own."""
-    optional = tuple(name for name in COLUMNS if name not in _REQUIRED)
-    own_renames = {ours: theirs for ours, theirs in renames.items() if ours in COLUMNS}
+    optional = tuple(name for name in PROBE_COLUMNS if name not in _REQUIRED)
+    own_renames = {ours: theirs for ours, theirs in renames.items() if ours in PROBE_COLUMNS}
     remedy = "supply one row for each probe, or map your name with `columns` {}=THEIRS"
     return Columns(_REQUIRED, optional, own_renames, remedy)
 
@@ -59,7 +59,7 @@ def _merged(frame: pl.DataFrame, model: str | None, tables: Sequence[Table]) -> 
     for table in tables:
         settings |= table.settings
     return Probes(
-        frame=frame.select(COLUMNS.names()),
+        frame=frame.select(PROBE_COLUMNS.names()),
         model=model,
         settings=settings,
         notes=tuple(dict.fromkeys(note for table in tables for note in table.notes)),
@@ -68,7 +68,7 @@ def _merged(frame: pl.DataFrame, model: str | None, tables: Sequence[Table]) -> 
 
 
 def _typed(table: Table) -> pl.DataFrame:
-    """A table's cells as checked values, in all of COLUMNS, with the place of each row."""
+    """A table's cells as checked values, in all of PROBE_COLUMNS, with the place of each row."""
     for column in _REQUIRED:
         table.required(column)
     for column in ("scenario", "attempt"):
@@ -89,7 +89,7 @@ def _typed(table: Table) -> pl.DataFrame:
         "answer_tokens": _tokens(table, "answer_tokens"),
         "prompt_tokens": _tokens(table, "prompt_tokens"),
     }
-    return table.with_places(pl.DataFrame(values).cast(COLUMNS))
+    return table.with_places(pl.DataFrame(values).cast(PROBE_COLUMNS))
 
 
 def _tokens(table: Table, column: str) -> pl.Series:

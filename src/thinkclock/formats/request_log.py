@@ -10,7 +10,7 @@ from pathlib import Path
 import msgspec
 
 from thinkclock.core.errors import InputError, counted, listed, quoted, suggestion
-from thinkclock.core.logged import FORMAT, INVALID, VERSION, LoggedRequest
+from thinkclock.core.records import FORMAT, INVALID, VERSION, LoggedRequest
 from thinkclock.formats.files import form_of, read_text
 
 _TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".log"}

@@ -11,15 +11,13 @@ import polars as pl
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.probe_table import Probes
-from thinkclock.core.trials import Trials
+from thinkclock.core.trials import Probes, Trials
 from thinkclock.formats.cells import Table
 from thinkclock.formats.files import form_of, json_records, read_text
 from thinkclock.formats.harnesses import read_eval, read_harness
 from thinkclock.formats.probes import holds_probes, probe_columns, to_probes
 from thinkclock.formats.runs.folder import LOG, TASKS, is_run, read_run
-from thinkclock.formats.runs.probes import probe_table
-from thinkclock.formats.runs.table import run_table
+from thinkclock.formats.runs.tables import probe_table, run_table
 from thinkclock.formats.tables import JSON_SUFFIXES, SUFFIXES, from_frame, from_records, read_table
 from thinkclock.formats.trials import budget_column, to_trials, trial_columns
 

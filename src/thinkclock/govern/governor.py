@@ -1,4 +1,4 @@
-"""The admission of each request, and the count of how they ended."""
+"""The governor: it admits each request, has it answered, and learns from how that went."""
 
 import asyncio
 import logging
@@ -8,33 +8,28 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
 from enum import StrEnum
+from numbers import Integral
+from pathlib import Path
 
-from thinkclock.core.budgets import Budget
-from thinkclock.core.ceilings import most_tokens, take_ceiling
-from thinkclock.core.errors import InputError
-from thinkclock.core.policy import Policy
-from thinkclock.core.requests import Json, Request
-from thinkclock.core.stopping import StopReason
-from thinkclock.core.traces import NO_THINKING_REMEDY
-from thinkclock.core.units import format_duration
-from thinkclock.govern.admission import Admission
-from thinkclock.govern.budgeting import Budgeting
-from thinkclock.govern.enforcement import Enforcement
-from thinkclock.govern.forecast import Forecast, Traffic
-from thinkclock.govern.frontier_position import FrontierPosition
-from thinkclock.govern.governed_attempt import GovernedAttempt
-from thinkclock.govern.governed_reply import DeadlineError, GovernedReply, OverloadedError
-from thinkclock.govern.line import Line, Place
-from thinkclock.govern.pace import Lesson, Pace
-from thinkclock.govern.second_call_check import SecondCallCheck
-from thinkclock.govern.terms import Terms
-from thinkclock.govern.waits import length_class
+from thinkclock.core.budgets import Budget, most_tokens, take_ceiling
+from thinkclock.core.chat import Json, Request
+from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.policy import Policy, StopReason
+from thinkclock.core.reply import NO_THINKING_REMEDY
+from thinkclock.core.time import format_duration
+from thinkclock.formats.policies import read_policy
+from thinkclock.govern.attempt import GovernedAttempt
+from thinkclock.govern.decide import Admission, Budgeting
+from thinkclock.govern.enforcement import Enforcement, SecondCallCheck
+from thinkclock.govern.frontier import FrontierPosition
+from thinkclock.govern.latency import Forecast, Lesson, Pace, Traffic, length_class
+from thinkclock.govern.outcome import DeadlineError, GovernedReply, OverloadedError, Terms
+from thinkclock.govern.queue import Line, Place
 from thinkclock.models import signed_thinking
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Call, Control, Model
+from thinkclock.models.protocol import Call, Control, Model, ModelError
+from thinkclock.models.providers import ModelSpec
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.limits import Limits
-from thinkclock.thinking.loop import Listener
+from thinkclock.thinking.loop import Limits, Listener
 
 DRIFT = 1.5
 """A server that is this many times slower or faster than the policy's trials has drifted."""
@@ -44,6 +39,9 @@ _WAIT_FOR_NEW_POLICY_S = 3.0
 """A new policy waits this long for its check of forcing, which then goes on behind the traffic."""
 _LATEST_THOUGHTS = 10
 """The model is said not to think once it has skipped that in most of this many requests."""
+
+
+_MOST_AT_ONCE = 1000
 
 _log = logging.getLogger("thinkclock")
 
@@ -428,3 +426,38 @@ def _refuse_empty(reply: GovernedReply, forcing: Forcing) -> None:
     if reply.finish == "length" and not reply.forced:
         raise ModelError("The model gave an empty answer: it spent max_tokens on thinking.", 400)
     raise ModelError("The model gave an empty answer.", 502)
+
+
+def open_governor(
+    spec: ModelSpec,
+    policy_path: Path,
+    control: Control | None,
+    fallback: bool,
+    *,
+    slots: int | None,
+    max_in_flight: int | None,
+) -> AsyncGovernor:
+    """Read the policy and open the model. See `AsyncGovernor` for the other arguments."""
+    for name, count in (("`slots`", slots), ("`max_in_flight`", max_in_flight)):
+        if count is not None and not isinstance(count, Integral):
+            raise InputError(f"{name} is {count!r}; give a whole number, such as 4.")
+        check_range(name, count, 1, _MOST_AT_ONCE)
+    policy = policy_for(spec, policy_path)
+    return AsyncGovernor(
+        spec.open(), policy, control, fallback, slots=slots, max_in_flight=max_in_flight
+    )
+
+
+def policy_for(spec: ModelSpec, path: Path) -> Policy:
+    """The policy in a file, with a warning if it was fitted to another model."""
+    policy = read_policy(path)
+    # The provider may differ: a policy measured on one server can be served from another.
+    if policy.model and not policy.model.endswith(spec.name):
+        _log.warning("The policy was fitted to %r, not %r.", policy.model, spec.model)
+    if (policy.model or "").startswith("local:") and not spec.embedded:
+        _log.warning(
+            "The policy was measured on the embedded engine, which opens the thinking for the "
+            "model. A server does not, and there the model may leave its thinking empty; measure "
+            "on this server to be sure."
+        )
+    return policy

@@ -9,12 +9,11 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
+from thinkclock.core.chat import Json, Message, Picture, Request, parts_of, text_of
 from thinkclock.core.errors import quoted
-from thinkclock.core.pictures import Picture
-from thinkclock.core.replies import ToolCall, tool_calls_of
-from thinkclock.core.requests import Json, Message, Request, parts_of, text_of
+from thinkclock.core.reply import ToolCall, tool_calls_of
 from thinkclock.models import signed_thinking
-from thinkclock.models.errors import ModelError, cannot_take
+from thinkclock.models.protocol import ModelError, cannot_take
 
 _HARMLESS = {"user", "metadata", "store"}
 """Fields that do not change the reply, so that leaving them out loses nothing."""

@@ -11,17 +11,19 @@ from contextlib import contextmanager
 
 import httpx2
 
-from thinkclock.core.pictures import Picture
-from thinkclock.core.replies import ToolCall
-from thinkclock.core.requests import Json, Message
-from thinkclock.core.usage import End
+from thinkclock.core.chat import Json, Message, Picture
+from thinkclock.core.reply import End, ToolCall
+from thinkclock.models.answers import (
+    stop_sequences,
+    tool_call_delta,
+    until_stop_sequence,
+    with_tool_calls,
+)
 from thinkclock.models.conversation import (
     ChatTurn,
     arguments_of,
     conversation_of,
 )
-from thinkclock.models.deltas import tool_call_delta
-from thinkclock.models.errors import ModelError, cannot_take, ended_early, from_sdk_error
 from thinkclock.models.prefills import prefilled_message, raw_prompt
 from thinkclock.models.protocol import (
     TIMEOUT_S,
@@ -31,13 +33,15 @@ from thinkclock.models.protocol import (
     Event,
     Events,
     Model,
+    ModelError,
     Prefill,
     Thinking,
+    cannot_take,
+    ended_early,
+    from_sdk_error,
     with_counts,
 )
-from thinkclock.models.stop_sequences import stop_sequences, until_stop_sequence
 from thinkclock.models.tags import Splitter
-from thinkclock.models.written_calls import with_tool_calls
 
 _DEFAULT_URL = "http://127.0.0.1:11434"
 _SAMPLING_FIELDS = ("top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")

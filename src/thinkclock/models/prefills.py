@@ -1,10 +1,9 @@
 """A forced answer's request, in each of the ways in which a server may take a thought."""
 
-from thinkclock.core.requests import Message, Request, parts_of, text_of
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Call, Prefill
+from thinkclock.core.chat import Message, Request, parts_of, text_of
+from thinkclock.models.answers import CALL_TAGS
+from thinkclock.models.protocol import Call, ModelError, Prefill
 from thinkclock.models.tags import THINK, Tags, tags_of
-from thinkclock.models.written_calls import CALL_TAGS
 
 THINKING_OFF = {"enable_thinking": False, "thinking": False}
 """The switch of a chat template. DeepSeek's reads the second name, and most others the first."""

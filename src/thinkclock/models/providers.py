@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from importlib import import_module
 from urllib.parse import urlsplit
 
-from thinkclock.core.errors import InputError, listed, quoted, suggestion
-from thinkclock.core.extras import needs_extra
-from thinkclock.core.requests import Json
+from thinkclock.core.chat import Json
+from thinkclock.core.errors import InputError, listed, needs_extra, quoted, suggestion
 from thinkclock.models.embedded.prompts import Prompts
 from thinkclock.models.keys import named_key
 from thinkclock.models.protocol import Call, Control, Model
@@ -87,7 +86,7 @@ class ModelSpec:
         model = PROVIDERS[self.provider](self)
         # Importing this at the first tool call would hold up every call that is being timed.
         with needs_extra("openai"):
-            import_module("thinkclock.models.whole_message")
+            import_module("thinkclock.models.answers")
         return model
 
 

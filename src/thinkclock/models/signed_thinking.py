@@ -5,7 +5,7 @@ A message holds it as `reasoning_details`, in OpenRouter's form, whichever provi
 
 from collections.abc import Sequence
 
-from thinkclock.core.requests import Json
+from thinkclock.core.chat import Json
 
 FIELD = "reasoning_details"
 _TEXT = "reasoning.text"

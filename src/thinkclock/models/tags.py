@@ -6,6 +6,8 @@ from enum import Enum, auto
 
 from thinkclock.models.protocol import Answer, Thinking
 
+_AFTER_A_WORD = re.compile(r"[ .,;:!?)]|\Z")
+
 
 @dataclass(frozen=True)
 class Tags:
@@ -54,7 +56,6 @@ KNOWN_TAGS = (
     Tags("[THINK]", "[/THINK]"),
     Tags("<seed:think>", "</seed:think>", signs=("<seed:bos>",)),
 )
-_AFTER_A_WORD = re.compile(r"[ .,;:!?)]|\Z")
 
 
 def tags_of(text: str) -> Tags:

@@ -10,8 +10,8 @@ from dataclasses import replace
 import polars as pl
 
 from thinkclock.core.clocks import ALIKE
+from thinkclock.core.time import format_duration
 from thinkclock.core.trials import Trials
-from thinkclock.core.units import format_duration
 
 _SAME_WORK = ["run", "scenario", "task", "budget", "ending"]
 _BATCH = ["run", "concurrency"]

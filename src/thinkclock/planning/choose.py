@@ -1,4 +1,10 @@
-"""The choice of budget from trials."""
+"""The choice of budget from trials.
+
+A trial that ended in an error counts as a failure, though nobody knows how the model would have
+done. So an arm's true score lies between its score as counted, and its score had all its errors
+passed. The worst case for the chosen arm is that its own errors would all have failed, and those
+of every rival passed. If it wins even then, it wins whatever the errors hide.
+"""
 
 import math
 from collections.abc import Iterator, Sequence
@@ -10,13 +16,17 @@ import numpy as np
 
 from thinkclock.core.clocks import Clock, Paused
 from thinkclock.core.errors import InputError, counted, listed
-from thinkclock.core.usage import Floats
-from thinkclock.planning.arm_costs import mean_cost
-from thinkclock.planning.error_bounds import worst_case
-from thinkclock.planning.estimators import chain
+from thinkclock.core.reply import Floats
+from thinkclock.planning.costs import mean_cost
+from thinkclock.planning.estimators import (
+    ROUNDING_ERROR,
+    chain,
+    first_best,
+    indistinguishable,
+    interval,
+    out_of_bag,
+)
 from thinkclock.planning.frontier import with_dominated_marked
-from thinkclock.planning.intervals import interval, out_of_bag
-from thinkclock.planning.ranking import Ranking
 from thinkclock.planning.results import Arm, Best, Comparison, ErrorEffect, Plan, Question, Row
 from thinkclock.planning.sweep import ALL_TASKS, Mask, Sweep
 from thinkclock.planning.timing import Rates
@@ -308,3 +318,97 @@ def _full_name(arm: Arm) -> str:
     if arm.model:
         return f"budget {arm.budget_name} of {arm.model}"
     return f"budget {arm.budget_name}"
+
+
+class Ranking:
+    """Compares the columns of a matrix of tasks by arms, in which NaN is a task not tried.
+
+    Attributes:
+        shared: The rows of the tasks that every arm was tried on. There may be none.
+        means: Each arm's mean on those tasks, or on its own if none is shared.
+    """
+
+    def __init__(self, pass_k: Floats) -> None:
+        self._pass_k = pass_k
+        self.shared = pass_k[~np.isnan(pass_k).any(axis=1)]
+        self.means = np.array([self.scores(column).mean() for column in range(pass_k.shape[1])])
+
+    @property
+    def is_paired(self) -> bool:
+        """Whether the arms are compared on the same tasks."""
+        return len(self.shared) > 0
+
+    @property
+    def winner(self) -> int:
+        """The column with the highest mean. A tie goes to the first."""
+        return int(first_best(self.means))
+
+    @property
+    def leaders(self) -> list[int]:
+        """Every column that has the highest mean, to within rounding error."""
+        is_highest = self.means >= self.means.max() * (1 - ROUNDING_ERROR)
+        return [int(column) for column in np.flatnonzero(is_highest)]
+
+    def scores(self, column: int) -> Floats:
+        """The scores of the tasks that an arm is judged on."""
+        if self.is_paired:
+            return np.asarray(self.shared[:, column])
+        own = self._pass_k[:, column]
+        return own[~np.isnan(own)]
+
+    def beats(self, column: int, other: int) -> bool:
+        """Whether the first of two arms would be chosen over the second."""
+        in_order = sorted([column, other])
+        return in_order[int(first_best(self.means[in_order]))] == column
+
+    def tied_with(self, best: int) -> Mask:
+        """For each arm, whether the data fail to show that it is worse than arm `best`."""
+        if self.is_paired:
+            return indistinguishable(self.shared, best)
+        # With nothing to pair, only intervals that do not overlap tell arms apart.
+        intervals = [interval(self.scores(column)) for column in range(len(self.means))]
+        lows, highs = np.transpose(intervals)
+        return np.asarray(highs >= lows[best])
+
+
+class WorstCase(NamedTuple):
+    """How each arm stands against the chosen one, in the worst case for the choice.
+
+    Attributes:
+        wins: Whether the arm would be chosen instead.
+        ties: Whether the data would fail to show that it is worse.
+    """
+
+    wins: Mask
+    ties: Mask
+
+
+def worst_case(pass_k: Floats, upper_bound: Floats, compared: Mask, chosen: int) -> WorstCase:
+    """Rank the arms again, with every rival's errors counted as passes.
+
+    Args:
+        pass_k: Tasks by arms, with errors counted as failures. NaN is a task not tried.
+        upper_bound: The same, with errors counted as passes.
+        compared: The arms that the choice was made among. The others were dropped early.
+        chosen: The column of the arm that was chosen.
+    """
+    scores = upper_bound.copy()
+    scores[:, chosen] = pass_k[:, chosen]
+    wins = np.zeros(len(compared), dtype=bool)
+    ties = np.zeros(len(compared), dtype=bool)
+    gains_by_errors = np.asarray((upper_bound > pass_k).any(axis=0))
+
+    columns = np.flatnonzero(compared).tolist()
+    ranking = Ranking(scores[:, columns])
+    place_of_chosen = columns.index(chosen)
+    ties[columns] = ranking.tied_with(place_of_chosen)
+    for place, column in enumerate(columns):
+        if column != chosen and gains_by_errors[column]:
+            wins[column] = ranking.beats(place, place_of_chosen)
+
+    # An arm may have been dropped only because of its errors. It has fewer tasks than the rest,
+    # so it meets the chosen arm alone, on the tasks that the two share.
+    for column in np.flatnonzero(~compared & gains_by_errors).tolist():
+        pair = sorted([column, chosen])
+        wins[column] = pair[Ranking(scores[:, pair]).winner] == column
+    return WorstCase(wins, ties | wins)

@@ -2,14 +2,17 @@
 
 from collections.abc import Iterator
 from dataclasses import replace
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
 
 from thinkclock.core.errors import InputError, counted, listed
 from thinkclock.core.prices import Price, Prices
+from thinkclock.core.reply import Floats
 from thinkclock.core.trials import MISSING_COUNT, Trials
-from thinkclock.core.usage import Floats
+from thinkclock.planning.estimators import t_interval
+from thinkclock.planning.sweep import Indices, Sweep
 
 MOST_UNKNOWN_SHARE = 0.1
 """With more of its costs unknown, a budget has no mean: those that are lost are often the dear."""
@@ -112,3 +115,28 @@ def _with_gaps_noted(trials: Trials, causes: list[str] | None = None) -> Trials:
             f"A budget's mean is that of the others, if it lacks at most {MOST_UNKNOWN_SHARE:.0%}."
         )
     return replace(trials, warnings=(*trials.warnings, " ".join(sentences)))
+
+
+class MeanCost(NamedTuple):
+    """The mean dollars of a request, with its 95% interval. What is not known is None."""
+
+    mean: float | None = None
+    low: float | None = None
+    high: float | None = None
+
+
+def mean_cost(sweep: Sweep, tasks: Indices, column: int) -> MeanCost:
+    """The mean over some tasks of each one's mean cost under an arm."""
+    trials = sweep.trials_in(tasks, column)
+    ran = trials[~sweep.errored[trials]]
+    if np.isnan(sweep.dollars[ran]).sum() > MOST_UNKNOWN_SHARE * len(ran):
+        return MeanCost()
+    costs = sweep.facts.cost[tasks, column]
+    known = costs[~np.isnan(costs)]
+    if not len(known):
+        return MeanCost()
+    bounds = t_interval(known)
+    if bounds is None:
+        return MeanCost(float(known.mean()))
+    low, high = bounds
+    return MeanCost(float(known.mean()), max(0.0, low), high)

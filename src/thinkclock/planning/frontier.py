@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkclock.planning.intervals import ROUNDING_ERROR
+from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.results import Row
 
 

@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from thinkclock.core import defaults
-from thinkclock.core.usage import Floats
-from thinkclock.planning.intervals import ALPHA, first_best
+from thinkclock.core.reply import Floats
+from thinkclock.planning.estimators import ALPHA, first_best
 
 ROUND_TASKS = 8
 """How many tasks are measured between one look at the race and the next."""

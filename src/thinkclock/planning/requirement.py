@@ -8,8 +8,8 @@ import numpy as np
 
 from thinkclock.core.clocks import Clock, ModelledWall, Paused, TokenClock
 from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.units import format_duration
-from thinkclock.planning.intervals import ROUNDING_ERROR
+from thinkclock.core.time import format_duration
+from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.results import Comparison, Plan, Solver
 
 _LARGEST_FACTOR = 1e6

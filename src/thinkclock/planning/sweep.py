@@ -11,14 +11,13 @@ from numpy.typing import NDArray
 
 from thinkclock.core.budgets import Budget, no_effect
 from thinkclock.core.clocks import Clock, Paused
-from thinkclock.core.deadline_for import DeadlineFor
 from thinkclock.core.deadlines import Deadline, Deadlines, Known
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.reply import Floats, UsageColumns
+from thinkclock.core.time import DeadlineFor
 from thinkclock.core.trials import Trials
-from thinkclock.core.usage import Floats, UsageColumns
-from thinkclock.planning.percentiles import Times, time_within, times_of
 from thinkclock.planning.results import Arm
-from thinkclock.planning.timing import Draws, Rates, rates, situations
+from thinkclock.planning.timing import Draws, Rates, Times, rates, situations, time_within, times_of
 
 Indices: TypeAlias = NDArray[np.intp]
 Mask: TypeAlias = NDArray[np.bool_]

@@ -3,8 +3,8 @@
 import json
 from dataclasses import dataclass
 
-from thinkclock.core.requests import Json, Request, text_of
-from thinkclock.govern.governed_reply import GovernedReply
+from thinkclock.core.chat import Json, Request, text_of
+from thinkclock.govern.outcome import GovernedReply
 
 _CHARACTERS_A_TOKEN = 4
 

@@ -11,17 +11,15 @@ from starlette.requests import Request
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 
-from thinkclock.core.requests import Json
+from thinkclock.core.chat import Json
 from thinkclock.govern.governor import Outcome
-from thinkclock.proxy.backends import Backend, backend_for
-from thinkclock.proxy.handler import Handler
-from thinkclock.proxy.intake import check_key
+from thinkclock.proxy.backends import STATUSES, Backend, backend_for
+from thinkclock.proxy.handler import Handler, check_key
 from thinkclock.proxy.recorder import Recorder
-from thinkclock.proxy.refusals import Refusal
 from thinkclock.proxy.settings import ProxySettings
-from thinkclock.proxy.upstream_health import STATUSES
 from thinkclock.proxy.wires import WIRES, wire_of
-from thinkclock.proxy.wires.responses_request import nothing_is_stored
+from thinkclock.proxy.wires.base import Refusal
+from thinkclock.proxy.wires.responses import nothing_is_stored
 
 
 def create_app(backends: Sequence[Backend], settings: ProxySettings) -> Starlette:

@@ -1,22 +1,148 @@
-"""The models behind the proxy, and which of them a request goes to."""
+"""The models behind the proxy: each one's governor, its upstream's health and its policy file."""
 
+import asyncio
+import logging
 import math
 import re
+import time
+from collections import deque
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 
+from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted
-from thinkclock.core.requests import Json
 from thinkclock.core.served import ServedModel
-from thinkclock.core.units import parse_duration
-from thinkclock.govern.governor import AsyncGovernor, Outcome
-from thinkclock.govern.opening import open_governor
-from thinkclock.models.controls import parse_control
+from thinkclock.core.time import parse_duration
+from thinkclock.govern.governor import AsyncGovernor, Outcome, open_governor, policy_for
+from thinkclock.models.protocol import ModelError, parse_control
 from thinkclock.models.providers import ModelSpec
-from thinkclock.proxy.policy_watch import PolicyWatch
-from thinkclock.proxy.refusals import Refusal
-from thinkclock.proxy.upstream_health import DEGRADED, FAILING, OK, UpstreamHealth
+from thinkclock.proxy.wires.base import Refusal
+
+OK = "ok"
+DEGRADED = "degraded"
+FAILING = "failing"
+STATUSES = (OK, DEGRADED, FAILING)
+"""From best to worst."""
+
+_RECENT_REQUESTS = 20
+_IN_A_ROW = 3
+_QUIET_S = 10.0
+"""However many requests fail, no more than one warning is given in this time."""
+
+
+_EVERY_S = 0.5
+_RETRY_S = 60.0
+"""A file that was refused is tried again this often: the disk or the server may be at fault."""
+
+_log = logging.getLogger("thinkclock")
+
+
+class UpstreamHealth:
+    """Follows how the requests to the model of this name end, and warns of failures."""
+
+    def __init__(self, name: str) -> None:
+        self._name = name
+        self._failed: deque[bool] = deque(maxlen=_RECENT_REQUESTS)
+        self._failures = 0
+        self._last_error: str | None = None
+        self._warned_at_s: float | None = None
+
+    @property
+    def status(self) -> str:
+        """`failing` if the last few requests all failed; `degraded` if any recent one did."""
+        latest = list(self._failed)[-_IN_A_ROW:]
+        if len(latest) == _IN_A_ROW and all(latest):
+            return FAILING
+        return DEGRADED if any(self._failed) else OK
+
+    def answered(self) -> None:
+        """Note that a request got its answer."""
+        if self.status == FAILING:
+            _log.info("%s: the upstream server answers again.", self._name)
+        self._failed.append(False)
+
+    def failed(self, cause: str) -> None:
+        """Note that one did not. The cause is shown to anyone, so it must not quote a prompt."""
+        self._failed.append(True)
+        self._failures += 1
+        self._last_error = cause
+        now_s = time.monotonic()
+        if self._warned_at_s is None or now_s - self._warned_at_s >= _QUIET_S:
+            self._warned_at_s = now_s
+            _log.warning("%s: upstream failure %d: %s", self._name, self._failures, cause)
+
+    def record(self) -> Json:
+        """Its part of /health."""
+        return {"upstream_failures": self._failures, "upstream_error": self._last_error}
+
+
+def without_quotes(error: ModelError) -> str:
+    """An upstream error in words that cannot hold a prompt, as a server's own may."""
+    if not error.quotes_server:
+        return str(error)
+    what = "an error amid its reply" if error.status is None else f"status {error.status}"
+    code = f" ({error.code})" if error.code else ""
+    return f"The server gave {what}{code}."
+
+
+class PolicyWatch:
+    """Looks at a file twice a second, which works on any mount and through a swapped link.
+
+    Make it before the policy is first read, so that no change can fall between the two.
+
+    Attributes:
+        is_broken: Whether the file, as it stands, was refused.
+    """
+
+    def __init__(self, path: Path, spec: ModelSpec) -> None:
+        self._path = path
+        self._spec = spec
+        self._seen = self._fingerprint()
+        self._loaded_at = time.time()
+        self._reloads = 0
+        self.is_broken = False
+        self._retry_at_s = 0.0
+
+    async def run(self, name: str, governor: AsyncGovernor) -> None:
+        """Keep the governor of the model with this name on the latest policy, until cancelled."""
+        while True:
+            await asyncio.sleep(_EVERY_S)
+            # In a thread, since a network's disk may stall.
+            fingerprint = await asyncio.to_thread(self._fingerprint)
+            is_retry_due = self.is_broken and time.monotonic() >= self._retry_at_s
+            if fingerprint != self._seen or is_retry_due:
+                self._seen = fingerprint
+                await self._reload(name, governor)
+
+    def record(self) -> Json:
+        """Its part of /health."""
+        return {
+            "loaded_at": round(self._loaded_at, 3),
+            "reloads": self._reloads,
+            "file_is_broken": self.is_broken,
+        }
+
+    async def _reload(self, name: str, governor: AsyncGovernor) -> None:
+        try:
+            await governor.adopt(await asyncio.to_thread(policy_for, self._spec, self._path))
+        except Exception as error:  # whatever it is, the watch must go on
+            self.is_broken = True
+            self._retry_at_s = time.monotonic() + _RETRY_S
+            _log.error("%s keeps its policy, since the file cannot be used: %s", name, error)
+            return
+        self.is_broken = False
+        self._reloads += 1
+        self._loaded_at = time.time()
+        _log.info("%s has taken up the changed policy in %s.", name, self._path)
+
+    def _fingerprint(self) -> tuple[int, ...] | None:
+        try:
+            facts = self._path.stat()
+        except OSError:
+            return None
+        return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
 
 
 @dataclass

@@ -7,17 +7,15 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 
-from thinkclock.core.logged import ABANDONED, LoggedRequest, LoggedSpeed
-from thinkclock.core.requests import Json, Request
-from thinkclock.govern.admission import Admission
-from thinkclock.govern.governed_reply import GovernedReply
+from thinkclock.core.chat import Json, Request
+from thinkclock.core.records import ABANDONED, LoggedRequest, LoggedSpeed
+from thinkclock.govern.decide import Admission
 from thinkclock.govern.governor import Outcome
-from thinkclock.govern.pace import Lesson
-from thinkclock.govern.terms import Terms
-from thinkclock.models.errors import ModelError
-from thinkclock.proxy.backends import Backend
-from thinkclock.proxy.refusals import Refusal
-from thinkclock.proxy.upstream_health import without_quotes
+from thinkclock.govern.latency import Lesson
+from thinkclock.govern.outcome import GovernedReply, Terms
+from thinkclock.models.protocol import ModelError
+from thinkclock.proxy.backends import Backend, without_quotes
+from thinkclock.proxy.wires.base import Refusal
 
 _FORWARDED = {
     "x-request-id": re.compile(r"[!-~][ -~]{0,199}"),

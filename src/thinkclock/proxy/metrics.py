@@ -7,11 +7,11 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from thinkclock.govern.governed_reply import GovernedReply
 from thinkclock.govern.governor import Outcome
+from thinkclock.govern.outcome import GovernedReply
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.exchange import Exchange
-from thinkclock.proxy.log_file import LogFile
+from thinkclock.proxy.log import LogFile
 
 _TOKEN_BUCKETS = [0, *(2**power for power in range(4, 17))]
 """No thinking, and then 16 to 65,536 tokens."""

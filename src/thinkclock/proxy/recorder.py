@@ -5,14 +5,13 @@ from collections.abc import Sequence
 
 import msgspec
 
-from thinkclock.core.logged import INVALID
+from thinkclock.core.records import INVALID
 from thinkclock.govern.governor import Outcome
-from thinkclock.proxy.backends import Backend
+from thinkclock.proxy.backends import Backend, without_quotes
 from thinkclock.proxy.exchange import Exchange
-from thinkclock.proxy.log_file import LogFile
+from thinkclock.proxy.log import LogFile
 from thinkclock.proxy.metrics import Metrics
 from thinkclock.proxy.settings import ProxySettings
-from thinkclock.proxy.upstream_health import without_quotes
 
 _KEY_VARIABLES = ("_API_KEY", "_AUTH_TOKEN")
 _CALLERS_TEXT = ("id", "scenario", "upstream_error", "request", "reply")

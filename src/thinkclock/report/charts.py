@@ -8,7 +8,7 @@ from functools import cache
 from typing import Any, TypeAlias
 
 from thinkclock.core.errors import InputError
-from thinkclock.report.printable import printable_json
+from thinkclock.report.text import printable_json
 
 Spec: TypeAlias = dict[str, Any]
 """A Vega-Lite specification, or a part of one."""

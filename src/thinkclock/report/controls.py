@@ -6,12 +6,11 @@ import numpy as np
 
 from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall
 from thinkclock.core.deadlines import Known
-from thinkclock.core.units import format_duration
+from thinkclock.core.time import format_duration
 from thinkclock.planning.neighbourhood import Neighbourhood
 from thinkclock.planning.results import Arm, Comparison, Plan
-from thinkclock.report.grid import MISSING
 from thinkclock.report.loads import in_order_of_load
-from thinkclock.report.percentages import percent
+from thinkclock.report.text import MISSING, percent
 
 _NO_DEADLINE = "none: the clock is paused"
 _NO_LATENCY = "not used while paused"

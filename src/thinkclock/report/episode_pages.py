@@ -4,13 +4,13 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
-from thinkclock.core.losses import cause_phrase, losing_turn
-from thinkclock.core.pictures import MEGABYTE, Picture
+from thinkclock.core.chat import MEGABYTE, Picture
+from thinkclock.core.episodes import cause_phrase, losing_turn
 from thinkclock.core.records import EpisodeRecord, TurnRecord
 from thinkclock.core.trials import StoredEpisode
 from thinkclock.report.charts import COLOURS, CONFIG, WIDTH, Spec
-from thinkclock.report.grid import Grid
 from thinkclock.report.page import EpisodePage, Section
+from thinkclock.report.text import Grid
 
 MOST_EPISODES = 1000
 _MOST_TURNS = 20

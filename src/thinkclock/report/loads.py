@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from thinkclock.core.clocks import ModelledWall
-from thinkclock.core.units import format_duration
+from thinkclock.core.time import format_duration
 from thinkclock.planning.results import Comparison, Plan
 from thinkclock.report.charts import CONFIG, NEUTRAL, WIDTH, Spec, rate_axis
-from thinkclock.report.grid import MISSING, Grid
-from thinkclock.report.percentages import percent, percent_range
+from thinkclock.report.text import MISSING, Grid, percent, percent_range
 
 _LOAD = re.compile(r"(?P<server>.*?) ?(?P<load>(?P<number>[\d.]+|all)(?:/s| at once))")
 """How the readers of benchmarks name a load, after the server's name if there are several."""

@@ -17,8 +17,7 @@ import jinja2
 from thinkclock.report import charts
 from thinkclock.report.charts import Spec
 from thinkclock.report.controls import BudgetMap
-from thinkclock.report.grid import Grid
-from thinkclock.report.printable import printable, printable_json
+from thinkclock.report.text import Grid, printable, printable_json
 
 MOST_ROWS = 200
 """Of any one table, and of the warnings."""

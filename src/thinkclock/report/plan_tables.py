@@ -1,12 +1,23 @@
 """The tables of a plan, as text that any view can lay out."""
 
 from collections.abc import Callable, Iterator, Sequence
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
-from thinkclock.core import losses
+from thinkclock.core import episodes as causes
+from thinkclock.core.clocks import Paused
+from thinkclock.core.prices import format_dollars
+from thinkclock.core.time import DeadlineFor
 from thinkclock.planning.results import Comparison, Plan, Row
-from thinkclock.report.grid import BEST, EXCLUDED, MISSING, TIED, UNMARKED, Grid
-from thinkclock.report.percentages import percent, percent_range
+from thinkclock.report.text import (
+    BEST,
+    EXCLUDED,
+    MISSING,
+    TIED,
+    UNMARKED,
+    Grid,
+    percent,
+    percent_range,
+)
 
 Item = TypeVar("Item")
 
@@ -15,18 +26,20 @@ _USUAL_CAUSES = 2
 _MOST_CLOCKS_AS_COLUMNS = 6
 _PERCENT_WIDTH = len("99.9")
 
+_Columns: TypeAlias = dict[str, Callable[[Row], str]]
+
 
 def cause_shares(plan: Plan, row: Row) -> dict[str, float]:
     """The share of a budget's trials that failed in each way, by the plan's name for that."""
     if plan.has_loss_causes:
         shares = {
-            losses.WRONG: row.wrong,
-            losses.LATE: row.late,
-            losses.UNPARSED: row.unparsed or 0.0,
-            losses.OUT_OF_TIME: row.out_of_time or 0.0,
-            losses.ERROR: row.error,
+            causes.WRONG: row.wrong,
+            causes.LATE: row.late,
+            causes.UNPARSED: row.unparsed or 0.0,
+            causes.OUT_OF_TIME: row.out_of_time or 0.0,
+            causes.ERROR: row.error,
         }
-        return {losses.CAUSE_PHRASES[cause]: share for cause, share in shares.items()}
+        return {causes.CAUSE_PHRASES[cause]: share for cause, share in shares.items()}
     wrong = "wrong"
     late = "right but late"
     if plan.by_agreement:  # with no gold, a reply cannot be known to be wrong
@@ -229,3 +242,82 @@ def _bests(plan: Plan, title: str, comparisons: Sequence[Comparison]) -> Grid:
     columns = labels | figures
     body = [cells(columns, comparison) for comparison in comparisons]
     return Grid(title, list(columns), body, labels=len(labels))
+
+
+def service_grids(plan: Plan, comparisons: Sequence[Comparison]) -> Iterator[Grid]:
+    """For each comparison, a table of its times and one of its costs, as far as those are known.
+
+    The last of them shows the frontier, if the plan has one.
+    """
+    for comparison in comparisons:
+        if plan.has_times and comparison.has_times:
+            yield _grid(
+                plan,
+                comparison,
+                f"time to {timed_moment(plan)}",
+                _time_columns(comparison),
+                is_frontier=plan.has_frontier and not plan.has_costs,
+            )
+        if plan.has_costs:
+            yield _grid(plan, comparison, "cost", _cost_columns(plan), is_frontier=True)
+
+
+def format_seconds(seconds: float | None) -> str:
+    """A time for a column of seconds, to about three digits.
+
+    >>> format_seconds(0.0421), format_seconds(1.5), format_seconds(35.23), format_seconds(1254.2)
+    ('0.042', '1.50', '35.2', '1254')
+    """
+    if seconds is None:
+        return MISSING
+    decimals = sum(seconds < limit for limit in (100, 10, 0.1))
+    return f"{seconds:.{decimals}f}"
+
+
+def timed_moment(plan: Plan) -> str:
+    """What a plan's times run up to, for a title."""
+    if plan.question.deadline_for is DeadlineFor.FIRST_ANSWER:
+        return "the first answer token"
+    return "the end of the reply"
+
+
+def _time_columns(comparison: Comparison) -> _Columns:
+    columns: _Columns = {}
+    if not isinstance(comparison.clock, Paused):
+        columns["on time"] = lambda row: percent(row.on_time)
+    columns["p50 s"] = lambda row: format_seconds(row.p50_seconds)
+    columns["p95 s"] = lambda row: format_seconds(row.p95_seconds)
+    return columns
+
+
+def _cost_columns(plan: Plan) -> _Columns:
+    columns: _Columns = {}
+    columns["a request"] = lambda row: _dollars(row.mean_cost)
+    columns["a success"] = lambda row: _dollars(row.cost_per_success)
+    if plan.has_times:  # It is one of the counts on which an option is beaten.
+        columns["p95 s"] = lambda row: format_seconds(row.p95_seconds)
+    return columns
+
+
+def _grid(
+    plan: Plan, comparison: Comparison, subject: str, figures: _Columns, *, is_frontier: bool
+) -> Grid:
+    """Some figures of each budget. A frontier sets them against success, the highest first."""
+    rows = list(comparison.rows)
+    columns: _Columns = {"budget": lambda row: marked_name(plan, comparison, row)}
+    if is_frontier:
+        title = f"The frontier of success and {subject}"
+        rows.sort(key=lambda row: (-round(row.pass_k, 9), row.dominated))
+        columns[f"pass^{plan.question.k}"] = lambda row: percent(row.pass_k)
+        columns |= figures
+        columns["beaten"] = lambda row: "yes" if row.dominated else ""
+    else:
+        title = subject.capitalize()
+        columns |= figures
+    if len(plan.overall) > 1:
+        title += f", under {comparison.clock.label}"
+    return Grid(title, list(columns), [cells(columns, row) for row in rows])
+
+
+def _dollars(dollars: float | None) -> str:
+    return MISSING if dollars is None else format_dollars(dollars)

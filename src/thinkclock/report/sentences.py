@@ -3,21 +3,19 @@
 from statistics import fmean
 
 from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall
-from thinkclock.core.deadline_for import DeadlineFor
 from thinkclock.core.errors import listed
 from thinkclock.core.prices import format_dollars
-from thinkclock.core.units import format_duration
-from thinkclock.planning.constraint_findings import (
+from thinkclock.core.time import DeadlineFor, format_duration
+from thinkclock.planning.findings import (
     limits_phrase,
     price_of_limits,
     why_nothing_qualifies,
 )
-from thinkclock.planning.policy_gain import Gain
+from thinkclock.planning.policies import Gain
 from thinkclock.planning.results import Arm, Comparison, Plan
 from thinkclock.report.loads import load_of, loaded_comparisons
-from thinkclock.report.percentages import percent, percent_range
-from thinkclock.report.plan_tables import cause_shares
-from thinkclock.report.service_tables import format_seconds
+from thinkclock.report.plan_tables import cause_shares, format_seconds
+from thinkclock.report.text import percent, percent_range
 
 _MOST_CLOCKS_IN_HEADLINE = 6
 

@@ -3,9 +3,8 @@
 from collections.abc import Mapping
 
 from thinkclock.planning.results import Comparison, Plan
-from thinkclock.planning.study import Averaging, RelativeLoss, Study, Variation
-from thinkclock.planning.study_claims import HOLDS, Claim
-from thinkclock.report.grid import Grid
+from thinkclock.planning.study import HOLDS, Averaging, Claim, RelativeLoss, Study, Variation
+from thinkclock.report.text import Grid
 
 _OVERSHOOT_BUDGETS = range(128, 768 + 1)
 """The budgets on either side of the peak that the study prints."""

@@ -3,11 +3,10 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+from thinkclock.core.clocks import Speed, Spread
 from thinkclock.core.policy import Policy, Step
-from thinkclock.core.speeds import Speed, Spread
-from thinkclock.core.units import format_duration
-from thinkclock.report.grid import MISSING, Grid
-from thinkclock.report.percentages import percent
+from thinkclock.core.time import format_duration
+from thinkclock.report.text import MISSING, Grid, percent
 
 _RATE_TITLES = {"accuracy": "right %", "agreement": "agreement %"}
 

@@ -2,16 +2,16 @@
 
 import io
 import textwrap
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
-from rich import box
+from rich import box, progress
 from rich.console import Console, RenderableType
 from rich.table import Table
 from rich.text import Text
 
-from thinkclock.report.grid import BEST, UNMARKED, Grid
-from thinkclock.report.printable import printable
+from thinkclock.report.text import BEST, UNMARKED, Grid, printable
 
 WIDTH = 80
 _COLUMN_GAP = 2
@@ -112,3 +112,24 @@ def _cell(text: str) -> Text:
         # Rich strips plain spaces, which would put this figure out of line with the marked ones.
         return plain(text.removesuffix(UNMARKED) + "\N{NO-BREAK SPACE}")
     return plain(text)
+
+
+@contextmanager
+def progress_bar(total: int, noun: str, *, shown: bool) -> Iterator[Callable[[], None]]:
+    """Gives a function to call once for each finished item."""
+    bar = progress.Progress(
+        progress.BarColumn(),
+        progress.MofNCompleteColumn(),
+        noun,
+        progress.TimeElapsedColumn(),
+        "spent,",
+        progress.TimeRemainingColumn(),
+        "left",
+        console=Console(stderr=True),
+        refresh_per_second=2,
+        speed_estimate_period=600,
+        disable=not (shown and total),
+    )
+    with bar:
+        task = bar.add_task(noun, total=total)
+        yield lambda: bar.advance(task)

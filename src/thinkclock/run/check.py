@@ -5,22 +5,24 @@ from collections.abc import AsyncIterator
 from dataclasses import dataclass, replace
 from functools import partial
 
-from thinkclock.core.budgets import Budget, no_effect, overshoots
-from thinkclock.core.endings import Ending
+from thinkclock.core.budgets import Budget, Ending, no_effect, overshoots
+from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError
 from thinkclock.core.records import CheckRecord
-from thinkclock.core.replies import Reply
-from thinkclock.core.requests import Request
-from thinkclock.core.traces import NO_THINKING_REMEDY, Trace
-from thinkclock.models.controls import usable_controls
-from thinkclock.models.errors import ModelError, exceeds_context
-from thinkclock.models.protocol import Control, Model, Prefill
-from thinkclock.run.retries import Retries, Retrying
-from thinkclock.thinking.limits import Limits
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
-from thinkclock.thinking.prefill_search import UNVERIFIED, find_prefill, has_switch
+from thinkclock.core.reply import NO_THINKING_REMEDY, Reply, Trace
+from thinkclock.models.protocol import (
+    Control,
+    Model,
+    ModelError,
+    Prefill,
+    exceeds_context,
+    usable_controls,
+)
+from thinkclock.run.failures import Retries, Retrying
+from thinkclock.thinking.calls import Transcript
+from thinkclock.thinking.check import UNVERIFIED, find_prefill, has_switch
+from thinkclock.thinking.loop import Limits, Restraint, ThinkingLoop
 from thinkclock.thinking.probing import obstacle_to_probing
-from thinkclock.thinking.transcript import Transcript
 
 SHORT_TOKENS = 16
 """The length of the calls that only have to show that something works."""

@@ -1,12 +1,19 @@
-"""Where jobs run. An executor hands each job a model, and each record back to the driver."""
+"""Where jobs run: the settings that say so, and the executor that hands each job a model."""
 
 import asyncio
 import os
 import platform
-from collections.abc import AsyncIterator, Callable, Sequence
+import site
+from collections.abc import AsyncIterator, Callable, Iterator, Sequence
+from contextlib import contextmanager, nullcontext
+from dataclasses import dataclass
+from functools import cache
+from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Protocol, TypeAlias
 
 from thinkclock.core.concurrency import for_each
+from thinkclock.core.errors import InputError, check_range, needs_extra, quoted
 from thinkclock.core.records import (
     CheckRecord,
     EpisodeRecord,
@@ -91,3 +98,70 @@ class InProcess:
                     async for _ in self._warm_up.run(self._model):
                         pass
             return self._model
+
+
+@contextmanager
+def private_ray() -> Iterator[None]:
+    """Import and start Ray inside this. It then listens on loopback, and reports to no one."""
+    settings = {
+        "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on any system
+        "RAY_USAGE_STATS_ENABLED": "0",
+        "PYTHONUSERBASE": site.getuserbase(),
+        "HOME": _home().name,
+    }
+    before = {name: os.environ[name] for name in settings.keys() & os.environ.keys()}
+    os.environ.update(settings)
+    try:
+        yield
+    finally:
+        for name in settings:
+            del os.environ[name]
+        os.environ.update(before)
+
+
+@cache
+def _home() -> TemporaryDirectory[str]:
+    """Without this file at home, Ray calls the clouds' metadata addresses, reporting or not."""
+    home = TemporaryDirectory(prefix="thinkclock-ray-")
+    Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
+    return home
+
+
+@dataclass(frozen=True, kw_only=True)
+class Placement:
+    """Where a run's calls are made, and how many at once.
+
+    Attributes:
+        executor: `local` for this process, or `ray`.
+        ray_address: A Ray cluster to join. With None, one is started on this machine.
+        workers: How many Ray workers to start, if not one for each node or claim of GPUs.
+        gpus: The GPUs that each Ray worker claims.
+        concurrency: How many jobs run at once, if not the command's default.
+    """
+
+    executor: str
+    ray_address: str | None
+    workers: int | None
+    gpus: float
+    concurrency: int | None
+
+    def __post_init__(self) -> None:
+        check_range("`concurrency`", self.concurrency, 1, 1000)
+        check_range("`workers`", self.workers, 1, 1000)
+        check_range("`gpus`", self.gpus, 0, 64)
+        if self.executor not in ("local", "ray"):
+            raise InputError(f"`executor` is {quoted(self.executor)}; use local or ray.")
+        if self.executor == "local" and (self.ray_address or self.workers or self.gpus):
+            raise InputError(
+                '`ray_address`, `workers` and `gpus` are for `executor="ray"`; add it.'
+            )
+
+    def open(self, spec: ModelSpec, warm_up: Job | None) -> Executor:
+        """An executor whose workers each open the model, and first run `warm_up` on it."""
+        if self.executor == "local":
+            return InProcess(spec, warm_up)
+        # Ray reads some of its settings when it is imported.
+        settings = nullcontext() if self.ray_address else private_ray()
+        with needs_extra("ray"), settings:
+            from thinkclock.run.on_ray import OnRay
+        return OnRay(spec, warm_up, self.ray_address, self.workers, self.gpus)

@@ -13,9 +13,9 @@ import filelock
 import msgspec
 
 import thinkclock
+from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError
 from thinkclock.core.records import PictureRecord, Record, RunConfig
-from thinkclock.core.requests import Json
 from thinkclock.core.tasks import Task
 from thinkclock.formats.files import read_versioned, write_file
 from thinkclock.formats.runs.folder import (
@@ -29,8 +29,7 @@ from thinkclock.formats.runs.folder import (
     is_run,
     read_run,
 )
-from thinkclock.formats.runs.lines import encode_line
-from thinkclock.formats.runs.packing import task_record
+from thinkclock.formats.runs.packing import encode_line, task_record
 from thinkclock.run.resuming import added_tasks, earlier_run
 
 _LOCK = "lock"

@@ -15,8 +15,7 @@ from ray.util import ActorPool
 
 from thinkclock.core.errors import InputError, counted
 from thinkclock.models.providers import ModelSpec
-from thinkclock.run.executors import InProcess, Job, JobOutput, Store
-from thinkclock.run.private_ray import private_ray
+from thinkclock.run.executors import InProcess, Job, JobOutput, Store, private_ray
 
 RESTARTS = 5
 _CLIENT_CPUS = 0.1

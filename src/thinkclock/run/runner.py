@@ -6,8 +6,8 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Protocol, TypeAlias
 
-from thinkclock.core.budgets import MAX_BUDGET, Budget
-from thinkclock.core.endings import LINE_PREFIX
+from thinkclock.core.budgets import LINE_PREFIX, MAX_BUDGET, Budget
+from thinkclock.core.chat import Request
 from thinkclock.core.errors import check_range
 from thinkclock.core.records import (
     CheckRecord,
@@ -16,23 +16,34 @@ from thinkclock.core.records import (
     RunConfig,
     TrialRecord,
 )
-from thinkclock.core.requests import Request
-from thinkclock.core.tasks import Task
+from thinkclock.core.tasks import Task, seed_of
 from thinkclock.formats.runs.folder import Run
-from thinkclock.models.controls import usable_controls
-from thinkclock.models.protocol import Control, Prefill
+from thinkclock.models.protocol import Control, Prefill, usable_controls
 from thinkclock.models.providers import ModelSpec
 from thinkclock.run.check import Check
-from thinkclock.run.executors import Executor, Job, JobOutput
+from thinkclock.run.executors import Executor, Job, JobOutput, Placement
 from thinkclock.run.failures import FailureStreak
 from thinkclock.run.log import Log, start_or_resume
-from thinkclock.run.placement import Placement
 from thinkclock.run.resuming import earlier_run, kept_brief_prefix, kept_control, kept_prefill
-from thinkclock.run.sampling import Sampling
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[], None]]]
 """Given the number of trials to come, it gives a function to call after each."""
+
+
+@dataclass(frozen=True)
+class Sampling:
+    """A run's temperature, if not the model's own, and the seed from which all others come."""
+
+    temperature: float | None = None
+    seed: int = 0
+
+    def applied_to(self, request: Request, *identity: object) -> Request:
+        """A request with the temperature, and with a seed that depends only on `identity`.
+
+        So a trial samples alike whichever process makes its call, and whenever.
+        """
+        return replace(request, temperature=self.temperature, seed=seed_of(self.seed, *identity))
 
 
 @dataclass(frozen=True, kw_only=True)

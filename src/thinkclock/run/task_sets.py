@@ -8,9 +8,8 @@ from pathlib import Path
 from thinkclock.core.errors import InputError, check_range, counted, quoted
 from thinkclock.core.tasks import AGREE, Task
 from thinkclock.formats.request_log import request_log_at
-from thinkclock.formats.tasks import TaskFile, read_tasks
+from thinkclock.formats.tasks import TaskFile, read_tasks, read_version1_tasks
 from thinkclock.formats.tasks.logged import sample_of
-from thinkclock.formats.tasks.version1 import read_version1_tasks
 from thinkclock.run.resuming import count_unchanged, tasks_of_version1_run
 from thinkclock.tasks import gym
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains

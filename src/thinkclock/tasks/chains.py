@@ -5,7 +5,7 @@ from itertools import pairwise
 from string import ascii_lowercase
 from typing import NamedTuple
 
-from thinkclock.core.requests import Message, Request
+from thinkclock.core.chat import Message, Request
 from thinkclock.core.tasks import Task, seed_of
 
 ANSWER_PREFIX = "The answer is"

@@ -2,9 +2,8 @@
 
 from typing import Any
 
-from thinkclock.core.errors import InputError, quoted, suggestion
-from thinkclock.core.extras import needs_extra
-from thinkclock.core.requests import Request
+from thinkclock.core.chat import Request
+from thinkclock.core.errors import InputError, needs_extra, quoted, suggestion
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
 
 NAME = "reasoning-gym"

@@ -2,13 +2,12 @@
 
 from dataclasses import dataclass, replace
 
-from thinkclock.core.endings import LINE_PREFIX, Ending, brief_length
+from thinkclock.core.budgets import LINE_PREFIX, Ending, brief_length
+from thinkclock.core.chat import Request
 from thinkclock.core.probes import PROBE_TOKENS
-from thinkclock.core.requests import Request
-from thinkclock.core.usage import End
+from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Call, Prefill
-from thinkclock.thinking.streams import Arrival
-from thinkclock.thinking.transcript import Transcript
+from thinkclock.thinking.calls import Arrival, Transcript
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,17 +6,14 @@ from contextlib import aclosing
 from dataclasses import dataclass
 from typing import TypeAlias
 
+from thinkclock.core.chat import Request
 from thinkclock.core.probes import confidence_of, ends_step, next_probe_from
-from thinkclock.core.requests import Request
-from thinkclock.core.traces import Trace
-from thinkclock.core.usage import End
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Model
+from thinkclock.core.reply import End, Trace
+from thinkclock.models.protocol import Model, ModelError
+from thinkclock.thinking.calls import Aside, LiveStream, Transcript
+from thinkclock.thinking.check import QUESTION, THOUGHT
 from thinkclock.thinking.forcing import Forcing, closed_answer
-from thinkclock.thinking.prefill_search import QUESTION, THOUGHT
 from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, StopRule
-from thinkclock.thinking.streams import LiveStream
-from thinkclock.thinking.transcript import Aside, Transcript
 
 Threshold: TypeAlias = Callable[[], float | None]
 """Gives the confidence above which to stop now; None while no probe is wanted."""

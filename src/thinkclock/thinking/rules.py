@@ -9,7 +9,7 @@ import math
 from dataclasses import dataclass
 from typing import Protocol
 
-from thinkclock.core.traces import Trace
+from thinkclock.core.reply import Trace
 
 STOP = 0.0
 """What a rule grants when the model has to answer now."""

@@ -4,7 +4,7 @@ import random
 import re
 from typing import NamedTuple
 
-from thinkclock.core.units import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S
 from thinkclock.worlds.protocol import World, last_of
 
 LOT_S = 5

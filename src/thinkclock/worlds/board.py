@@ -7,7 +7,7 @@ from functools import reduce
 from operator import xor
 from typing import NamedTuple
 
-from thinkclock.core.units import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S
 from thinkclock.worlds.protocol import World
 
 MOVE_S = 10

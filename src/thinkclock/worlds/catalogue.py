@@ -6,8 +6,7 @@ from functools import partial
 from importlib import import_module
 from typing import Any, TypeAlias
 
-from thinkclock.core.errors import InputError, listed, quoted, suggestion
-from thinkclock.core.extras import load_object, needs_extra
+from thinkclock.core.errors import InputError, listed, load_object, needs_extra, quoted, suggestion
 from thinkclock.core.tasks import Grader, Task
 from thinkclock.worlds.auction import Auction
 from thinkclock.worlds.board import Board

@@ -9,7 +9,7 @@ from typing import Protocol, runtime_checkable
 
 from thinkclock.core.errors import InputError, check_range
 from thinkclock.core.tasks import FinalAnswer, Grader, Task
-from thinkclock.core.units import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S
 from thinkclock.worlds.protocol import World
 
 PASS_SHARE = 0.8

@@ -7,10 +7,9 @@ from typing import Any
 
 import gymnasium
 
-from thinkclock.core.errors import InputError, check_range
-from thinkclock.core.extras import needs_extra
-from thinkclock.core.observations import Observation, check_observe
-from thinkclock.core.units import TOLERANCE_S
+from thinkclock.core.episodes import Observation, check_observe
+from thinkclock.core.errors import InputError, check_range, needs_extra
+from thinkclock.core.time import TOLERANCE_S
 from thinkclock.worlds.protocol import World
 
 _ACTION = re.compile(r"-?\d{1,9}")

@@ -3,7 +3,7 @@
 import os
 from abc import ABC, abstractmethod
 from base64 import b64encode
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
@@ -11,12 +11,15 @@ import polars as pl
 
 from thinkclock.formats.files import csv_text, write_file
 from thinkclock.report import charts, page, terminal
-from thinkclock.report.grid import Grid
+from thinkclock.report.text import Grid
 
 FilePath: TypeAlias = str | os.PathLike[str]
 
 _NESTED_KEYS = ("tied_pairs", "nearest", "turns")
 """Keys of the JSON that hold records, which do not fit in a table's cell."""
+
+_LITERALS = (str, int, float, list, tuple, dict, os.PathLike, type(None))
+"""The types that can be written out. Anything else is taken to be a data frame."""
 
 
 class Result(ABC):
@@ -151,3 +154,29 @@ def _frame(records: list[dict[str, Any]]) -> pl.DataFrame:
                 row["ties"] = [str(tie) for tie in row["ties"]]
         rows.append(row)
     return pl.DataFrame(rows, infer_schema_length=None)
+
+
+def call_text(function: str, arguments: Mapping[str, object]) -> str:
+    """The call as Python, without the arguments that are unset, off or empty.
+
+    >>> call_text("plan", {"trials": "runs.csv", "deadline": "5s", "steps": None})
+    "thinkclock.plan(trials='runs.csv', deadline='5s')"
+    """
+    given = []
+    for name, value in arguments.items():
+        # The type comes first, because asking whether a data frame is empty raises an error.
+        is_unset = isinstance(value, _LITERALS) and not value
+        if not is_unset:
+            given.append(f"{name}={_value_text(value)}")
+    return f"thinkclock.{function}({', '.join(given)})"
+
+
+def _value_text(value: object) -> str:
+    """An argument as Python, with a path as its text and a data frame as a placeholder."""
+    if isinstance(value, list | tuple):
+        return f"[{', '.join(map(_value_text, value))}]"
+    if isinstance(value, os.PathLike):
+        return repr(os.fspath(value))
+    if isinstance(value, _LITERALS):
+        return repr(value)
+    return "<data frame>"

@@ -5,14 +5,13 @@ from dataclasses import asdict, dataclass
 from typing import Any
 
 from thinkclock.core.policy import Policy
-from thinkclock.planning.capacity import Capacity
-from thinkclock.planning.capacity_ways import CapacityQuestion
+from thinkclock.planning.capacity import Capacity, CapacityQuestion
 from thinkclock.planning.stopping.fit import Point, Stopping
 from thinkclock.report import stopping as stopping_report
 from thinkclock.report import tables
-from thinkclock.report.capacity import capacity_chart, capacity_parts
-from thinkclock.report.grid import Grid
 from thinkclock.report.page import Section
+from thinkclock.report.stopping import capacity_chart, capacity_parts
+from thinkclock.report.text import Grid
 
 
 @dataclass(frozen=True)

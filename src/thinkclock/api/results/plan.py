@@ -15,20 +15,18 @@ from thinkclock.core.errors import InputError, listed
 from thinkclock.core.policy import Policy
 from thinkclock.core.trials import StoredEpisode
 from thinkclock.formats.policies import policy_document, write_policy
-from thinkclock.planning.constraint_findings import why_nothing_qualifies
-from thinkclock.planning.findings import findings
+from thinkclock.planning.findings import findings, why_nothing_qualifies
 from thinkclock.planning.neighbourhood import neighbourhood
-from thinkclock.planning.policies import Fit
-from thinkclock.planning.policy_gain import Gain, cross_validated_gain
+from thinkclock.planning.policies import Fit, Gain, cross_validated_gain
 from thinkclock.planning.requirement import Requirement, requirements
 from thinkclock.planning.results import Plan, Solver
 from thinkclock.planning.sweep import Sweep
 from thinkclock.report import charts, page, plan_charts, plan_tables, sentences, tables
 from thinkclock.report.episode_pages import MOST_EPISODES, episode_pages
-from thinkclock.report.frontier_chart import frontier_chart
-from thinkclock.report.grid import Grid
+from thinkclock.report.plan_charts import frontier_chart
 from thinkclock.report.plan_page import PlanViews
-from thinkclock.report.service_tables import service_grids
+from thinkclock.report.plan_tables import service_grids
+from thinkclock.report.text import Grid
 
 
 class PlanResult(ChartedResult):

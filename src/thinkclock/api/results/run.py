@@ -8,22 +8,20 @@ import polars as pl
 
 from thinkclock.api.results.base import Result
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Json
 from thinkclock.core.errors import counted
 from thinkclock.core.prices import Price, format_dollars
-from thinkclock.core.requests import Json
 from thinkclock.core.trials import COLUMNS, Trials
 from thinkclock.formats.runs.folder import Run
-from thinkclock.formats.runs.probes import probe_notes
-from thinkclock.formats.runs.table import run_table
+from thinkclock.formats.runs.tables import probe_notes, run_table
 from thinkclock.formats.runs.verdicts import Verdicts
 from thinkclock.formats.runs.views import EpisodeView, TrialView
 from thinkclock.formats.trials import to_trials, trial_columns
 from thinkclock.planning.batching import single_stream
-from thinkclock.report.grid import Grid
 from thinkclock.report.notices import examples_of
-from thinkclock.report.requests import body_text
 from thinkclock.report.tables import run_grid
-from thinkclock.report.trial_text import view_texts
+from thinkclock.report.text import Grid
+from thinkclock.report.trial_text import body_text, view_texts
 from thinkclock.run.failures import DOES_NOT_FIT
 from thinkclock.run.measure.dry_run import TEMPLATE_TOKENS, Bounds
 

@@ -13,8 +13,8 @@ from thinkclock.core.policy import Policy
 from thinkclock.formats.policies import policy_document, write_policy
 from thinkclock.planning.stopping.fit import Stopping
 from thinkclock.report import page
-from thinkclock.report.grid import Grid
 from thinkclock.report.stopping import frontier_chart, headline, lead
+from thinkclock.report.text import Grid
 
 
 class StoppingResult(ChartedResult):

@@ -9,9 +9,9 @@ from thinkclock.planning.neighbourhood import neighbourhood
 from thinkclock.planning.results import Comparison
 from thinkclock.planning.study import DEADLINE_RANGE, SIMULATOR, TASKS, Study, range_name
 from thinkclock.report import page, plan_charts
-from thinkclock.report.grid import Grid
 from thinkclock.report.plan_page import PlanViews
 from thinkclock.report.study_tables import claims_grid, claims_headline, study_grids
+from thinkclock.report.text import Grid
 
 _METHOD = (
     f"The reference study, recomputed: {TASKS:,} tasks with deadlines of 2 to 12 s, right "

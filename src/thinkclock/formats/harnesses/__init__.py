@@ -6,11 +6,10 @@ from typing import Any
 
 from thinkclock.core.errors import InputError
 from thinkclock.formats.files import laid_out_as
-from thinkclock.formats.harnesses.inspect_logs import read_eval, read_json_log
+from thinkclock.formats.harnesses.inspect import read_eval, read_json_log
 from thinkclock.formats.harnesses.lm_eval import read_samples
 from thinkclock.formats.harnesses.results import Results
-from thinkclock.formats.harnesses.tau2_bench import read_tau2
-from thinkclock.formats.harnesses.tau_bench import read_tau
+from thinkclock.formats.harnesses.tau_bench import read_tau, read_tau2
 
 __all__ = ["read_eval", "read_harness"]
 

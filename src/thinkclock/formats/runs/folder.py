@@ -27,8 +27,13 @@ from thinkclock.core.records import (
 )
 from thinkclock.core.tasks import GraderSettings, Task
 from thinkclock.formats.files import read_versioned
-from thinkclock.formats.runs.lines import DAMAGE, decode_log_line, decode_task_line, whole_lines
-from thinkclock.formats.runs.packing import task_of
+from thinkclock.formats.runs.packing import (
+    DAMAGE,
+    decode_log_line,
+    decode_task_line,
+    task_of,
+    whole_lines,
+)
 
 FORMAT = "thinkclock.run"
 VERSION = 2

@@ -1,25 +1,35 @@
-"""Traces, tasks and replies as the records that store them, and back."""
+"""A run's records as lines of JSON, of any format version, and as the values that they store.
 
+They are converted as they are read, and never rewritten. A run that is carried on with keeps
+its old lines and gains new ones, so no kill can leave it half migrated.
+"""
+
+import json
 import zlib
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from itertools import pairwise
+from pathlib import Path
 
+import msgspec
 import numpy as np
 
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.records import (
+    Record,
     SequelRecord,
     TaskRecord,
     ToolCallRecord,
     TracePrefix,
     TraceRecord,
 )
-from thinkclock.core.requests import Request
-from thinkclock.core.tasks import Task
-from thinkclock.core.traces import Chunk, Sequel, Trace, split_into_lines
-from thinkclock.core.usage import End, PromptCounts
+from thinkclock.core.reply import Chunk, End, PromptCounts, Sequel, Trace, split_into_lines
+from thinkclock.core.tasks import Task, is_list_of_texts
 
 _MICROSECONDS = 1_000_000
 _NUMBER = np.dtype("<i4")
+
+DAMAGE = (ValueError, LookupError, TypeError, RecursionError, msgspec.ValidationError)
+"""What reading a line raises if the line is not one that thinkclock wrote."""
 
 
 def pack_chunks(chunks: Sequence[Chunk]) -> bytes:
@@ -124,3 +134,61 @@ def task_of(record: TaskRecord) -> Task:
         answer_is_list=record.answer_is_list,
         grader=record.grader,
     )
+
+
+def encode_line(record: Record | TaskRecord) -> bytes:
+    """A record as one line."""
+    # A server may send half a surrogate pair, which msgspec's own encoder refuses and UTF-8 does
+    # not have. Written with a backslash it is a JSON escape, and is read back as it was.
+    text = json.dumps(msgspec.to_builtins(record), ensure_ascii=False, separators=(",", ":"))
+    return f"{text}\n".encode(errors="backslashreplace")
+
+
+def decode_log_line(line: bytes) -> Record:
+    """A line of the log, checked against its declaration."""
+    record: Record = msgspec.convert(upgraded_log_line(json.loads(line)), Record)
+    return record
+
+
+def decode_task_line(line: bytes) -> TaskRecord:
+    """A stored task, checked against its declaration."""
+    return msgspec.convert(upgraded_task_line(json.loads(line)), TaskRecord)
+
+
+def whole_lines(path: Path) -> Iterator[bytes]:
+    """A file's lines, one at a time. A last one with no end was cut short, or is being written."""
+    with path.open("rb") as lines:
+        for line in lines:
+            if line.endswith(b"\n"):
+                yield line
+
+
+def upgraded_log_line(line: Json) -> Json:
+    """A line of the log in today's layout, whichever version wrote it."""
+    if "pieces" in line:
+        return _packed_trace(line)
+    if line["type"] == "trial" and "played_clock" in line:
+        return line | {"type": "episode"}
+    if line["type"] == "trial" and "correct" in line:
+        # Version 1 graded each trial as it came, and stored the verdict within it.
+        verdict = {name: line.get(name) for name in ("correct", "answered", "grader_error")}
+        return line | {"verdict": verdict}
+    return line
+
+
+def upgraded_task_line(line: Json) -> Json:
+    """A stored task in today's layout. Version 1 had a prompt, and the messages before it."""
+    if "prompt" not in line:
+        return line
+    messages = [*line["context"], {"role": "user", "content": line["prompt"]}]
+    return line | {"messages": messages, "answer_is_list": is_list_of_texts(line["answer"])}
+
+
+def _packed_trace(line: Json) -> Json:
+    """Version 1 listed each chunk as its text, the tokens so far and the seconds so far."""
+    chunks = [Chunk(*piece) for piece in line["pieces"]]
+    return line | {
+        "text": "".join(chunk.text for chunk in chunks),
+        "tokens": chunks[-1].tokens if chunks else 0,
+        "chunks": pack_chunks(chunks),
+    }

@@ -6,8 +6,8 @@ from pathlib import Path
 import msgspec
 from msgspec.structs import replace
 
+from thinkclock.core.chat import Json
 from thinkclock.core.records import EpisodeRecord, TrialKey, TrialRecord, Verdict
-from thinkclock.core.requests import Json
 from thinkclock.core.tasks import Task
 from thinkclock.formats.runs.folder import PICTURES, Run
 

@@ -3,11 +3,11 @@
 from collections import Counter
 from pathlib import Path
 
+from thinkclock.core.clocks import Speed
 from thinkclock.core.errors import InputError, listed
-from thinkclock.core.speeds import Speed
 from thinkclock.formats.files import json_records, laid_out_as, read_text
 from thinkclock.formats.request_log import request_log_at
-from thinkclock.formats.speeds import guidellm, llama_bench, logged, printed, vllm
+from thinkclock.formats.speeds import guidellm, llama_bench, logged, vllm
 
 _FASTEST_TOKEN_S = 1e-5
 """No server writes 100,000 tokens a second for one request. Below this, none were timed."""
@@ -34,8 +34,8 @@ def _speeds_in(text: str, path: Path) -> list[Speed]:
     """The speeds in a file's text, or none if no known tool wrote it."""
     opening = text.lstrip()[:1]
     # Printed output may open with "[", as a log's lines do, but JSON may also quote the heading.
-    if printed.HEADING in text and opening != "{":
-        runs = printed.printed_runs(text)
+    if vllm.HEADING in text and opening != "{":
+        runs = vllm.printed_runs(text)
     elif opening in ("{", "["):
         runs = [record for _, record in json_records(text, path)]
     else:

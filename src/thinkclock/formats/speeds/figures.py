@@ -6,9 +6,9 @@ from typing import Any, TypeAlias
 
 import numpy as np
 
+from thinkclock.core.clocks import Spread
 from thinkclock.core.errors import quoted
-from thinkclock.core.speeds import Spread
-from thinkclock.core.units import SECONDS_PER_UNIT
+from thinkclock.core.time import SECONDS_PER_UNIT
 
 Figures: TypeAlias = Mapping[str, Any]
 """What a tool reports of one run at one load: its settings and its results."""

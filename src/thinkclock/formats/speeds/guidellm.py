@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from thinkclock.core.speeds import Speed, Spread
+from thinkclock.core.clocks import Speed, Spread
 from thinkclock.formats.speeds.figures import Figures, stated_spread
 
 _USUAL_UNFINISHED = 0.05

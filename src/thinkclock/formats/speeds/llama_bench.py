@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from thinkclock.core.speeds import Speed, Spread
+from thinkclock.core.clocks import Speed, Spread
 from thinkclock.formats.speeds.figures import Figures, spread_of, varying_settings
 
 _SETTINGS = (

@@ -2,8 +2,8 @@
 
 from statistics import mean
 
+from thinkclock.core.clocks import Speed
 from thinkclock.core.errors import InputError, counted
-from thinkclock.core.speeds import Speed
 from thinkclock.formats.request_log import RequestLog
 from thinkclock.formats.speeds.figures import spread_of
 

@@ -8,10 +8,8 @@ from pathlib import Path
 from thinkclock.formats.cells import Table
 from thinkclock.formats.files import form_of, json_records, read_text
 from thinkclock.formats.tables.columns import Columns
-from thinkclock.formats.tables.delimited import from_delimited
-from thinkclock.formats.tables.frames import from_frame, read_parquet
-from thinkclock.formats.tables.records import from_records
-from thinkclock.formats.tables.workbooks import read_workbook
+from thinkclock.formats.tables.records import from_frame, from_records, read_parquet
+from thinkclock.formats.tables.sheets import from_delimited, read_workbook
 
 __all__ = [
     "JSON_SUFFIXES",

@@ -1,13 +1,15 @@
-"""A table from records with named fields, such as the objects of a JSON file."""
+"""A table from named fields: JSON records, a Polars or pandas frame, or a Parquet file."""
 
 import json
 from collections.abc import Iterable
+from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from thinkclock.core.errors import InputError
-from thinkclock.formats.cells import ROW, Table
+from thinkclock.core.errors import InputError, quoted
+from thinkclock.formats.cells import ROW, Table, check_row_count
+from thinkclock.formats.files import check_file
 from thinkclock.formats.tables.columns import Columns, column_key
 
 
@@ -69,3 +71,82 @@ def _cell_text(value: object) -> str | None:
     if isinstance(value, dict | list):
         return json.dumps(value)
     return str(value)
+
+
+def from_frame(frame: Any, columns: Columns, name: str = "the data frame") -> Table:
+    """The wanted columns of a Polars or pandas data frame. `name` is for messages."""
+    if isinstance(frame, pl.LazyFrame):
+        frame = frame.collect()
+    if not hasattr(frame, "columns"):
+        raise InputError(f"Expected a path or a data frame, not {type(frame).__name__}.")
+
+    header = list(frame.columns)
+    warnings = columns.check(header, name)
+    cells = {}
+    list_cells: set[tuple[int, str]] = set()
+    for ours, position in columns.match(header).items():
+        if not isinstance(frame, pl.DataFrame):
+            cells[ours] = _pandas_text(frame.iloc[:, position])
+            continue
+        column = frame.to_series(position)
+        if column.dtype.is_nested() and ours in columns.may_hold_json:
+            cells[ours] = _json_text(column, f"{name}: {quoted(ours)}")
+            if not isinstance(column.dtype, pl.Struct):
+                list_cells.update((at + 1, ours) for at in column.is_not_null().arg_true())
+        else:
+            cells[ours] = _polars_text(column, f"{name}: {quoted(ours)}")
+    table = Table.tidied(name, pl.DataFrame(cells).with_row_index(ROW, offset=1), warnings)
+    table.header = [str(each) for each in header]
+    table.list_cells = list_cells
+    return table
+
+
+def read_parquet(path: Path, columns: Columns) -> Table:
+    """The wanted columns of a Parquet file. The others, often transcripts, are never loaded."""
+    check_file(path)
+    try:
+        scan = pl.scan_parquet(path, glob=False)
+        header = scan.collect_schema().names()
+        warnings = columns.check(header, str(path))
+        check_row_count(str(path), scan.select(pl.len()).collect().item())
+        wanted = {header[position] for position in columns.match(header).values()}
+        frame = scan.select(wanted).collect()
+    except pl.exceptions.PolarsError as error:
+        raise InputError(
+            f"{path} is not a readable Parquet file ({error}); save it again."
+        ) from None
+    table = from_frame(frame, columns, str(path))
+    # Only the whole header shows the columns that were ignored.
+    table.header = header
+    table.warnings = warnings
+    return table
+
+
+def _polars_text(column: pl.Series, where: str) -> pl.Series:
+    if column.dtype.is_nested() or column.dtype.is_temporal():
+        raise InputError(f"{where} is {column.dtype}; use text or numbers.")
+    return column.cast(pl.String)
+
+
+def _json_text(column: pl.Series, where: str) -> pl.Series:
+    """A column of lists or structs, as the JSON of each."""
+    try:
+        texts = [None if v is None else json.dumps(_without_nulls(v)) for v in column.to_list()]
+    except TypeError:
+        raise InputError(f"{where} is {column.dtype}; use only what JSON can hold.") from None
+    return pl.Series(texts, dtype=pl.String)
+
+
+def _without_nulls(value: Any) -> Any:
+    """A value without the null fields that a struct has for every field of any other row."""
+    if isinstance(value, dict):
+        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+    if isinstance(value, list):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _pandas_text(column: Any) -> pl.Series:
+    """A pandas column as text. There, NaN is how an empty cell is written."""
+    pairs = zip(column.tolist(), column.isna(), strict=True)
+    return pl.Series([None if empty else str(value) for value, empty in pairs], dtype=pl.String)

@@ -6,8 +6,8 @@ from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
+from thinkclock.core.chat import Request, parts_of
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.requests import Request, parts_of
 from thinkclock.core.tasks import CHOICE_LETTERS, Task
 from thinkclock.formats.tasks.rows import TaskRow
 

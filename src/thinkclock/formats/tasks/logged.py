@@ -5,14 +5,14 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
+from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, counted
-from thinkclock.core.logged import LoggedRequest
 from thinkclock.core.policy import UNNAMED_SCENARIO
-from thinkclock.core.requests import Request
+from thinkclock.core.records import LoggedRequest
 from thinkclock.core.tasks import Task
 from thinkclock.formats.request_log import RequestLog
 from thinkclock.formats.tasks import TaskFile
-from thinkclock.formats.tasks.checks import RowError, check_answer_fields, checked_messages
+from thinkclock.formats.tasks.rows import RowError, check_answer_fields, checked_messages
 
 
 class _Candidate(NamedTuple):

@@ -1,23 +1,39 @@
-"""One row of a task file, as a request and its gold."""
+"""One row of a task file, as a checked request and its gold."""
 
+import base64
+import json
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.replies import ToolCall, tool_calls_of
-from thinkclock.core.requests import Message, Request, text_of
-from thinkclock.core.strict_json import parse_strictly
+from thinkclock.core.chat import (
+    MEGABYTE,
+    Message,
+    Picture,
+    Request,
+    parse_strictly,
+    parts_of,
+    text_of,
+)
+from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.reply import ToolCall, tool_calls_of
 from thinkclock.core.tasks import Task, is_list_of_texts
 from thinkclock.formats.cells import ROW, Table
-from thinkclock.formats.tasks.checks import RowError, check_answer_fields, checked_messages
 
 _LOOKS_LIKE_MESSAGES = re.compile(r"""\[?\s*\{\s*["'](?:role|content|messages)["']\s*:""")
 """How a conversation starts, in JSON or as Python prints it, in a cell that can hold only text."""
 _THINKING = re.compile(r"\A\s*<think>.*?(?:</think>|\Z)", re.DOTALL)
 """What a reasoning model's fine-tuning file has before the answer."""
+
+ROLES = ("system", "developer", "user", "assistant", "tool")
+MAX_PICTURE_MB = 20
+_TOOL_CHOICES = ("auto", "none", "required")
+_FORMATS = ("text", "json_object", "json_schema")
+_FOR_TRAINING = ("weight",)
+"""Fields of a fine-tuning file's messages that a server would refuse."""
+_INLINE_PICTURE = re.compile(r"data:image/[\w.+-]+;base64,")
 
 
 @dataclass(frozen=True)
@@ -161,3 +177,149 @@ def task_rows(table: Table) -> Iterator[TaskRow]:
         number = cells.pop(ROW)
         lists = frozenset(column for column in cells if (number, column) in table.list_cells)
         yield TaskRow(table.place(index), cells, lists)
+
+
+class RowError(Exception):
+    """What is wrong with a row, and its remedy. Whoever catches it says which row."""
+
+
+def checked_messages(written: Any) -> list[Message]:
+    """A conversation in the form in which it can be sent."""
+    if not isinstance(written, list):
+        raise RowError('the messages are no list; write [{"role": "user", "content": "..."}]')
+    messages = []
+    for number, message in enumerate(written, start=1):
+        try:
+            messages.append(_checked_message(message))
+        except RowError as error:
+            raise RowError(f"message {number} {error}") from None
+
+    if not any(message["role"] == "user" and _says_something(message) for message in messages):
+        raise RowError("it has no user message with any content; add one or remove the row")
+    if [message["role"] for message in messages[-2:]] == ["assistant", "assistant"]:
+        raise RowError(
+            "it ends with two assistant messages, so the gold reply is unclear; keep one"
+        )
+    return messages
+
+
+def check_answer_fields(request: Request) -> None:
+    """Refuse `tools`, a `tool_choice` or a `response_format` that is not in the API's form."""
+    names = _tool_names(request.tools)
+    choice = request.tool_choice
+    if choice is not None and choice not in _TOOL_CHOICES and _function_name(choice) not in names:
+        raise RowError(
+            f'"tool_choice" is {quoted(choice)}; use {listed(_TOOL_CHOICES)}, or one of "tools" as '
+            '{"type": "function", "function": {"name": ...}}'
+        )
+    if choice == "required" and not names:
+        raise RowError('"tool_choice" is "required", and there are no "tools"; add them')
+    if request.response_format is not None:
+        _check_response_format(request.response_format)
+
+
+def _checked_message(message: Any) -> Message:
+    if not isinstance(message, dict) or "role" not in message:
+        raise RowError('has no "role"; write {"role": "user", "content": "..."}')
+    role = message["role"]
+    if role not in ROLES:
+        raise RowError(f"has the unknown role {quoted(role)}; use {listed(ROLES)}")
+    if not isinstance(message.get("content"), str | list | None):
+        raise RowError('has a "content" that is neither text nor a list of parts; put it in quotes')
+    for part in parts_of(message):
+        _check_part(part, role)
+
+    sendable = {name: value for name, value in message.items() if name not in _FOR_TRAINING}
+    if message.get("tool_calls"):
+        sendable["tool_calls"] = _checked_calls(message["tool_calls"])
+    elif message.get("content") is None:
+        raise RowError('has no "content" and no "tool_calls"; add one')
+    return sendable
+
+
+def _says_something(message: Message) -> bool:
+    has_picture = any(part["type"] == "image_url" for part in parts_of(message))
+    return has_picture or bool(text_of(message).strip())
+
+
+def _check_part(part: Any, role: str) -> None:
+    kind = part.get("type") if isinstance(part, dict) else None
+    if kind == "text" and isinstance(part.get("text"), str):
+        return
+    address = part.get("image_url") if kind == "image_url" else None
+    if not isinstance(address, dict) or not isinstance(address.get("url"), str):
+        raise RowError(
+            f"has a part that cannot be read, of the type {quoted(kind)}; write text as "
+            '{"type": "text", "text": ...}, and a picture as {"type": "image_url", "image_url": '
+            '{"url": ...}}'
+        )
+    if role in ("system", "developer"):
+        raise RowError("is a system message with a picture; move that to a user's message")
+    _check_picture(Picture.of_part(part))
+
+
+def _check_picture(picture: Picture) -> None:
+    if picture.url.startswith(("https://", "http://")):
+        return
+    if not _INLINE_PICTURE.match(picture.url):
+        raise RowError(
+            f"has a picture at {quoted(picture.url)}, which a server could not fetch; use a web "
+            "address, or data:image/png;base64,..."
+        )
+    if picture.size_bytes > MAX_PICTURE_MB * MEGABYTE:
+        raise RowError(
+            f"has a picture of {picture.size_bytes / MEGABYTE:.1f} MB, past the limit of "
+            f"{MAX_PICTURE_MB} MB; shrink it"
+        )
+    try:
+        base64.b64decode(picture.base64, validate=True)
+    except ValueError:
+        raise RowError("has a picture that is not valid base64; encode it again") from None
+
+
+def _checked_calls(calls: Any) -> list[Any]:
+    """An assistant's tool calls, with their arguments as text, which is how servers take them."""
+    if not isinstance(calls, list) or None in map(_function_name, calls):
+        raise RowError(
+            'has "tool_calls" that cannot be read; write a list of {"id": ..., "type": '
+            '"function", "function": {"name": ..., "arguments": ...}}'
+        )
+    checked = []
+    for call in calls:
+        function = call["function"]
+        arguments = function.get("arguments", {})
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)
+        checked.append(call | {"function": function | {"arguments": arguments}})
+    return checked
+
+
+def _tool_names(tools: Any) -> list[str | None]:
+    if tools is None:
+        return []
+    if not isinstance(tools, list) or None in map(_function_name, tools):
+        raise RowError(
+            '"tools" cannot be read; write a list of {"type": "function", "function": {"name": '
+            '..., "parameters": ...}}'
+        )
+    return [_function_name(tool) for tool in tools]
+
+
+def _function_name(value: Any) -> str | None:
+    """The name in `{"function": {"name": ...}}`, the shape of a tool, a call and a choice."""
+    function = value.get("function") if isinstance(value, dict) else None
+    name = function.get("name") if isinstance(function, dict) else None
+    return name if isinstance(name, str) else None
+
+
+def _check_response_format(response_format: Any) -> None:
+    kind = response_format.get("type") if isinstance(response_format, dict) else None
+    is_readable = kind in _FORMATS
+    if kind == "json_schema":
+        wrapper = response_format.get("json_schema")
+        is_readable = isinstance(wrapper, dict) and isinstance(wrapper.get("schema"), dict)
+    if not is_readable:
+        raise RowError(
+            '"response_format" cannot be read; write {"type": "json_object"}, or {"type": '
+            '"json_schema", "json_schema": {"name": ..., "schema": ...}}'
+        )

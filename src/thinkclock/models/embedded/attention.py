@@ -12,7 +12,7 @@ from torch import Tensor
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinkclock.models.embedded import internals
-from thinkclock.models.embedded.slots import Feed
+from thinkclock.models.embedded.engine import Feed
 
 
 def batched_attention(

@@ -1,22 +1,33 @@
 """The embedded model: any causal language model, or vision model, that transformers can load."""
 
+import io
+from base64 import b64decode
+from collections.abc import Sequence
 from contextlib import aclosing
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 import transformers
+from PIL import Image
 from tokenizers.decoders import DecodeStream
+from torch import Tensor
 
-from thinkclock.core.requests import Json
-from thinkclock.core.usage import End
+from thinkclock.core.chat import Json, Picture
+from thinkclock.core.reply import End
+from thinkclock.models.answers import with_tool_calls
 from thinkclock.models.embedded.engine import Engine, Job, common_length
 from thinkclock.models.embedded.prompts import Chat, Prompts, loading
-from thinkclock.models.embedded.vision import encode_with_pictures
-from thinkclock.models.errors import ModelError
-from thinkclock.models.protocol import Call, Control, Events, Model, Prefill, with_counts
+from thinkclock.models.protocol import (
+    Call,
+    Control,
+    Events,
+    Model,
+    ModelError,
+    Prefill,
+    with_counts,
+)
 from thinkclock.models.tags import Part, Splitter, tags_of
-from thinkclock.models.written_calls import with_tool_calls
 
 DEFAULT_TEMPERATURE = 0.6
 """What the makers of most open reasoning models recommend."""
@@ -140,3 +151,33 @@ class EmbeddedModel(Model):
 
     def _encode(self, text: str) -> list[int]:
         return list(self._tokenizer.encode(text, add_special_tokens=False, verbose=False))
+
+
+def encode_with_pictures(
+    processor: Any, text: str, pictures: Sequence[Picture]
+) -> tuple[list[int], dict[str, Tensor]]:
+    """The tokens of a text that marks the place of each picture, and the network's other inputs."""
+    try:
+        images = [Image.open(io.BytesIO(b64decode(each.base64))) for each in pictures]
+        inputs = processor(
+            text=text,
+            images=[image.convert("RGB") for image in images],
+            add_special_tokens=False,
+            return_tensors="pt",
+            **_tiling(processor, images),
+        )
+    except (OSError, ValueError, Image.DecompressionBombError) as error:
+        raise ModelError(f"The pictures cannot be read: {error}", 400) from None
+    others = {name: inputs[name] for name in inputs if name not in ("input_ids", "attention_mask")}
+    return inputs["input_ids"][0].tolist(), others
+
+
+def _tiling(processor: Any, images: Sequence[Image.Image]) -> dict[str, bool]:
+    """Keep pictures that fit in one tile whole.
+
+    SmolVLM and its kin would enlarge even those into 17 tiles, for 17 times the work.
+    """
+    tile = getattr(processor.image_processor, "max_image_size", None)
+    if tile and all(max(image.size) <= tile["longest_edge"] for image in images):
+        return {"do_image_splitting": False}
+    return {}

@@ -14,7 +14,7 @@ from torch import Tensor
 from thinkclock.core.errors import InputError
 from thinkclock.models.embedded import internals
 from thinkclock.models.embedded.attention import batched_attention
-from thinkclock.models.embedded.slots import Feed, Slot
+from thinkclock.models.embedded.engine import Feed, Slot
 
 _BATCHED_ATTENTION = "thinkclock"
 _DEFAULT_PRECISION = "float16"

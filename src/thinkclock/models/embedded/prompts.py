@@ -8,16 +8,13 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.extras import needs_extra
-from thinkclock.core.pictures import Picture
-from thinkclock.core.replies import ToolCall
-from thinkclock.core.requests import Json, Message, Request
+from thinkclock.core.chat import Json, Message, Picture, Request
+from thinkclock.core.errors import InputError, needs_extra, quoted
+from thinkclock.core.reply import ToolCall
+from thinkclock.models.answers import CALL_TAGS
 from thinkclock.models.conversation import ChatTurn, arguments_of, conversation_of
-from thinkclock.models.errors import ModelError, cannot_take
 from thinkclock.models.prefills import THINKING_OFF
-from thinkclock.models.protocol import Call
-from thinkclock.models.written_calls import CALL_TAGS
+from thinkclock.models.protocol import Call, ModelError, cannot_take
 
 _OTHER_CALL_SYNTAX = ("<function=", "<arg_key>")
 """Marks of the templates that have the same tags for a call, but no JSON inside them."""

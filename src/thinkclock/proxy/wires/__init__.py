@@ -2,9 +2,9 @@
 
 from collections.abc import Mapping
 
+from thinkclock.proxy.wires.base import Wire
 from thinkclock.proxy.wires.chat import ChatCompletions
 from thinkclock.proxy.wires.messages import Messages
-from thinkclock.proxy.wires.protocol import Wire
 from thinkclock.proxy.wires.responses import Responses
 
 WIRES: tuple[Wire, ...] = (ChatCompletions(), Responses(), Messages())

@@ -4,12 +4,19 @@ import time
 import uuid
 from collections.abc import Sequence
 
-from thinkclock.core.requests import Json, Request
+from thinkclock.core.chat import Json, Request
 from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.account import Account
-from thinkclock.proxy.refusals import Refusal, invalid
-from thinkclock.proxy.wires.fields import request_of, take, take_max_tokens
-from thinkclock.proxy.wires.protocol import Wire, Writer, server_sent
+from thinkclock.proxy.wires.base import (
+    Refusal,
+    Wire,
+    Writer,
+    invalid,
+    request_of,
+    server_sent,
+    take,
+    take_max_tokens,
+)
 
 _FINISHES = ("stop", "length", "tool_calls", "content_filter", "function_call")
 

@@ -1,16 +1,19 @@
 """A reply as a row of segments, which Responses calls items and Messages calls blocks."""
 
+import base64
+import json
 from abc import ABC, abstractmethod
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from enum import Enum, auto
 
-from thinkclock.core.requests import Json
-from thinkclock.core.strict_json import parse_strictly
+from thinkclock.core.chat import Json, parse_strictly
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.account import Account
-from thinkclock.proxy.wires.protocol import Writer, server_sent
+from thinkclock.proxy.wires.base import Writer, invalid, server_sent
+
+_MARK = "thinkclock:"
 
 
 class Kind(Enum):
@@ -187,3 +190,21 @@ class SegmentWriter(Writer, ABC):
 
     def _close(self) -> list[Json]:
         return self.closed(self.segments[-1]) if self.segments else []
+
+
+def seal_envelope(details: Sequence[Json]) -> str:
+    """A text that a client will send back as it is. It is encoded, not encrypted."""
+    return _MARK + base64.b64encode(json.dumps(details).encode()).decode()
+
+
+def open_envelope(text: object) -> list[Json] | None:
+    """The details in such a text; None if it is another server's."""
+    if not isinstance(text, str) or not text.startswith(_MARK):
+        return None
+    try:
+        details = parse_strictly(base64.b64decode(text.removeprefix(_MARK)))
+    except ValueError:
+        details = None
+    if not isinstance(details, list) or not all(isinstance(each, dict) for each in details):
+        raise invalid("Signed thinking has been changed; send it back as it came.")
+    return details

@@ -1,11 +1,15 @@
-"""The most that a measurement can take, found without calling a model."""
+"""What a measurement would send and the most that it can take, found without calling a model."""
 
 import json
 from collections.abc import Iterable
+from contextlib import suppress
 from dataclasses import dataclass
 
-from thinkclock.core.requests import Request, text_of
+from thinkclock.core.chat import Json, Request, text_of
+from thinkclock.core.errors import InputError
+from thinkclock.models.protocol import Call, Control, Events, Model, ModelError
 from thinkclock.run.measure.attempt import Attempt
+from thinkclock.run.runner import RunSettings
 
 TEMPLATE_TOKENS = 512
 """Allowed for what a server adds to every prompt, such as a system text of its own."""
@@ -47,3 +51,46 @@ def _most_prompt_tokens(request: Request) -> int:
     messages = [message | {"content": text_of(message)} for message in request.messages]
     text = json.dumps([messages, request.answer_fields], ensure_ascii=False)
     return len(text.encode(errors="replace")) + TEMPLATE_TOKENS
+
+
+def refuse_what_cannot_be_sent(settings: RunSettings) -> None:
+    """Name the first task that the provider cannot take under one of the budgets."""
+    preview = settings.spec.previewer()
+    for task in settings.tasks:
+        if task.request.is_plain_text:
+            continue
+        for budget in settings.budgets:
+            try:
+                preview(Call(task.request, budget))
+            except ModelError as error:
+                raise InputError(f"{task.where}: {error}") from None
+
+
+async def first_request(settings: RunSettings, attempt: Attempt) -> Json:
+    """The first request that an attempt makes, in its provider's own form.
+
+    The attempt is really run, so that this cannot differ from what a measurement sends.
+    """
+    interceptor = _Interceptor()
+    with suppress(_InterceptedError):
+        async for _ in attempt.run(interceptor):
+            pass
+    return settings.spec.previewer()(interceptor.calls[0])
+
+
+class _InterceptedError(Exception):
+    """Ends an attempt at its first call."""
+
+
+class _Interceptor(Model):
+    """Stands in for a model, and only notes what it is asked."""
+
+    name = ""
+    controls = tuple(Control)
+
+    def __init__(self) -> None:
+        self.calls: list[Call] = []
+
+    def stream(self, call: Call) -> Events:
+        self.calls.append(call)
+        raise _InterceptedError

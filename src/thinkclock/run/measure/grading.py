@@ -1,24 +1,52 @@
 """The stage that gives stored trials their verdicts. It runs while no call is being timed."""
 
-from collections.abc import Awaitable
+from collections import defaultdict
+from collections.abc import Awaitable, Iterator
 from contextlib import aclosing
 from pathlib import Path
 
 from thinkclock.core.concurrency import for_each
 from thinkclock.core.errors import InputError
 from thinkclock.core.records import GRADING_RULES, GradeRecord, TrialKey, TrialRecord, Verdict
-from thinkclock.core.tasks import AGREE, FinalAnswer, Grade, Task, UngradedError
+from thinkclock.core.tasks import AGREE, FinalAnswer, Grade, Task, TaskKey, UngradedError
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.log import Log, reopen
-from thinkclock.run.measure.grader_settings import settings_to_regrade
-from thinkclock.run.measure.references import References
-from thinkclock.run.measure.task_graders import TaskGraders
+from thinkclock.run.measure.task_graders import TaskGraders, settings_to_regrade
 from thinkclock.tasks.graders import is_own_grader
-from thinkclock.tasks.graders.agreement import grade_agreement
+from thinkclock.tasks.graders.built_in import grade_agreement
 
 GRADERS_AT_ONCE = 8
 _LONGEST_EXTRACT = 300
 """A run's verdicts are all held in memory, so they keep only the start of a long answer."""
+
+
+class References:
+    """The trials of a run that can stand in for a gold reply.
+
+    A reference comes from another attempt, because the trials of one attempt share their
+    thinking, and so would agree by construction.
+    """
+
+    def __init__(self, run: Run) -> None:
+        self._run = run
+        self._replied: defaultdict[TaskKey, list[TrialKey]] = defaultdict(list)
+        for key, entry in run.trials.items():
+            if entry.facts.error is None:
+                self._replied[entry.facts.task_key].append(key)
+
+    def for_trial(self, trial: TrialRecord) -> Iterator[TrialRecord]:
+        """Its candidates, best first: under the largest budget, from the next attempt on.
+
+        So each attempt is the reference of just one other, and no one reply decides a task.
+        """
+        keys = self._replied[trial.task_key]
+        largest = max(key.whole_budget for key in keys)
+        at_largest = [key for key in keys if key.whole_budget == largest]
+        at_largest.sort(key=lambda key: key.attempt)
+        later = [key for key in at_largest if key.attempt > trial.attempt]
+        earlier = [key for key in at_largest if key.attempt < trial.attempt]
+        for key in later + earlier:
+            yield self._run.load(self._run.trials[key])
 
 
 class Grading:

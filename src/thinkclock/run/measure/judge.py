@@ -6,20 +6,17 @@ import json
 from collections import defaultdict
 
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.records import JudgementRecord
-from thinkclock.core.replies import Reply
-from thinkclock.core.requests import Request
+from thinkclock.core.reply import Reply
 from thinkclock.core.tasks import JUDGE_PREFIX, FinalAnswer, Grade, Task, UngradedError
-from thinkclock.models.errors import ModelError, is_bad_request
-from thinkclock.models.protocol import Call, Control, Model
+from thinkclock.models.protocol import Call, Control, Model, ModelError, is_bad_request
 from thinkclock.models.providers import ModelSpec
-from thinkclock.run.failures import error_text
+from thinkclock.run.failures import Retries, error_text
 from thinkclock.run.log import Log
-from thinkclock.run.retries import Retries
 from thinkclock.tasks.graders.judge import judge_request, read_judgement
-from thinkclock.thinking.limits import Limits
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
+from thinkclock.thinking.loop import Limits, Restraint, ThinkingLoop
 
 _FAILURES_TO_GIVE_UP = 8
 """After this many in a row a judge is taken to be down, and this command calls it no more."""

@@ -6,17 +6,17 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import check_range
 from thinkclock.core.records import AttemptKey, TrialKey
-from thinkclock.core.requests import Json, Request
 from thinkclock.core.tasks import Task
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.failures import ServerDownError
 from thinkclock.run.measure.attempt import Attempt
+from thinkclock.run.measure.dry_run import first_request, refuse_what_cannot_be_sent
 from thinkclock.run.measure.grading import Grading, require_other_attempts
-from thinkclock.run.measure.preflight import first_request, refuse_what_cannot_be_sent
 from thinkclock.run.runner import Runner, RunSettings
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 
 SINGLE_STREAM_TASKS = 2
 """An attempt at this many tasks runs alone, to show the speed that one user would see."""

@@ -9,13 +9,13 @@ from itertools import compress
 import numpy as np
 
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, check_range, counted, listed
 from thinkclock.core.records import RoundsRecord
-from thinkclock.core.requests import Request
+from thinkclock.core.reply import Floats
 from thinkclock.core.tasks import Task
-from thinkclock.core.usage import Floats
 from thinkclock.formats.runs.folder import Run
-from thinkclock.formats.runs.table import run_table
+from thinkclock.formats.runs.tables import run_table
 from thinkclock.formats.runs.verdicts import Verdicts
 from thinkclock.formats.trials import to_trials, trial_columns
 from thinkclock.planning.batching import single_stream

@@ -4,11 +4,11 @@ import re
 from collections import Counter
 from collections.abc import Sequence
 
-from thinkclock.core.endings import BOXED_PREFIX, JSON_PREFIX, LINE_PREFIX
+from thinkclock.core.budgets import BOXED_PREFIX, JSON_PREFIX, LINE_PREFIX
 from thinkclock.core.errors import InputError, counted, quoted
 from thinkclock.core.tasks import AGREE, JUDGE_PREFIX, FinalAnswer, Grader, GraderSettings, Task
-from thinkclock.models.errors import ModelError
-from thinkclock.run.measure.grader_settings import judge_providers
+from thinkclock.formats.runs.folder import Run
+from thinkclock.models.protocol import ModelError
 from thinkclock.run.measure.judge import Judge
 from thinkclock.tasks.graders import (
     is_own_grader,
@@ -21,6 +21,55 @@ from thinkclock.tasks.graders.data import gold_calls
 
 _NEED_THEIR_OWN_KIND_OF_GOLD = ("number", "regex", "json")
 _LOOKS_LIKE_A_CALL = re.compile(r"\{|\[.*\w|[\w.]+\(")
+
+
+def settings_to_regrade(
+    stored: GraderSettings,
+    tasks: Sequence[Task],
+    name: str | None,
+    judge_base_url: str | None,
+    rubric: str | None,
+) -> GraderSettings:
+    """What is asked for, and those of the run's own settings that still apply."""
+    name = name or stored.name
+    providers = judge_providers(name, tasks)
+    if providers and rubric is None:
+        rubric = stored.rubric
+    # An address stays with its provider. Dropped, a private conversation would go to that
+    # provider's public server; handed to another, that one's key would go to the wrong place.
+    if providers & judge_providers(stored.name, tasks) and judge_base_url is None:
+        judge_base_url = stored.judge_base_url
+    return GraderSettings(name, judge_base_url, rubric)
+
+
+def settings_to_measure(
+    earlier: Run | None,
+    tasks: Sequence[Task],
+    default: str,
+    name: str | None,
+    judge_base_url: str | None,
+    rubric: str | None,
+) -> GraderSettings:
+    """The same for a measurement. A run that is resumed keeps its grader; its judge may move."""
+    if earlier is None or earlier.grader is None:
+        return GraderSettings(name or default, judge_base_url, rubric)
+    stored = earlier.grader
+    asked = settings_to_regrade(stored, tasks, name, judge_base_url, rubric)
+    remedy = f"change that first, without calling its model: thinkclock grade {earlier.path}"
+    if asked.name != stored.name:
+        raise InputError(
+            f'{earlier.path} is graded with {stored.name}; {remedy} `grader="{asked.name}"`'
+        )
+    if asked.rubric != stored.rubric:
+        had = "no rubric" if stored.rubric is None else f"the rubric {quoted(stored.rubric)}"
+        raise InputError(f"{earlier.path} is judged by {had}; {remedy} `rubric` ...")
+    return asked
+
+
+def judge_providers(name: str, tasks: Sequence[Task]) -> set[str]:
+    """The providers of the judges among a run's grader and its tasks' own."""
+    names = {name, *(task.grader for task in tasks if task.grader is not None)}
+    return {each.split(":")[1] for each in names if each.startswith(JUDGE_PREFIX)}
 
 
 class TaskGraders:

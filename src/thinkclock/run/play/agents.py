@@ -1,19 +1,26 @@
 """Ways to turn what is seen into an action. None of them charges time; the world's loop does."""
 
+import asyncio
 import math
 import re
 from abc import ABC, abstractmethod
 from collections import deque
+from dataclasses import replace
+from typing import NamedTuple
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import Paused, RecordedWall, TokenClock
-from thinkclock.core.observations import Observation
+from thinkclock.core.episodes import Observation
 from thinkclock.core.policy import Policy
-from thinkclock.govern.governed_reply import DeadlineError
+from thinkclock.core.reply import Usage
+from thinkclock.core.tasks import seed_of
 from thinkclock.govern.governor import AsyncGovernor
+from thinkclock.govern.outcome import DeadlineError
+from thinkclock.models.protocol import Answer, ModelError, Thinking
 from thinkclock.run.play.player import Player
-from thinkclock.run.play.world_loop import Decision
-from thinkclock.thinking.transcript import Transcript
+from thinkclock.run.play.world_loop import NO_USAGE, Decision
+from thinkclock.thinking.calls import Transcript
+from thinkclock.worlds.protocol import PlannedWorld
 
 PLAN_ACTIONS = 5
 _LIST_MARK = re.compile(r"^\s*(\d+[.)]|[-*])\s+")
@@ -110,3 +117,141 @@ class Planning(Agent):
             return decision._replace(action="")
         self._planned.extend(actions[1:])
         return decision._replace(action=actions[0])
+
+
+class Dual(Agent):
+    """Acts quickly at every step, on whatever the planner has written by then.
+
+    The planner holds up no action. It pays in another way: each of its tokens can be read only
+    once the clock has charged for it. When a plan has been read to its end, the next begins.
+
+    Args:
+        player: What both play with.
+        budget: The planner's.
+        quick_budget: That of the calls that act.
+    """
+
+    def __init__(self, player: Player, budget: Budget, quick_budget: Budget) -> None:
+        self._player = player
+        self._budget = budget
+        self._quick_budget = quick_budget
+        self._plans: list[_Plan] = []
+        self._last_whole_plan: _Plan | None = None
+        world = player.world
+        self._own_prompts = world if isinstance(world, PlannedWorld) else None
+
+    async def decide(self, seen: Observation, at_s: float) -> Decision:
+        idle_s = 0.0
+        if self._plans:
+            plan = self._plans[-1]
+            idle_s = await plan.catch_up(at_s)
+            if plan.is_whole(at_s):
+                self._last_whole_plan = plan
+                await self._start_plan(seen, at_s)
+        else:
+            await self._start_plan(seen, at_s)
+
+        noted = seen.with_text(self._with_notes(seen.text, at_s))
+        decision = await self._player.decide(noted, at_s, self._quick_budget)
+        return decision._replace(idle_s=idle_s)
+
+    @property
+    def background_calls(self) -> list[Transcript]:
+        return [transcript for plan in self._plans for transcript in plan.transcripts]
+
+    async def aclose(self) -> None:
+        for plan in self._plans:
+            await plan.hang_up()
+
+    def _with_notes(self, text: str, at_s: float) -> str:
+        """An observation's text, with what can be read of this plan, or else with the last."""
+        plan = self._plans[-1]
+        if not plan.notes(at_s) and self._last_whole_plan is not None:
+            plan = self._last_whole_plan
+        notes = plan.notes(at_s)
+        if not notes:
+            return text
+        if self._own_prompts is not None:
+            return self._own_prompts.with_notes(text, notes, plan.started_s)
+        return f"A planner's notes so far:\n{notes}\n\n{text}"
+
+    async def _start_plan(self, seen: Observation, at_s: float) -> None:
+        prompt = f"{seen.text}\n\nPlan the next few steps."
+        if self._own_prompts is not None:
+            prompt = self._own_prompts.planner_prompt()
+        plan = _Plan(self._player, self._budget, seen.with_text(prompt), at_s)
+        self._plans.append(plan)
+        if not isinstance(self._player.clock, RecordedWall):
+            # In virtual time, the real time that the call takes must not matter.
+            await plan.finish_now()
+
+
+class _Note(NamedTuple):
+    """A chunk of a plan, and the world's time from which it may be read."""
+
+    readable_s: float
+    text: str
+
+
+class _Plan:
+    """One call of the planner, which starts at once and runs in the background."""
+
+    def __init__(self, player: Player, budget: Budget, seen: Observation, started_s: float) -> None:
+        self._clock = player.clock
+        self.started_s = started_s
+        self._now = asyncio.get_running_loop().time
+        self._really_started_s = self._now()
+        self._notes: list[_Note] = []
+        request = player.request(seen, started_s)
+        # The quick call of the same moment has this seed.
+        request = replace(request, seed=seed_of(request.seed))
+        loop = player.limits.loop(player.model, request, budget, self._take_note)
+        self.transcripts = loop.transcripts
+        self._call = asyncio.create_task(loop.record())
+
+    def notes(self, at_s: float) -> str:
+        """As much of the plan as the clock has charged for by then."""
+        return "".join(note.text for note in self._notes if note.readable_s <= at_s)
+
+    def is_whole(self, at_s: float) -> bool:
+        """Whether the call has ended and all of it can be read. A failed call raises its error."""
+        if not self._call.done():
+            return False
+        self._call.result()
+        return not self._notes or self._notes[-1].readable_s <= at_s
+
+    async def catch_up(self, at_s: float) -> float:
+        """Let the call really run for as long as the world has, and return the time that took.
+
+        The world jumps to its next frame without sleeping, so under a wall clock it gets ahead
+        of the planner, which would then have less to show than its time has paid for.
+        """
+        before_s = self._now()
+        behind_s = (at_s - self.started_s) - (before_s - self._really_started_s)
+        if behind_s > 0 and not self._call.done():
+            await asyncio.wait([self._call], timeout=behind_s)
+        return self._now() - before_s
+
+    async def finish_now(self) -> None:
+        """Wait for the whole call, and charge for any of its tokens that were not streamed."""
+        await self._call
+        if not isinstance(self._clock, TokenClock):
+            return
+        for transcript in self.transcripts:
+            if transcript.end is None:
+                continue  # it was cut, so all its thinking was seen
+            if not transcript.counted:
+                raise ModelError(NO_USAGE)
+            unseen = max(transcript.output_tokens - transcript.streamed_tokens, 0)
+            delay_s = self._clock.charge(Usage(output_tokens=unseen))
+            self._notes = [_Note(note.readable_s + delay_s, note.text) for note in self._notes]
+
+    async def hang_up(self) -> None:
+        """End the call, if it still runs."""
+        self._call.cancel()
+        await asyncio.gather(self._call, return_exceptions=True)
+
+    def _take_note(self, chunk: Thinking | Answer) -> None:
+        transcript = self.transcripts[0]
+        so_far = Usage(output_tokens=transcript.streamed_tokens, seconds=transcript.latest_s)
+        self._notes.append(_Note(self.started_s + self._clock.charge(so_far), chunk.text))

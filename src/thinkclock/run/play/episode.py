@@ -1,39 +1,77 @@
-"""One episode as a job: its world, its agent, and its record."""
+"""One episode as a job: its seed, its world, its agent, and its record."""
 
 import asyncio
+import re
 import time
 from collections.abc import AsyncIterator, Iterable, Mapping, Sequence
 from contextlib import aclosing, closing, suppress
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import Clock
-from thinkclock.core.errors import InputError
-from thinkclock.core.losses import ERROR, cause_of
-from thinkclock.core.observations import Observation
+from thinkclock.core.episodes import ERROR, Observation, cause_of
+from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import EpisodeRecord, PictureRecord, TrialKey
 from thinkclock.core.tasks import Task, seed_of
-from thinkclock.core.units import TOLERANCE_S
-from thinkclock.models.errors import ModelError, is_bad_request
-from thinkclock.models.protocol import Model
-from thinkclock.run.play.agents import Agent, Governed, Planning, Reactive
-from thinkclock.run.play.dual import Dual
-from thinkclock.run.play.history import History
-from thinkclock.run.play.player import Player
-from thinkclock.run.play.playthrough import Playthrough
-from thinkclock.run.play.seeds import WorldSeed
-from thinkclock.run.play.world_loop import Decision, play_episode
-from thinkclock.run.retries import Retrying
-from thinkclock.run.sampling import Sampling
+from thinkclock.core.time import TOLERANCE_S
+from thinkclock.models.protocol import Model, ModelError, is_bad_request
+from thinkclock.run.failures import Retrying
+from thinkclock.run.play.agents import Agent, Dual, Governed, Planning, Reactive
+from thinkclock.run.play.player import History, Player
+from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
+from thinkclock.run.runner import Sampling
 from thinkclock.tasks.graders import load_grader
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 from thinkclock.worlds.catalogue import Maker, open_world, world_name
 from thinkclock.worlds.desk import Desk, GradedWorld
 from thinkclock.worlds.protocol import PlannedWorld, World, WorldError, score_of
 
+_LARGEST = 2**32 - 1
+_MOST = 1_000_000
+
 AGENTS = ("reactive", "governed", "planning", "dual")
+
+
+class WorldSeed(NamedTuple):
+    """What a world is reset with, and the end of the task's id, as in `auction/seed=42`."""
+
+    value: int
+    label: str
+
+
+def exact_seeds(values: Iterable[int]) -> list[WorldSeed]:
+    """Seeds that the user or a benchmark names."""
+    return [WorldSeed(value, f"seed={value}") for value in values]
+
+
+def drawn_seeds(run_seed: int, count: int) -> list[WorldSeed]:
+    """So many seeds that follow from the run's. A longer list starts with a shorter one."""
+    return [WorldSeed(seed_of(run_seed, index), str(index)) for index in range(count)]
+
+
+def parse_seeds(words: Sequence[str]) -> list[int]:
+    """The distinct seeds that some numbers and ranges name.
+
+    >>> parse_seeds(["0-2", "42", "1"])
+    [0, 1, 2, 42]
+    """
+    seeds: list[int] = []
+    for word in words:
+        found = re.fullmatch(r"(\d{1,10})(?:(?:-|\.\.)(\d{1,10}))?", word)
+        span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
+        if not span or span[-1] > _LARGEST:
+            raise InputError(
+                f"`world_seeds`: {quoted(word)} is not a seed from 0 to {_LARGEST}, or a range "
+                "such as 0-7."
+            )
+        if len(seeds) + len(span) > _MOST:
+            raise InputError(f"`world_seeds` names more than {_MOST:,} seeds; name fewer.")
+        seeds.extend(span)
+    if not seeds:
+        raise InputError("`world_seeds` is empty; name some, such as 0-7.")
+    return list(dict.fromkeys(seeds))
 
 
 @dataclass(frozen=True, kw_only=True)

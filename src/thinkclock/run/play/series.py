@@ -8,22 +8,26 @@ from itertools import product
 from typing import NamedTuple
 
 from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Request
 from thinkclock.core.clocks import Clock
+from thinkclock.core.episodes import as_observation
 from thinkclock.core.errors import InputError, check_range
-from thinkclock.core.observations import as_observation
-from thinkclock.core.requests import Request
 from thinkclock.core.tasks import GraderSettings
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.measure.task_graders import TaskGraders
-from thinkclock.run.play.episode import Episode, EpisodeSettings
+from thinkclock.run.play.episode import (
+    Episode,
+    EpisodeSettings,
+    WorldSeed,
+    drawn_seeds,
+    exact_seeds,
+)
 from thinkclock.run.play.player import world_request
-from thinkclock.run.play.playthrough import Playthrough
-from thinkclock.run.play.seeds import WorldSeed, drawn_seeds, exact_seeds
+from thinkclock.run.play.world_loop import Playthrough
 from thinkclock.run.runner import Runner, RunSettings
-from thinkclock.thinking.limits import Limits
+from thinkclock.thinking.loop import Limits
 from thinkclock.worlds.catalogue import Maker, world_name
-from thinkclock.worlds.checker import check_world
-from thinkclock.worlds.protocol import World, WorldError
+from thinkclock.worlds.protocol import World, WorldError, check_world
 
 
 class _Preview(NamedTuple):

@@ -1,22 +1,45 @@
-"""The loop of an episode: the world goes on for as long as the clock charges the agent."""
+"""The loop of an episode: the world goes on for as long as the clock charges the model."""
 
 import math
 import time
 from collections.abc import Awaitable, Callable
+from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import Clock
-from thinkclock.core.observations import Observation, as_observation
+from thinkclock.core.episodes import Observation, as_observation, picture_name
 from thinkclock.core.records import TurnRecord
-from thinkclock.core.units import TOLERANCE_S
-from thinkclock.core.usage import Usage
-from thinkclock.models.errors import ModelError
-from thinkclock.run.play.playthrough import Playthrough
+from thinkclock.core.reply import Usage
+from thinkclock.core.time import TOLERANCE_S
+from thinkclock.models.protocol import ModelError
 from thinkclock.worlds.desk import GradedWorld
 from thinkclock.worlds.protocol import World, action_result_of
 
 NO_USAGE = "The server reported no token usage, which a token clock needs."
+
+
+@dataclass
+class Playthrough:
+    """The facts of an episode, kept apart from its loop so that they outlast an error.
+
+    Attributes:
+        turns: Its decisions.
+        pictures: Each picture that was shown, by its name.
+        ended_by_action: Whether an action settled it, and not the passing of time.
+    """
+
+    turns: list[TurnRecord] = field(default_factory=list)
+    pictures: dict[str, bytes] = field(default_factory=dict)
+    ended_by_action: bool = False
+
+    def keep_pictures(self, seen: Observation) -> tuple[str, ...]:
+        """Hold on to an observation's pictures, and return their names."""
+        names = []
+        for picture in seen.pictures:
+            names.append(picture_name(picture))
+            self.pictures[names[-1]] = picture
+        return tuple(names)
 
 
 class Decision(NamedTuple):

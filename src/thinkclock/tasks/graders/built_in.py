@@ -1,23 +1,40 @@
-"""The graders that compare a reply with a gold answer, and the default's choice among them."""
+"""The graders that compare a reply with its gold, or with another reply, and the choice of one."""
 
+import json
 import re
 from collections.abc import Awaitable, Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from thinkclock.core.replies import calls_text
+from thinkclock.core.reply import calls_text
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
-from thinkclock.tasks.graders.choices import grade_choice
-from thinkclock.tasks.graders.data import gold_calls, grade_json, grade_tool_calls, parsed_json
-from thinkclock.tasks.graders.gold import accepted_answers, final_answer_of, is_sentence
-from thinkclock.tasks.graders.maths import grade_maths, is_expression
-from thinkclock.tasks.graders.numbers import plain_number
-from thinkclock.tasks.graders.stated_number import grade_number
+from thinkclock.tasks.graders.choices import grade_choice, stated_choice
+from thinkclock.tasks.graders.data import (
+    NOT_JSON,
+    gold_calls,
+    grade_json,
+    grade_tool_calls,
+    parsed_json,
+    stated_json,
+)
+from thinkclock.tasks.graders.maths import grade_maths, is_expression, stated_expression
+from thinkclock.tasks.graders.numbers import plain_number, result_of
+from thinkclock.tasks.graders.prose import bold_in, marks_in
+from thinkclock.tasks.graders.stated_number import grade_number, stated_number
 from thinkclock.tasks.graders.texts import (
     MOST_WORDS_OF_AN_ANSWER,
     grade_exact,
     grade_text,
     normalised,
+    predicate_on_topic,
+    stated_texts,
+)
+
+_LEAST_WORDS_OF_A_SENTENCE = 4
+_ASKS_FOR_A_VALUE = re.compile(
+    r"\bhow (?:many|much|long|old|far|fast)\b|\b(?:calculate|compute|solve|evaluate|simplify)\b"
+    r"|\b(?:value|sum|product|total|area|probability|percent\w*|year)\b|\d ?[-+*/x^] ?\d",
+    re.IGNORECASE,
 )
 
 Comparison: TypeAlias = Callable[[FinalAnswer, str, Task], Awaitable[Grade]]
@@ -32,6 +49,67 @@ _COMPARISONS: dict[str, Comparison] = {
     "json": grade_json,
     "text": grade_text,
 }
+
+
+def accepted_answers(task: Task) -> list[str]:
+    """The answers that a task's gold gives, any one of which is right. Most tasks have one."""
+    golds = [task.answer or ""]
+    if task.answer_is_list:
+        items = json.loads(golds[0])
+        golds = [item if isinstance(item, str) else json.dumps(item) for item in items] or golds
+    return [final_answer_of(gold, task.request.prompt) for gold in golds]
+
+
+def final_answer_of(gold: str, question: str) -> str:
+    r"""The answer in a gold that may be a worked solution or a whole reply; or else all of it.
+
+    >>> final_answer_of("5 * 8 = <<5*8=40>>40 eggs.\n#### 40", "")
+    '40'
+    >>> final_answer_of("Your order will come in 5 days.", "Where is my order?")
+    'Your order will come in 5 days.'
+    """
+    if parsed_json(gold) is not NOT_JSON:
+        return gold
+    if "```" in gold and stated_json(gold) is not NOT_JSON:
+        return json.dumps(stated_json(gold))
+
+    marks = marks_in(gold)
+    if marks and marks[0].is_exact:
+        return marks[0].text
+    if marks or bold_in(gold):
+        return _answer_set_apart(gold, question)
+    if not is_sentence(gold):
+        return gold
+
+    # Nothing is marked. A number is the point of such prose only if the question asks for one;
+    # otherwise "Approved, in 3 days" would be the same answer as "Denied, for 3 days".
+    value = _value_in(gold, question) if _ASKS_FOR_A_VALUE.search(question) else None
+    return value or predicate_on_topic(gold, question) or gold
+
+
+def is_sentence(text: str) -> bool:
+    """Whether a text is a sentence or more, and not a short answer."""
+    ends_like_one = re.search(r"[.!?]\**$", text) is not None
+    return ends_like_one and len(text.split()) >= _LEAST_WORDS_OF_A_SENTENCE
+
+
+def _answer_set_apart(gold: str, question: str) -> str:
+    """The answer that a gold has in bold, or after "the answer is"."""
+    words = next(iter(stated_texts(gold, question)), gold)
+    # "The answer is Apollo 11" names no number, and nor does "It was **Apollo 11**, in 1969".
+    is_name = re.match(r"[*(]*[A-Z]", words) is not None and "=" not in words
+    if is_name:
+        return words
+    return _value_in(gold, question) or words
+
+
+def _value_in(gold: str, question: str) -> str | None:
+    """The number, or else the expression, that a gold arrives at."""
+    number = stated_number(FinalAnswer(gold), question)
+    if number is not None and plain_number(result_of(number)) is not None:
+        return result_of(number)
+    expression = stated_expression(gold)
+    return expression if expression is not None and is_expression(expression) else None
 
 
 @dataclass(frozen=True)
@@ -138,3 +216,18 @@ def _asks_for_json(task: Task) -> bool:
     response_format = task.request.response_format or {}
     gold = parsed_json(task.answer or "")
     return response_format.get("type", "text") != "text" and isinstance(gold, dict | list)
+
+
+async def grade_agreement(answer: FinalAnswer, reference: FinalAnswer, task: Task) -> Grade:
+    """Grade a reply as the default grader would, with the reference as its gold reply."""
+    has_calls = answer.tool_calls or reference.tool_calls
+    if not has_calls and normalised(answer.text) == normalised(reference.text):
+        return Grade(True, answer.text.strip())
+    gold = reference.text.strip()
+    if task.choices:
+        gold = stated_choice(gold, task.choices, task.request.prompt) or gold
+    as_gold = replace(task, answer=gold, tool_calls=reference.tool_calls, answer_is_list=False)
+    if not has_calls and is_prose(as_gold):
+        # Two paragraphs may agree in other words. Enough of these set off the warning of that.
+        return Grade.not_found()
+    return await grade_auto(answer, as_gold)

@@ -4,8 +4,7 @@ import re
 from collections.abc import Sequence
 
 from thinkclock.core.tasks import CHOICE_LETTERS, FinalAnswer, Grade, Task
-from thinkclock.tasks.graders.marks import marks_in
-from thinkclock.tasks.graders.prose import bold_in, sentences_of, without_latex_text
+from thinkclock.tasks.graders.prose import bold_in, marks_in, sentences_of, without_latex_text
 from thinkclock.tasks.graders.texts import normalised, stated_texts
 
 _LEADING = re.compile(

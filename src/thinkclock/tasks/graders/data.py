@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import Any
 
 from thinkclock.core.errors import quoted
-from thinkclock.core.replies import ToolCall, calls_text
+from thinkclock.core.reply import ToolCall, calls_text
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
 
 NOT_JSON = object()

@@ -2,8 +2,8 @@
 
 import json
 
-from thinkclock.core.replies import ToolCall
-from thinkclock.core.requests import Json, Message, Request, parts_of, text_of
+from thinkclock.core.chat import Json, Message, Request, parts_of, text_of
+from thinkclock.core.reply import ToolCall
 from thinkclock.core.tasks import FinalAnswer, Grade, Task, seed_of
 from thinkclock.tasks.graders.data import json_within
 

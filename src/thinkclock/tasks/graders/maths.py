@@ -3,12 +3,13 @@
 import re
 
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
-from thinkclock.tasks.graders.marks import Mark, marks_in
 from thinkclock.tasks.graders.maths_process import are_equivalent
 from thinkclock.tasks.graders.numbers import latex_of, plain_number, same_value
 from thinkclock.tasks.graders.prose import (
+    Mark,
     bold_in,
     content_of,
+    marks_in,
     maths_in,
     sentences_of,
     without_closing_check,

@@ -15,7 +15,7 @@ from functools import lru_cache
 from importlib.util import find_spec
 from pathlib import Path
 
-from thinkclock.core.extras import needs_extra
+from thinkclock.core.errors import needs_extra
 
 TIME_LIMIT_S = 5.0
 _WORKER = Path(__file__).with_name("maths_worker.py")

@@ -4,11 +4,12 @@ import re
 import unicodedata
 
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
-from thinkclock.tasks.graders.marks import Mark, marks_in
 from thinkclock.tasks.graders.prose import (
+    Mark,
     bold_in,
     content_of,
     is_concluding,
+    marks_in,
     maths_in,
     sentences_of,
     without_latex_text,

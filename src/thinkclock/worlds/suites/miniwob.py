@@ -4,8 +4,7 @@ from importlib.metadata import distribution
 from pathlib import Path
 from typing import Any
 
-from thinkclock.core.errors import InputError, check_range, quoted, suggestion
-from thinkclock.core.extras import needs_extra
+from thinkclock.core.errors import InputError, check_range, needs_extra, quoted, suggestion
 from thinkclock.worlds.web import WebPage
 from thinkclock.worlds.web.marks import Mark
 

@@ -9,10 +9,17 @@ from collections.abc import Iterator
 from contextlib import chdir, contextmanager, redirect_stderr, redirect_stdout
 from typing import Any
 
-from thinkclock.core.braces import up_to_closing_brace
-from thinkclock.core.errors import InputError, check_range, check_switch, listed, quoted, suggestion
-from thinkclock.core.extras import needs_extra
-from thinkclock.core.units import TOLERANCE_S
+from thinkclock.core.errors import (
+    InputError,
+    check_range,
+    check_switch,
+    listed,
+    needs_extra,
+    quoted,
+    suggestion,
+)
+from thinkclock.core.tasks import up_to_closing_brace
+from thinkclock.core.time import TOLERANCE_S
 from thinkclock.worlds.protocol import World
 from thinkclock.worlds.suites.checkout import checkout_at, import_from
 

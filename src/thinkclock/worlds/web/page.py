@@ -7,12 +7,12 @@ from pathlib import Path
 
 from playwright.sync_api import Dialog, Error
 
+from thinkclock.core.episodes import Observation, check_observe
 from thinkclock.core.errors import InputError, check_range, check_switch, quoted
-from thinkclock.core.observations import Observation, check_observe
 from thinkclock.worlds.protocol import World
 from thinkclock.worlds.web import actions
+from thinkclock.worlds.web.actions import Hands
 from thinkclock.worlds.web.browser import NO_TIMEOUT, Browser
-from thinkclock.worlds.web.hands import Hands
 from thinkclock.worlds.web.marks import Mark, find_marks, legend_text
 
 BOOKING = Path(__file__).with_name("booking.html")

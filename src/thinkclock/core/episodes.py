@@ -1,0 +1,128 @@
+"""What a model sees of a world, and why an episode was lost."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.records import EpisodeRecord, TurnRecord
+
+OBSERVE = ("text", "screenshot", "both")
+"""The ways in which a world that can draw itself may be shown."""
+_PNG_SIGNATURE = b"\x89PNG\r\n\x1a\n"
+_NAME_DIGITS = 32
+
+LATE = "late"
+WRONG = "wrong"
+UNPARSED = "unparsed"
+OUT_OF_TIME = "out-of-time"
+ERROR = "error"
+
+CAUSE_PHRASES = {
+    WRONG: "acted wrongly",
+    LATE: "acted too late",
+    UNPARSED: "unparsed reply",
+    OUT_OF_TIME: "ran out of time",
+    ERROR: "error",
+}
+"""Each cause as JSON and flags give it, and as a reader is told it."""
+
+
+@dataclass(frozen=True, slots=True)
+class Observation:
+    """Text with pictures, which `World.observe` may return in place of text alone.
+
+    Attributes:
+        text: What the model reads. It may be empty.
+        pictures: What it sees, each as the bytes of a PNG file.
+    """
+
+    text: str = ""
+    pictures: Sequence[bytes] = ()
+
+    def __post_init__(self) -> None:
+        for picture in self.pictures:
+            if not (isinstance(picture, bytes) and picture.startswith(_PNG_SIGNATURE)):
+                raise InputError("An Observation's pictures are a list of PNG files, as bytes.")
+
+    def with_text(self, text: str) -> "Observation":
+        """The same pictures beside another text."""
+        return Observation(text, self.pictures)
+
+
+def as_observation(seen: str | Observation) -> Observation:
+    """What a world showed, in the one form that agents take."""
+    return Observation(seen) if isinstance(seen, str) else seen
+
+
+def picture_name(png: bytes) -> str:
+    """A file name that follows from the picture, so that one seen twice is stored once."""
+    return f"{hashlib.sha256(png).hexdigest()[:_NAME_DIGITS]}.png"
+
+
+def check_observe(observe: object) -> None:
+    """Refuse a way of showing a world that is none of OBSERVE."""
+    if observe not in OBSERVE:
+        raise InputError(f"`observe` is {quoted(observe)}; use {listed(OBSERVE)}.")
+
+
+def cause_of(
+    outcome: str,
+    turns: Sequence[TurnRecord],
+    *,
+    frame_s: float,
+    timer_expired: bool,
+    was_too_slow: bool | None,
+) -> str | None:
+    """The first cause that applies; None for an episode that passed.
+
+    Args:
+        outcome: `pass`, `fail`, `timeout` or `error`.
+        turns: The episode's decisions.
+        frame_s: The length of its world's frames.
+        timer_expired: Whether it ended as the world's own time limit passed.
+        was_too_slow: The world's own word on that, if it has one.
+    """
+    if outcome == "pass":
+        return None
+    if outcome == "error":
+        return ERROR
+    if not turns:
+        return OUT_OF_TIME
+    results = {turn.result for turn in turns}
+    if "acted" not in results:
+        # With replies that name no action, no speed would have helped.
+        return UNPARSED if "unparsed" in results else LATE
+
+    decision = turns[losing_turn(turns)]
+    has_run_out = timer_expired or outcome == "timeout"
+    if was_too_slow is None:
+        was_too_slow = bool(decision.late) or turns[-1].result == "dropped"
+        if has_run_out:
+            # Whether a quick reply was just under way at the limit is chance. What counts is
+            # whether thinking took frames away, in which the model could have acted.
+            slow_turns = [turn for turn in turns if turn.landed_s - turn.at_s > frame_s]
+            was_last_slow = was_too_slow and decision in slow_turns
+            was_too_slow = was_last_slow or 2 * len(slow_turns) > len(turns)
+    if was_too_slow:
+        return LATE
+    if decision.result == "unparsed":
+        return UNPARSED
+    return OUT_OF_TIME if has_run_out else WRONG
+
+
+def cause_phrase(episode: EpisodeRecord) -> str:
+    """How an episode went, in a few words. One that an older release stored has no cause."""
+    if episode.cause is not None:
+        return CAUSE_PHRASES[episode.cause]
+    if episode.error is not None:
+        return CAUSE_PHRASES[ERROR]
+    return "passed" if episode.correct else "lost, with no cause on record"
+
+
+def losing_turn(turns: Sequence[TurnRecord]) -> int:
+    """The index of the last decision that the model made. Any later turns follow its plan."""
+    for index in reversed(range(len(turns))):
+        if turns[index].budget is not None:
+            return index
+    return len(turns) - 1

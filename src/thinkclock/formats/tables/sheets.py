@@ -1,0 +1,267 @@
+"""A table from a spreadsheet, saved as CSV or xlsx, with perhaps a title above its header."""
+
+import csv
+import io
+import re
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import suppress
+from itertools import chain, islice
+from pathlib import Path
+from typing import Literal, TypeAlias
+
+import fastexcel
+import numpy as np
+import polars as pl
+
+from thinkclock.core.errors import InputError, listed
+from thinkclock.formats.cells import ROW, Table
+from thinkclock.formats.files import open_zip
+from thinkclock.formats.tables.columns import Columns
+
+HEADER_SEARCH_ROWS = 50
+_BATCH_ROWS = 50_000
+"""Rows become a frame this many at a time, since Python's strings take far more memory."""
+
+Cells: TypeAlias = Sequence[str | None]
+Row: TypeAlias = tuple[int, Cells]
+"""A row's number in its file, and its cells."""
+
+SEPARATORS = ",;\t|"
+_HEADER_SEARCH_CHARACTERS = 1_000_000
+
+_SHOWN_DIGITS = 15
+"""The significant digits that a spreadsheet shows. The rest is the noise of binary arithmetic."""
+_SMALLEST_PLAIN = 1e-9
+"""A number nearer to 0 than this is written with an exponent."""
+_LARGEST_EXACT = 2**53
+"""Up to here, a float holds every whole number."""
+
+
+def from_rows(rows: Iterator[Row], columns: Columns, name: str) -> Table:
+    """The wanted columns of the rows under the header. `name` is the file's, for messages."""
+    header, body = _split_at_header(rows, columns, name)
+    warnings = columns.check(header, name)
+    positions = columns.match(header)
+    # Empty cells at the end, of the header or of a row, are only a spreadsheet's padding.
+    width = max(position for position, cell in enumerate(header) if cell) + 1
+    other_positions = {}
+    if columns.keep_others:
+        other_positions = {str(at): at for at in range(width) if at not in positions.values()}
+
+    frames = []
+    other_frames = []
+    for batch in _batches(_aligned(body, width, name)):
+        frames.append(_frame(batch, positions))
+        if other_positions:
+            other_frames.append(_frame(batch, other_positions))
+
+    cells = pl.concat(frames) if frames else pl.DataFrame()
+    table = Table.tidied(name, cells, warnings)
+    table.header = [(cell or "").strip() for cell in header]
+    if other_frames:
+        table.other_cells = _filled_cells(pl.concat(other_frames))
+    return table
+
+
+def header_likeness(cells: Cells, columns: Columns) -> tuple[int, int]:
+    """How much a row looks like the header: the names that it matches, then its filled cells."""
+    filled = [cell for cell in cells if cell]
+    return len(columns.match(cells)), len(filled)
+
+
+def _split_at_header(
+    rows: Iterator[Row], columns: Columns, name: str
+) -> tuple[Cells, Iterator[Row]]:
+    """The first of the top rows that looks most like the header, and all the rows under it."""
+    top = list(islice(rows, HEADER_SEARCH_ROWS))
+    if not any(any(cells) for _, cells in top):
+        raise InputError(f"{name} has no rows; it needs a header and at least one row.")
+    likeness = [header_likeness(cells, columns) for _, cells in top]
+    index = likeness.index(max(likeness))
+    _, header = top[index]
+    return header, chain(top[index + 1 :], rows)
+
+
+def _aligned(rows: Iterable[Row], width: int, name: str) -> Iterator[Row]:
+    """The rows that line up with a header of this width. Any other row has to be blank."""
+    for number, cells in rows:
+        if len(cells) == width or (len(cells) > width and _is_blank(cells[width:])):
+            yield number, cells
+        elif not _is_blank(cells):
+            raise InputError(
+                f"{name}, row {number}: found {len(cells)} cells under a header of {width}; mend "
+                "or remove the row, and put quotes around text that holds the separator."
+            )
+
+
+def _is_blank(cells: Cells) -> bool:
+    return not any(cell.strip() for cell in cells if cell)
+
+
+def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
+    while True:
+        batch = list(islice(rows, _BATCH_ROWS))
+        if not batch:
+            return
+        yield batch
+
+
+def _frame(rows: Sequence[Row], positions: Mapping[str, int]) -> pl.DataFrame:
+    """The columns of some rows at these named positions, and the rows' numbers."""
+    series = []
+    for name, position in positions.items():
+        series.append(pl.Series(name, [cells[position] for _, cells in rows], dtype=pl.String))
+    series.append(pl.Series(ROW, [number for number, _ in rows]))
+    return pl.DataFrame(series)
+
+
+def _filled_cells(frame: pl.DataFrame) -> pl.DataFrame:
+    """Each filled cell of a frame, in a column "cell", beside the number of its row."""
+    cells = frame.unpivot(index=ROW, value_name="cell")
+    return cells.select(ROW, pl.col("cell").str.strip_chars()).filter(pl.col("cell") != "")
+
+
+def from_delimited(text: str, columns: Columns, name: str, first_row: int = 1) -> Table:
+    """The wanted columns of delimited text, split by the separator that best shows its header.
+
+    Args:
+        text: The text, with every line end a newline.
+        columns: The columns to look for.
+        name: The file, for messages.
+        first_row: The number that messages give to the first row of the text.
+    """
+    top = text[:_HEADER_SEARCH_CHARACTERS]
+    separator = max(SEPARATORS, key=lambda each: _best_header_likeness(top, each, columns))
+    table = from_rows(_rows(text, separator, name, first_row), columns, name)
+    table.decimal_comma = separator == ";"
+    return table
+
+
+def _best_header_likeness(top: str, separator: str, columns: Columns) -> tuple[int, int]:
+    """How much the likeliest of the top rows looks like the header, when split this way."""
+    best = (0, 0)
+    # The wrong separator can make a cell too long to read, which is no fault of the file's.
+    with suppress(csv.Error):
+        for cells in islice(_split(io.StringIO(top), separator), HEADER_SEARCH_ROWS):
+            best = max(best, header_likeness(cells, columns))
+    return best
+
+
+def _rows(text: str, separator: str, name: str, first_row: int) -> Iterator[Row]:
+    """The numbered rows of the text. One with a quote that is not closed is refused."""
+    # With two more line ends, a quote that is left open in the last row also runs past its line.
+    text += "\n\n"
+    source = io.StringIO(text)
+    number = first_row
+    start = 0
+    try:
+        for cells in _split(source, separator):
+            end = source.tell()
+            spans_lines = text.find("\n", start) < end - 1
+            if spans_lines and not _quotes_close(text[start:end], separator):
+                raise InputError(
+                    f"{name}, row {number}: a quote is opened and not closed; close it at the end "
+                    'of its cell, and write any quote inside the cell as "".'
+                )
+            yield number, cells
+            number += 1
+            start = end
+    except csv.Error as error:
+        raise InputError(
+            f"{name}, row {number}: {error}; look there for a quote that is not closed."
+        ) from None
+
+
+def _quotes_close(row_text: str, separator: str) -> bool:
+    """Whether each quoted cell of a row ends with a quote, as RFC 4180 asks.
+
+    A quote that is left open takes in the rows below, up to the next quote or the end of the file.
+    Strict parsing finds both. It is kept for rows that span lines, since within one line it would
+    also refuse stray quotes that lose no row.
+    """
+    padded_quote = rf'"[^\S\n]+(?=[{re.escape(separator)}\n])'
+    unpadded = re.sub(padded_quote, '"', row_text)
+    try:
+        list(_split(io.StringIO(unpadded), separator, strict=True))
+    except csv.Error:
+        return False
+    return True
+
+
+def _split(lines: Iterable[str], separator: str, *, strict: bool = False) -> Iterator[list[str]]:
+    return csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=strict)
+
+
+def read_workbook(path: Path, columns: Columns) -> Table:
+    """The wanted columns of a workbook, with each number as the text that keeps its value."""
+    with open_zip(path):
+        try:
+            book = fastexcel.read_excel(path)
+            sheets = {name: _load(book, name, "string") for name in book.sheet_names}
+            name = _sheet_with_table(sheets, columns, path)
+            sheet = _with_exact_numbers(sheets[name], book, name)
+        except fastexcel.FastExcelError as error:
+            cause = str(error).splitlines()[0]
+            raise InputError(
+                f"{path} is not a readable workbook ({cause}); save it as CSV."
+            ) from None
+    return from_rows(enumerate(sheet.iter_rows(), start=1), columns, str(path))
+
+
+def _load(
+    book: fastexcel.ExcelReader, name: str, kind: Literal["string", "float", "boolean"]
+) -> pl.DataFrame:
+    """Every cell of a sheet as one kind of value. A cell that cannot be converted is null."""
+    return book.load_sheet(name, header_row=None, skip_rows=0, dtypes=kind).to_polars()
+
+
+def _sheet_with_table(sheets: Mapping[str, pl.DataFrame], columns: Columns, path: Path) -> str:
+    """The name of the sheet that has the header, or else of the first, to say what that lacks."""
+    fitting = [name for name, sheet in sheets.items() if _has_header(sheet, columns)]
+    if len(fitting) > 1:
+        raise InputError(f"{path}: the sheets {listed(fitting)} each hold such a table; keep one.")
+    if fitting:
+        return fitting[0]
+    return next(iter(sheets))
+
+
+def _has_header(sheet: pl.DataFrame, columns: Columns) -> bool:
+    for cells in sheet.head(HEADER_SEARCH_ROWS).rows():
+        found = columns.match(cells)
+        if found and not columns.lacking(found):
+            return True
+    return False
+
+
+def _with_exact_numbers(
+    texts: pl.DataFrame, book: fastexcel.ExcelReader, name: str
+) -> pl.DataFrame:
+    """A sheet's text, with its fractions and its huge numbers written afresh.
+
+    fastexcel writes a number with nine decimals, which turns 1e-10 into 0, and 1e23 into
+    99999999999999991611392.
+    """
+    numbers = _load(book, name, "float")
+    # Text such as "007" converts to a float too, and has to stay as typed. It converts to no
+    # boolean, whereas a number does.
+    booleans = _load(book, name, "boolean")
+    exact = []
+    for text, number, boolean in zip(texts, numbers, booleans, strict=True):
+        at_risk = (number % 1 != 0) | (number.abs() > _LARGEST_EXACT)
+        indices = (at_risk & boolean.is_not_null()).arg_true()
+        rewritten = [_number_text(value) for value in number.gather(indices)]
+        exact.append(text.scatter(indices, pl.Series(rewritten, dtype=pl.String)))
+    return pl.DataFrame(exact)
+
+
+def _number_text(number: float) -> str:
+    """A cell's number as its user would write it.
+
+    >>> [_number_text(number) for number in (0.1 + 0.2, 1e-10, 1e23)]
+    ['0.3', '1e-10', '100000000000000000000000']
+    """
+    if abs(number) < _SMALLEST_PLAIN:
+        return f"{number:.{_SHOWN_DIGITS}g}"
+    if abs(number) > _LARGEST_EXACT:
+        return np.format_float_positional(number, trim="-")
+    return np.format_float_positional(number, _SHOWN_DIGITS, fractional=False, trim="-")

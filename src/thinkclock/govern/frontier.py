@@ -1,0 +1,133 @@
+"""Which stop rule of a policy's frontier suits the present load.
+
+A token that one request writes slows all the others, and so takes tokens from those that their
+deadlines will cut. That loss is its price. A dearer rule is worth using while the success that
+its extra tokens add is above their price. On an idle server, or with time to spare, that is 0.
+"""
+
+import asyncio
+import logging
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+
+from thinkclock.core.clocks import Crowding
+from thinkclock.core.policy import FittedRule
+from thinkclock.core.reply import Floats
+from thinkclock.govern.latency import RECENT, TAIL, Pace, Window
+from thinkclock.govern.queue import Line
+from thinkclock.thinking.probing import Probe
+
+_SLOWER = 1.1
+"""The price is found by asking what a server this much slower would lose, and would carry."""
+
+_log = logging.getLogger("thinkclock")
+
+
+def rule_for_load(
+    frontier: Sequence[FittedRule], crowding: Crowding, streams: int, deadlines_s: Floats
+) -> FittedRule:
+    """The dearest rule that is worth its tokens.
+
+    Args:
+        frontier: The rules, cheapest first.
+        crowding: How the server slows.
+        streams: How many requests are running.
+        deadlines_s: Those of the latest requests.
+    """
+    if streams <= 1 or crowding.per_stream_s == 0:
+        return frontier[-1]
+    for count in range(len(frontier), 1, -1):
+        cheaper, rule = frontier[count - 2 : count]
+        price = _token_price(frontier[:count], crowding, streams, deadlines_s)
+        if rule.success - cheaper.success >= price * (rule.mean_tokens - cheaper.mean_tokens):
+            return rule
+    return frontier[0]
+
+
+def _token_price(
+    rules: Sequence[FittedRule], crowding: Crowding, streams: int, deadlines_s: Floats
+) -> float:
+    """The success that is lost for each token more, if every request follows the last rule."""
+    token_s = crowding.token_s(streams)
+    success, tokens = _under_deadlines(rules, deadlines_s / token_s)
+    slower_success, slower_tokens = _under_deadlines(rules, deadlines_s / (token_s * _SLOWER))
+
+    # Little's law: the streams are the arrival rate, times a request's tokens, times token_s.
+    slower_streams = streams + token_s * (_SLOWER - 1) / crowding.per_stream_s
+    tokens_carried = tokens * (slower_streams / streams) / _SLOWER
+    room = tokens_carried - slower_tokens
+    if room <= 0:
+        return 0.0  # no deadline cuts anything
+    return (success - slower_success) / room
+
+
+def _under_deadlines(rules: Sequence[FittedRule], allowances: Floats) -> tuple[float, float]:
+    """The success and the mean tokens of the last rule, if time allows only so many tokens.
+
+    A request that is cut early fares much as it would under a cheaper rule with that cap.
+    """
+    caps = np.maximum.accumulate([rule.cap for rule in rules])
+    success = np.interp(allowances, caps, [rule.success for rule in rules])
+    tokens = np.interp(allowances, caps, [rule.mean_tokens for rule in rules])
+    return float(success.mean()), float(tokens.mean())
+
+
+class FrontierPosition:
+    """Gives the rule of the moment. Requests that are running follow it as it moves.
+
+    Args:
+        frontier: The policy's rules, cheapest first. There is at least one.
+        line: The governor's requests.
+        pace: The server's speed.
+    """
+
+    def __init__(self, frontier: Sequence[FittedRule], line: Line, pace: Pace) -> None:
+        self._frontier = frontier
+        self._line = line
+        self._pace = pace
+        self._deadlines_s: deque[float] = deque(maxlen=TAIL)
+        self._probes_worked: Window[bool] = Window()
+        self._rule = frontier[-1]
+        self._chosen_for_streams: int | None = 0
+
+    def saw_deadline(self, deadline_s: float) -> None:
+        """Take in the deadline of a request that is about to run."""
+        self._deadlines_s.append(deadline_s)
+        self._chosen_for_streams = None
+
+    def rule(self) -> FittedRule:
+        """The rule for the present load. It is asked for at every chunk, and so is kept."""
+        streams = self._line.running
+        if streams != self._chosen_for_streams:
+            crowding = self._pace.crowding(asyncio.get_running_loop().time())
+            deadlines_s = np.array(self._deadlines_s)
+            self._rule = rule_for_load(self._frontier, crowding, streams, deadlines_s)
+            self._chosen_for_streams = streams
+        return self._rule
+
+    @property
+    def is_lowered(self) -> bool:
+        """Whether the load has moved it off the policy's dearest rule."""
+        return self.rule() is not self._frontier[-1]
+
+    def can_probe(self, now_s: float) -> bool:
+        """False while the latest probes all failed, or had no confidence. That expires too."""
+        worked = self._probes_worked.values(now_s)
+        return len(worked) < RECENT or any(worked)
+
+    def saw_probes(self, probes: Sequence[Probe], now_s: float) -> None:
+        """Learn from a request's probes whether the server gives a confidence."""
+        could_probe = self.can_probe(now_s)
+        for probe in probes:
+            if probe.transcript.end is not None or probe.error is not None:
+                self._probes_worked.add(probe.confidence is not None, now_s)
+        if could_probe and not self.can_probe(now_s):
+            errors = [probe.error for probe in probes if probe.error is not None]
+            cause = f"Probes fail ({errors[-1]})" if errors else "The server gives no logprobs"
+            _log.warning(
+                "%s, so thinking cannot stop when the model is sure. For now the policy's caps "
+                "hold alone, and spend more than was planned.",
+                cause,
+            )

@@ -1,0 +1,554 @@
+"""The latency model: what the governor has observed of a server, and what it predicts from that."""
+
+import math
+from collections import defaultdict, deque
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Generic, NamedTuple, TypeVar
+
+import numpy as np
+
+from thinkclock.core.budgets import Ending
+from thinkclock.core.chat import Json, Request, text_of
+from thinkclock.core.clocks import Crowding, ModelledWall
+from thinkclock.core.policy import Policy
+from thinkclock.core.time import DeadlineFor
+from thinkclock.thinking.calls import Transcript
+from thinkclock.thinking.probing import Probe
+
+Value = TypeVar("Value")
+
+RECENT = 5
+"""A typical figure is the median of this many: one odd call does not move it, and three do."""
+TAIL = 60
+"""A 95th percentile comes from this many."""
+LIFETIME_S = 600.0
+PATIENCE = 7
+"""After this many requests in a row that showed nothing of a figure, it is forgotten.
+
+An estimate may be what keeps them from showing it: a server that is thought to be slow is given
+no thinking, and so never shows that it has recovered.
+"""
+_OTHER_REGIME = 1.5
+"""An older value this far above all the latest ones is taken to come from a spell that is over."""
+
+MARGIN_S = 0.04
+"""Kept back for hanging up, and for handing the reply over."""
+
+_MOST_FORCING_SLOWDOWN = 2
+"""A slow stream is taken to slow the start of its forced answer too, but only this far."""
+
+_SHORT_PROMPT = 512
+"""Up to this many characters, the wait is mostly the same whatever the prompt."""
+_CALLS_TO_REFUSE_ON = 3
+
+MOST_SCENARIOS = 64
+"""Callers name the scenarios, so only this many of the latest keep estimates of their own."""
+
+_CROWDING_LIFETIME_S = 3600.0
+"""How speed falls with streams outlasts a slow spell, and only a burst can show it again."""
+_SHARED_STREAMS = 1.5
+"""A call with more streams than this, on average, has shared the server."""
+_TINY = 1e-6
+"""The floor of the figures that are divided by."""
+# What stands in where the policy's trials had no token counts.
+_UNKNOWN_SPEED = ModelledWall(latency_s=0.02)
+_UNKNOWN_ANSWER_TOKENS = 32
+
+UNFINISHED_SLOWDOWN = 1.25
+"""A wait that never ended shows only that the server is slower than was thought, not by how
+much. The estimate goes up by at least this factor, which doubles it in about three rises."""
+_LEAST_GAPS = 2
+"""One gap between tokens is too little to tell a speed from."""
+
+
+class Window(Generic[Value]):
+    """Up to `size` values, oldest first, each for at most `lifetime_s`."""
+
+    def __init__(self, size: int = RECENT, lifetime_s: float = LIFETIME_S) -> None:
+        self._entries: deque[tuple[float, Value]] = deque(maxlen=size)
+        self._lifetime_s = lifetime_s
+        self._silent_requests = 0
+
+    def add(self, value: Value | None, now_s: float) -> None:
+        """Take in what one request showed; None if it showed nothing."""
+        if value is not None:
+            self._entries.append((now_s, value))
+            self._silent_requests = 0
+            return
+        self._silent_requests += 1
+        if self._silent_requests >= PATIENCE:
+            self._entries.clear()
+
+    def mapped(self, change: Callable[[Value], Value]) -> "Window[Value]":
+        """A window of the same observations, each changed by a function."""
+        window: Window[Value] = Window(self._entries.maxlen or RECENT, self._lifetime_s)
+        for at_s, value in self._entries:
+            window.add(change(value), at_s)
+        return window
+
+    def values(self, now_s: float) -> list[Value]:
+        """Those that have not expired."""
+        return [value for at_s, value in self._entries if now_s - at_s < self._lifetime_s]
+
+
+def high_end(values: Sequence[float]) -> float:
+    """The 95th percentile by nearest rank, of the values that are like the latest ones.
+
+    >>> high_end([1, 2, 500]), high_end([500, 1, 2, 1, 2, 1, 2, 1, 2])
+    (500, 2)
+    """
+    ceiling = _OTHER_REGIME * max(values[-(PATIENCE + 1) :])
+    ordered = sorted(value for value in values if value <= ceiling)
+    return ordered[math.ceil(0.95 * len(ordered)) - 1]
+
+
+class Traffic(NamedTuple):
+    """The kind of a request, as far as that bears on its time.
+
+    Attributes:
+        scenario: The class of traffic that its caller named.
+        length: The class of its prompt's length.
+    """
+
+    scenario: str | None
+    length: int
+
+
+@dataclass(frozen=True)
+class AnswerTime:
+    """What recent requests say of how long a forced answer takes, at the 95th percentile.
+
+    Attributes:
+        tokens: How much of the answer has to come before the deadline.
+        forcing_s: The wait for its first token. None until an answer has been forced.
+        usual_token_s: The server's time for each token when these were seen.
+    """
+
+    tokens: int
+    forcing_s: float | None
+    usual_token_s: float
+
+    def reserve_s(self, token_s: float, first_token_s: float) -> float:
+        """The time to keep back for the answer, given how one stream is going.
+
+        Args:
+            token_s: That stream's time for each token.
+            first_token_s: Its wait for the first, which stands in for an unknown `forcing_s`.
+        """
+        forcing_s = first_token_s if self.forcing_s is None else self.forcing_s
+        slowdown = min(max(token_s / self.usual_token_s, 1), _MOST_FORCING_SLOWDOWN)
+        # One token more, for the one that is under way when the thinking is cut.
+        return forcing_s * slowdown + (self.tokens + 1) * token_s + MARGIN_S
+
+
+@dataclass(frozen=True, kw_only=True)
+class Forecast:
+    """The server's pace, for one request under the present load.
+
+    Attributes:
+        first_token_s: The usual wait for a prompt of its length.
+        token_s: The usual time for each token.
+        best_token_s: The least that this might come down to, should the others leave.
+        is_guess: Whether neither the policy nor any call has told those times.
+        forcing_s: The wait for a forced answer to begin, if the server has shown one.
+        slowdown: How many times as long as the policy's trials a call takes.
+        extra_wait_s: How much longer than in those trials the first token takes.
+        answer_tokens: For each ending, the length that its answer is unlikely to pass.
+        times_whole_answer: Whether the deadline is for the answer's end, and not its start.
+    """
+
+    first_token_s: float
+    token_s: float
+    best_token_s: float
+    is_guess: bool
+    forcing_s: float | None
+    slowdown: float
+    extra_wait_s: float
+    answer_tokens: Mapping[Ending | None, int]
+    times_whole_answer: bool
+
+    def slowed(self, factor: float) -> "Forecast":
+        """The same, if each token took that many times as long."""
+        return replace(self, token_s=self.token_s * factor, slowdown=self.slowdown * factor)
+
+    def policy_time_s(self, time_left_s: float) -> float:
+        """What some time is worth at the speed at which the policy's steps hold."""
+        return (time_left_s - self.extra_wait_s) / self.slowdown
+
+    def answer_time(self, ending: Ending | None) -> AnswerTime:
+        """What to expect of a forced answer with an ending."""
+        tokens = self.answer_tokens[ending] if self.times_whole_answer else 0
+        return AnswerTime(tokens, self.forcing_s, self.token_s)
+
+    def tokens_in_one_call(self, time_left_s: float, ending: Ending | None) -> float:
+        """The thinking that leaves time for the answer in the same call, at the usual speed."""
+        answer_s = self.answer_time(ending).tokens * self.token_s
+        return max(0.0, (time_left_s - self.first_token_s - answer_s) / self.token_s)
+
+    def tokens_before_forcing(self, time_left_s: float, ending: Ending | None) -> float:
+        """The thinking that leaves time for a second call, at the best speed.
+
+        It can be hopeful because a stream that is cut is also watched, and stopped if it lags.
+        A second call that has never been seen is taken as free, or it might never be tried.
+        """
+        reserve_s = self.answer_time(ending).reserve_s(self.best_token_s, first_token_s=0.0)
+        tokens = max(0.0, (time_left_s - self.first_token_s - reserve_s) / self.best_token_s)
+        return math.inf if self.is_guess and tokens > 0 else tokens
+
+
+def length_class(request: Request) -> int:
+    """A prompt's characters, rounded to a power of two. Prompts of one class wait alike."""
+    characters = sum(len(text_of(message)) for message in request.messages)
+    return 1 << round(math.log2(max(characters, _SHORT_PROMPT)))
+
+
+class Waits:
+    """The waits for the first token of a request's first call, and of its forced answer.
+
+    Args:
+        expected_s: The policy's wait, which stands in until a call has been seen.
+    """
+
+    def __init__(self, expected_s: float) -> None:
+        self.expected_s = expected_s
+        self._first_s: defaultdict[int, Window[float]] = defaultdict(Window)
+        self._forcing_s: defaultdict[int, Window[float]] = defaultdict(lambda: Window(TAIL))
+
+    def saw_first(self, length: int, first_s: float | None, now_s: float) -> None:
+        """Learn a request's first wait; None if it had none."""
+        self._first_s[length].add(first_s, now_s)
+
+    def saw_forcing(self, length: int, forcing_s: float | None, now_s: float) -> None:
+        """Learn the wait of a request's second call; None if it needed none."""
+        self._forcing_s[length].add(forcing_s, now_s)
+
+    def checked_forcing(self, length: int, forcing_s: float, now_s: float) -> None:
+        """Put the wait that a check has just timed in place of all the earlier ones."""
+        self._forcing_s.pop(length, None)
+        self.saw_forcing(length, forcing_s, now_s)
+
+    def by_length(self, now_s: float) -> dict[int, float]:
+        """The usual first wait of each class that has been seen lately, shortest prompts first."""
+        seen = {length: self._first_s[length].values(now_s) for length in sorted(self._first_s)}
+        return {length: median(waits_s) for length, waits_s in seen.items() if waits_s}
+
+    def first_s(self, length: int, now_s: float) -> float:
+        """The usual first wait. For a new length, it lies on the line through the others."""
+        known = self.by_length(now_s)
+        if length in known:
+            return known[length]
+        if not known or length < min(known):
+            # A longer prompt's wait says little of this one's, except that it is no longer.
+            return min([self.expected_s, *known.values()])
+        lengths = list(known)
+        waits_s = list(known.values())
+        if length < lengths[-1] or len(known) == 1:
+            return float(np.interp(length, lengths, waits_s))
+        per_character_s = max(0.0, (waits_s[-1] - waits_s[0]) / (lengths[-1] - lengths[0]))
+        return waits_s[-1] + per_character_s * (length - lengths[-1])
+
+    def least_first_s(self, length: int, now_s: float) -> float:
+        """The shortest first wait to hope for. It takes several calls to raise the policy's."""
+        waits_s = self._first_s[length].values(now_s)
+        if len(waits_s) < _CALLS_TO_REFUSE_ON:
+            waits_s.append(self.expected_s)
+        return min(waits_s)
+
+    def forcing_s(self, length: int, now_s: float) -> float | None:
+        """The wait that a forced answer is unlikely to pass; None if the server has shown none."""
+        waits_s = self._forcing_s[length].values(now_s)
+        return high_end(waits_s) if waits_s else None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Lesson:
+    """What one request showed of the server. What it did not show is None.
+
+    Attributes:
+        streams: How many requests ran at once while it did, on average.
+        first_token_s: The wait for the first token of its first call.
+        token_s: The time for each later one.
+        slowdown: Its whole time over its step's, where tokens cannot be compared.
+        forcing_s: The wait for the first token of a call that was handed its thinking.
+        avoided_forcing: Whether it made no such call because that is thought too slow.
+        ending: The ending of its answer.
+        answer_tokens: That answer's length.
+    """
+
+    streams: float = 1.0
+    first_token_s: float | None = None
+    token_s: float | None = None
+    slowdown: float | None = None
+    forcing_s: float | None = None
+    avoided_forcing: bool = False
+    ending: Ending | None = None
+    answer_tokens: int | None = None
+
+
+class _AtLoad(NamedTuple):
+    """A figure that grows with the load, and the streams among which it was seen."""
+
+    streams: float
+    value: float
+
+
+@dataclass
+class _Scenario:
+    """What differs from one class of traffic to the next."""
+
+    answer_tokens: defaultdict[Ending | None, Window[float]] = field(
+        default_factory=lambda: defaultdict(lambda: Window(TAIL))
+    )
+    slowdowns: Window[_AtLoad] = field(default_factory=Window)
+
+
+class Pace:
+    """A running estimate of one server's speed, from the calls that the governor makes.
+
+    Times are passed in, on the event loop's clock.
+
+    Attributes:
+        waits: How long it takes to begin a call.
+        slowdown: How many times as long as the policy's trials the latest calls have taken.
+        settled: Whether enough calls lie behind that to say that the speed has changed.
+    """
+
+    def __init__(self, policy: Policy) -> None:
+        self._policy = policy
+        self._policy_speed = policy.speed or _UNKNOWN_SPEED
+        self.waits = Waits(self._policy_speed.first_token_s)
+        self._token_s: Window[_AtLoad] = Window()
+        self._token_s_by_load: defaultdict[int, Window[_AtLoad]] = defaultdict(
+            lambda: Window(lifetime_s=_CROWDING_LIFETIME_S)
+        )
+        self._shared_calls: Window[bool] = Window(TAIL, _CROWDING_LIFETIME_S)
+        """For each call that shared the server, whether it showed a speed."""
+        self._slowdowns: Window[_AtLoad] = Window()
+        self._scenarios: dict[str | None, _Scenario] = {}
+        self.slowdown = 1.0
+        self.settled = False
+
+    def adopt(self, policy: Policy) -> None:
+        """Compare with a new policy from now on. What is known of the server itself stays."""
+        self._policy = policy
+        self._policy_speed = policy.speed or _UNKNOWN_SPEED
+        self.waits.expected_s = self._policy_speed.first_token_s
+        self._slowdowns = Window()
+        for scenario in self._scenarios.values():
+            scenario.slowdowns = Window()
+        if self.compares_tokens:
+            self._slowdowns = self._token_s.mapped(
+                lambda each: _AtLoad(each.streams, each.value / self._policy_speed.latency_s)
+            )
+        self.slowdown = 1.0
+        self.settled = False
+
+    @property
+    def compares_tokens(self) -> bool:
+        """Whether the policy has a speed per token. If not, only whole times can be compared."""
+        return self._policy.speed is not None
+
+    def learn(self, traffic: Traffic, lesson: Lesson, now_s: float) -> None:
+        """Take in what a request showed. One that showed nothing still ages the estimates."""
+        self.waits.saw_first(traffic.length, lesson.first_token_s, now_s)
+        if not lesson.avoided_forcing:  # a check of its own corrects that belief
+            self.waits.saw_forcing(traffic.length, lesson.forcing_s, now_s)
+        answers = self._scenario(traffic.scenario).answer_tokens
+        for ending in {lesson.ending, *answers}:
+            answers[ending].add(lesson.answer_tokens if ending is lesson.ending else None, now_s)
+        if lesson.streams > _SHARED_STREAMS:
+            shows_speed = lesson.token_s is not None or lesson.slowdown is not None
+            self._shared_calls.add(shows_speed, now_s)
+
+        slowdown = lesson.slowdown
+        speed = None
+        if lesson.token_s is not None:
+            speed = _AtLoad(lesson.streams, max(lesson.token_s, _TINY))
+            if slowdown is None and self.compares_tokens:
+                slowdown = speed.value / self._policy_speed.latency_s
+        self._token_s.add(speed, now_s)
+        # Two classes to each doubling, so that a long steady load does not erase the others.
+        self._token_s_by_load[round(2 * math.log2(lesson.streams))].add(speed, now_s)
+
+        slowdowns = self._slowdowns_of(traffic.scenario)
+        slowdowns.add(None if slowdown is None else _AtLoad(lesson.streams, slowdown), now_s)
+        latest = [each.value for each in slowdowns.values(now_s)]
+        self.slowdown = max(median(latest or [1.0]), _TINY)
+        self.settled = len(latest) == RECENT
+
+    def crowding(self, now_s: float) -> Crowding:
+        """The time for a token under any load: its shape from an hour, its level from just now."""
+        shape = self._shape(now_s)
+        level = median(self._levels(shape, now_s))
+        return Crowding(shape.alone_s * level, shape.per_stream_s * level)
+
+    def feared_slowdown(self, streams: int, now_s: float) -> float:
+        """What to allow for so many streams, until the server has shown how it takes a load.
+
+        At worst they get turns. If that has left requests too little thinking to show a speed,
+        the next ones are allowed more.
+        """
+        showed_speed = self._shared_calls.values(now_s)
+        if any(showed_speed):
+            return 1.0
+        return math.sqrt(streams) if showed_speed else streams
+
+    def forecast(self, traffic: Traffic, streams: float, now_s: float) -> Forecast:
+        """What to expect for a request that runs among so many streams, itself included."""
+        shape = self._shape(now_s)
+        levels = self._levels(shape, now_s)
+        slowdowns = [
+            each.value * shape.token_s(streams) / shape.token_s(each.streams)
+            for each in self._slowdowns_of(traffic.scenario).values(now_s)
+        ]
+        first_token_s = self.waits.first_s(traffic.length, now_s)
+        extra_wait_s = first_token_s - self._policy_speed.first_token_s
+        return Forecast(
+            first_token_s=first_token_s,
+            token_s=median(levels) * shape.token_s(streams),
+            best_token_s=min(levels) * shape.alone_s,
+            is_guess=not self.compares_tokens and not self._token_s.values(now_s),
+            forcing_s=self.waits.forcing_s(traffic.length, now_s),
+            slowdown=max(median(slowdowns or [shape.token_s(streams) / shape.alone_s]), _TINY),
+            extra_wait_s=max(0.0, extra_wait_s) if self.compares_tokens else 0.0,
+            answer_tokens={
+                ending: self._answer_tokens(traffic.scenario, ending, now_s)
+                for ending in {budget.ending for budget in self._policy.budgets}
+            },
+            times_whole_answer=self._policy.deadline_for is DeadlineFor.LAST_TOKEN,
+        )
+
+    def quickest_reply_s(self, traffic: Traffic, now_s: float, *, by_labels: bool) -> float:
+        """The least time that any reply could take, below which a request is refused.
+
+        Args:
+            traffic: The request's kind.
+            now_s: The time now.
+            by_labels: Whether budgets are effort labels, so that even the least one thinks.
+        """
+        if not by_labels:
+            shape = self._shape(now_s)
+            token_s = min(self._levels(shape, now_s)) * shape.alone_s
+            return self.waits.least_first_s(traffic.length, now_s) + token_s
+        slowdowns = [each.value for each in self._slowdowns_of(traffic.scenario).values(now_s)]
+        if len(slowdowns) < RECENT:
+            slowdowns.append(1.0)
+        return min(slowdowns) * self._policy.least_s
+
+    def estimates(self, now_s: float) -> Json:
+        """The figures that budgets rest on now, for a person to read."""
+        crowding = self.crowding(now_s)
+        scenarios = [
+            {
+                "scenario": name,
+                "ending": ending,
+                "answer_tokens": self._answer_tokens(name, ending, now_s),
+                "answers_seen": len(lengths.values(now_s)),
+            }
+            for name, scenario in list(self._scenarios.items())
+            for ending, lengths in list(scenario.answer_tokens.items())
+            if lengths.values(now_s)
+        ]
+        prompts = [
+            {
+                "characters": length,
+                "first_token_s": first_token_s,
+                "second_call_s": self.waits.forcing_s(length, now_s),
+            }
+            for length, first_token_s in self.waits.by_length(now_s).items()
+        ]
+        return {
+            "token_s": crowding.alone_s,
+            "per_stream_s": crowding.per_stream_s,
+            "calls_seen": len(self._token_s.values(now_s)),
+            "prompts": prompts,
+            "scenarios": scenarios,
+        }
+
+    def _shape(self, now_s: float) -> Crowding:
+        """The line through the usual speed at each load that has been seen."""
+        points = []
+        for window in self._token_s_by_load.values():
+            seen = window.values(now_s)
+            if seen:
+                streams, times_s = zip(*seen, strict=True)
+                points.append((median(streams), median(times_s)))
+        fitted = Crowding.fit(points)
+        if fitted is None and self.compares_tokens:
+            fitted = Crowding.fit([(1.0, self._policy_speed.latency_s), *points])
+        return fitted or Crowding(self._policy_speed.latency_s)
+
+    def _levels(self, shape: Crowding, now_s: float) -> list[float]:
+        """How many times slower than the line each of the latest calls was."""
+        levels = [each.value / shape.token_s(each.streams) for each in self._token_s.values(now_s)]
+        if not levels or (len(levels) < RECENT and self.compares_tokens):
+            levels.append(self._policy_speed.latency_s / shape.alone_s)
+        return levels
+
+    def _slowdowns_of(self, scenario: str | None) -> Window[_AtLoad]:
+        """A speed per token is the server's. A whole time depends on what was asked."""
+        return self._slowdowns if self.compares_tokens else self._scenario(scenario).slowdowns
+
+    def _answer_tokens(self, scenario: str | None, ending: Ending | None, now_s: float) -> int:
+        """The length that a scenario's next answer with an ending is unlikely to pass."""
+        known = self._scenarios.get(scenario) or _Scenario()
+        lengths = known.answer_tokens[ending].values(now_s)
+        if len(lengths) < RECENT:
+            lengths.append(self._policy.answer_tokens_of(ending) or _UNKNOWN_ANSWER_TOKENS)
+        return int(high_end(lengths))
+
+    def _scenario(self, name: str | None) -> _Scenario:
+        """A scenario's estimates. If it is new, it may push out the least recently used."""
+        scenario = self._scenarios.pop(name, None) or _Scenario()
+        self._scenarios[name] = scenario
+        if len(self._scenarios) > MOST_SCENARIOS:
+            del self._scenarios[next(iter(self._scenarios))]
+        return scenario
+
+
+def first_token_s(call: Transcript) -> float | None:
+    """How long a request's first call took to read its prompt."""
+    if call.first_token_s is None:
+        return None
+    # Hidden thinking comes before the first token, so that wait was spent writing.
+    is_hidden = bool(call.thinking_tokens) and not call.trace.chunks
+    return 0.0 if is_hidden else call.first_token_s
+
+
+def token_s(call: Transcript, *, is_cut: bool) -> float | None:
+    """A call's time for each token after its first chunk."""
+    waited_s = first_token_s(call)
+    # Chunks can be trusted as a count only where the thinking is streamed in full.
+    if waited_s is None or not (call.counted or is_cut):
+        return None
+    first_chunk_tokens = call.trace.chunks[0].tokens if call.trace.chunks else 1
+    later_tokens = call.output_tokens - first_chunk_tokens
+    if later_tokens < _LEAST_GAPS:
+        return None
+    return (call.last_token_s - waited_s) / later_tokens
+
+
+def forcing_s(
+    calls: Sequence[Transcript], probes: Sequence[Probe], elapsed_s: float
+) -> float | None:
+    """How long the server took to begin on a thought that it was handed back.
+
+    Args:
+        calls: The request's calls, without any answer that a probe gave.
+        probes: Its probes, each of which is such a call.
+        elapsed_s: The time since the first call.
+    """
+    last = calls[-1]
+    if not last.call.thought:
+        waits_s = [probe.transcript.first_token_s for probe in probes]
+        return max(filter(None, waits_s), default=None)
+    if last.first_token_s is None:
+        return (elapsed_s - last.started_s) * UNFINISHED_SLOWDOWN
+    return last.first_token_s
+
+
+def answer_tokens(call: Transcript) -> int:
+    """The length of the answer that a call gave."""
+    return max(1, call.output_tokens - (call.thinking_tokens or 0))

@@ -1,0 +1,131 @@
+"""One governed request: its deadline, its reply or its error, and all that happened on the way."""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from typing import Any
+
+from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.reply import ToolCall, Usage
+
+MOST_CALLS_LEFT = 1000
+
+
+class DeadlineError(Exception):
+    """No answer came in time.
+
+    Args:
+        message: What happened.
+        refused: Whether nothing was sent, because no reply could have come in time.
+    """
+
+    def __init__(self, message: str, *, refused: bool = False) -> None:
+        super().__init__(message)
+        self.refused = refused
+
+
+class OverloadedError(DeadlineError):
+    """A request was refused, because as many as are allowed were running and waiting."""
+
+    def __init__(self) -> None:
+        super().__init__("The queue is full.", refused=True)
+
+
+@dataclass(frozen=True)
+class GovernedReply:
+    """A model's answer to a request with a deadline, and an account of how it was reached.
+
+    Attributes:
+        answer: The text of the answer. It is empty if the model only called tools.
+        thinking: The thinking, as far as the server showed it.
+        budget: The budget that the request was given: a number of tokens, or a word.
+        forced: Whether the governor ended the thinking.
+        fallback: Whether the answer is that of the cheaper call, started when the first lagged.
+        late: Whether the answer ended after the deadline; or began after it, if the policy's
+            deadline is for the first answer token.
+        seconds: The time from the request's arrival to the end of the answer.
+        time_left_s: What was left of the deadline at that end or start; None if there was none.
+        calls: How many calls the server got, probes included.
+        prompt_tokens: The tokens that those calls read, if the server says.
+        output_tokens: The tokens that they wrote, thinking and probes included.
+        thinking_tokens: The thinking among those.
+        usage_estimated: Whether some call gave no counts, so that its chunks were counted.
+        finish: Why the answer ended: `stop`, `length`, `tool_calls`, ...
+        tool_calls: The tools that the model called.
+        usage: The counts and times in full, with None for what is not known.
+        fields: The rest of the assistant's message, as Chat Completions writes it.
+        ending: `brief` or `full`, if the policy's step has an ending.
+        stopped_by: Why the thinking ended: `model`, `budget`, `deadline`, `sure` or `load`.
+        probes: How many of the calls were probes.
+        probe_tokens: The tokens that those wrote.
+        confidence: That of the probe which stopped the thinking, if one did.
+        ceiling: The caller's own limit on thinking, such as a `reasoning_effort`, if it set one.
+    """
+
+    answer: str
+    thinking: str
+    budget: int | str
+    forced: bool
+    fallback: bool
+    late: bool
+    seconds: float
+    time_left_s: float | None
+    calls: int
+    prompt_tokens: int | None
+    output_tokens: int
+    thinking_tokens: int
+    usage_estimated: bool
+    finish: str
+    tool_calls: tuple[ToolCall, ...] = ()
+    usage: Usage = field(default_factory=Usage)
+    fields: Mapping[str, Any] = field(default_factory=dict, hash=False)
+    ending: str | None = None
+    stopped_by: str = "model"
+    probes: int = 0
+    probe_tokens: int = 0
+    confidence: float | None = None
+    ceiling: int | str | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class Terms:
+    """The time that a request has, and the class of traffic that it belongs to.
+
+    Attributes:
+        arrived_s: When it came, on the event loop's clock. The time since is already spent.
+        deadline_s: How long it may take from then; infinite if there is no deadline.
+        scenario: The class of traffic whose steps apply.
+        calls_left: How many calls the deadline has to cover, this one included.
+    """
+
+    arrived_s: float
+    deadline_s: float = math.inf
+    scenario: str | None = None
+    calls_left: int = 1
+
+    @property
+    def due_s(self) -> float:
+        """When the deadline falls."""
+        return self.arrived_s + self.deadline_s
+
+    @property
+    def share_s(self) -> float:
+        """This call's part of the time. Thinking gains less the longer it is, so all get alike."""
+        return self.deadline_s / self.calls_left
+
+    @property
+    def aim_s(self) -> float:
+        """When that part ends. The thinking is fitted to it, but only `due_s` makes a call late."""
+        return self.arrived_s + self.share_s
+
+
+def parse_calls_left(written: object, where: str) -> int:
+    """A number of calls, from a header's text or from JSON."""
+    text = str(written).strip()
+    is_number = text.isascii() and text.isdigit() and len(text) <= len(str(MOST_CALLS_LEFT))
+    if not is_number or not 1 <= int(text) <= MOST_CALLS_LEFT:
+        raise InputError(
+            f"{where} is {quoted(written)}; use a whole number from 1 to {MOST_CALLS_LEFT:,}, "
+            "which counts this call too."
+        )
+    return int(text)

@@ -1,0 +1,134 @@
+"""The earliest-deadline queue: the requests that run, and those that wait for a slot."""
+
+import asyncio
+import math
+from bisect import insort
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from dataclasses import dataclass, field
+
+from thinkclock.govern.outcome import DeadlineError, OverloadedError
+
+_QUIET_S = 0.01
+"""A burst has ended once no request has come for this long."""
+_SHARE_FOR_GATHERING = 0.05
+"""The part of its time that a request waits for that, at most."""
+
+
+@dataclass(eq=False)
+class Place:
+    """One request's place. Its moments are on the event loop's clock.
+
+    Attributes:
+        due_s: When its deadline falls.
+        started_s: When it got a slot.
+        leave_by_s: When it has to give that up, so that those who wait get as long as it had.
+        has_slot: Is set once it may run.
+    """
+
+    due_s: float
+    started_s: float = math.nan
+    leave_by_s: float = math.inf
+    has_slot: asyncio.Event = field(default_factory=asyncio.Event)
+
+
+class Line:
+    """Lets some requests run at once, and gives each free slot to the one that is due first.
+
+    Args:
+        slots: How many may run; any number, if None.
+        most_present: How many may run and wait together.
+        shares_time: Whether those that run make way in time for those that wait.
+    """
+
+    def __init__(self, slots: int | None, most_present: int | None, *, shares_time: bool) -> None:
+        self._slots = slots
+        self._most_present = most_present
+        self._shares_time = shares_time
+        self._running: list[Place] = []
+        """In the order in which they started."""
+        self._waiting: list[Place] = []
+        """In the order in which they are due."""
+        self._last_arrival_s = -math.inf
+        self._stream_seconds = 0.0
+        self._counted_until_s = 0.0
+
+    @property
+    def running(self) -> int:
+        """How many requests have a slot."""
+        return len(self._running)
+
+    @property
+    def waiting(self) -> int:
+        """How many wait for one."""
+        return len(self._waiting)
+
+    def resize(self, slots: int | None) -> None:
+        """Change how many may run. Any that are running past that number finish."""
+        self._slots = slots
+        self._start_those_waiting()
+
+    def stream_seconds(self) -> float:
+        """The time that all requests have run so far. It grows by `running` each second."""
+        now_s = asyncio.get_running_loop().time()
+        self._stream_seconds += self.running * (now_s - self._counted_until_s)
+        self._counted_until_s = now_s
+        return self._stream_seconds
+
+    @asynccontextmanager
+    async def hold(self, due_s: float) -> AsyncIterator[Place]:
+        """Wait for a slot until `due_s`, and keep it within the block."""
+        if self._most_present is not None and self.running + self.waiting >= self._most_present:
+            raise OverloadedError
+        place = Place(due_s)
+        self._last_arrival_s = asyncio.get_running_loop().time()
+        insort(self._waiting, place, key=lambda each: each.due_s)
+        try:
+            self._start_those_waiting()
+            await _wait_for_slot(place)
+            yield place
+        finally:
+            self.stream_seconds()
+            (self._running if place.has_slot.is_set() else self._waiting).remove(place)
+            self._start_those_waiting()
+
+    async def let_burst_arrive(self, due_s: float) -> None:
+        """Wait a moment for requests that were sent together with this one."""
+        now = asyncio.get_running_loop().time
+        latest_s = now() + (due_s - now()) * _SHARE_FOR_GATHERING
+        seen_s = None
+        while seen_s != self._last_arrival_s:
+            seen_s = self._last_arrival_s
+            await asyncio.sleep(min(seen_s + _QUIET_S, latest_s) - now())
+            if now() >= latest_s:
+                return
+
+    def _start_those_waiting(self) -> None:
+        self.stream_seconds()
+        while self._waiting and (self._slots is None or self.running < self._slots):
+            place = self._waiting.pop(0)
+            place.started_s = asyncio.get_running_loop().time()
+            place.has_slot.set()
+            self._running.append(place)
+        if self._slots is not None and self._shares_time:
+            self._share_out_slots(self._slots)
+
+    def _share_out_slots(self, slots: int) -> None:
+        """Deal those who wait to the slots in turn, and split each slot's time evenly.
+
+        The request that has run longest is dealt the one that is due first.
+        """
+        for rank, place in enumerate(self._running):
+            turns_s = [
+                (successor.due_s - place.started_s) / turns
+                for turns, successor in enumerate(self._waiting[rank::slots], start=2)
+            ]
+            place.leave_by_s = place.started_s + min(turns_s, default=math.inf)
+
+
+async def _wait_for_slot(place: Place) -> None:
+    try:
+        async with asyncio.timeout_at(place.due_s if place.due_s < math.inf else None):
+            await place.has_slot.wait()
+    except TimeoutError:
+        raise DeadlineError("The deadline passed in the queue for a slot.") from None

@@ -1,0 +1,223 @@
+"""An answer as it streams: its tool calls, as deltas or as text, and its stop sequences.
+
+vLLM, SGLang, llama.cpp and Ollama look for them in the thinking too, where a line break would
+end the reply before it had begun. So a call that may think is sent without them, and its answer
+is ended here.
+"""
+
+import json
+from collections.abc import Iterable, Mapping
+from contextlib import aclosing
+from copy import deepcopy
+from dataclasses import replace
+from typing import Any
+
+# The SDK's public accumulator wraps this one, and copies the whole message at every delta.
+from openai.lib.streaming._deltas import accumulate_delta
+
+from thinkclock.core.chat import Json, Request
+from thinkclock.core.reply import End, ToolCall
+from thinkclock.models.protocol import Answer, Events, ModelError
+from thinkclock.models.tags import Tags, partial_tag_length
+
+_SENT_IN_PIECES = ("tool_calls", "function_call", "refusal", "audio")
+"""The fields that OpenAI's API streams, and so the only ones that its SDK knows how to join."""
+
+CALL_TAGS = Tags("<tool_call>", "</tool_call>")
+"""The form that Hermes began, and that Qwen3 and SmolLM3 use."""
+
+_MOST_SEQUENCES = 256
+_LONGEST_SEQUENCE = 256
+"""Every chunk of an answer is searched for each of them, on the loop that all requests share."""
+
+
+def tool_call_delta(index: int, call: ToolCall) -> Json:
+    """The delta that opens a reply's call of this index. A client needs an id to answer it."""
+    function = {"name": call.name, "arguments": call.arguments}
+    opening = {"index": index, "id": call.id or f"call_{index}", "type": "function"}
+    return {"tool_calls": [opening | {"function": function}]}
+
+
+def arguments_delta(index: int, text: str) -> Json:
+    """The delta that adds to that call's arguments."""
+    return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+
+class CallDeltas:
+    """Puts right the deltas of one reply's calls, so that OpenAI's SDK can join them.
+
+    Some servers give no index, start it at 1, or repeat a call's id and name in every delta.
+    """
+
+    def __init__(self) -> None:
+        self._openings: list[Json] = []
+        """For each call, the fields that it has been given once, and may not be given again."""
+        self._index_of: dict[object, int] = {}
+        """Our index for each of the server's."""
+
+    def mended(self, delta: Json) -> Json:
+        """One item of `tool_calls`, as OpenAI would have sent it."""
+        if "function" in delta:
+            delta = delta | {"function": _with_arguments_as_text(delta["function"] or {})}
+        index = self._index_of.get(delta.get("index"))
+        if index is None or delta.get("id") not in (None, "", self._openings[index]["id"]):
+            return self._opened(delta)
+
+        opening = self._openings[index]
+        new = {name: value for name, value in delta.items() if name not in opening}
+        opening.update(new)
+        if "function" in delta:
+            new["function"] = dict(delta["function"])
+            if new["function"].get("name") in (None, opening["function"].get("name")):
+                new["function"].pop("name", None)
+        if "custom" in delta:
+            new["custom"] = delta["custom"]  # a tool that takes free text, which comes in pieces
+        return new | {"index": index}
+
+    def _opened(self, delta: Json) -> Json:
+        index = len(self._openings)
+        self._index_of[delta.get("index")] = index
+        opening = delta | {
+            "index": index,
+            "id": delta.get("id") or f"call_{index}",
+            "type": delta.get("type") or "function",
+        }
+        self._openings.append(dict(opening))
+        return opening
+
+
+def _with_arguments_as_text(function: Json) -> Json:
+    if isinstance(function.get("arguments"), dict):
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+    return function
+
+
+def whole_fields(deltas: Iterable[Mapping[str, Any]]) -> Json:
+    """The fields that some deltas add up to. The deltas are left as they were.
+
+    >>> pieces = [{"index": 0, "function": {"arguments": text}} for text in "{}"]
+    >>> whole_fields({"tool_calls": [piece]} for piece in pieces)
+    {'tool_calls': [{'index': 0, 'function': {'arguments': '{}'}}]}
+    """
+    whole: dict[Any, Any] = {}
+    for delta in deltas:
+        for name, value in deepcopy(dict(delta)).items():
+            if name in _SENT_IN_PIECES:
+                accumulate_delta(whole, {name: value})
+            elif name == "logprobs":
+                for part, tokens in value.items():
+                    listed = whole.setdefault(name, {}).setdefault(part, [])
+                    listed.extend(tokens or ())
+            elif isinstance(value, list):
+                whole.setdefault(name, []).extend(value)
+            else:
+                whole[name] = value
+    return whole
+
+
+def with_tool_calls(events: Events, request: Request) -> Events:
+    """A reply's events, with any calls in its text as `tool_calls`, if the request offers tools."""
+    if request.tools and request.tool_choice != "none":
+        return _with_calls_read(events)
+    return events
+
+
+async def _with_calls_read(events: Events) -> Events:
+    reader = CallReader()
+    async with aclosing(events):
+        async for event in events:
+            if isinstance(event, Answer):
+                for answer in reader.read(event):
+                    yield answer
+            elif isinstance(event, End):
+                for answer in reader.flush():
+                    yield answer
+                has_called = reader.calls > 0 and event.finish == "stop"
+                yield replace(event, finish="tool_calls") if has_called else event
+            else:
+                yield event
+
+
+class CallReader:
+    """Takes the calls out of an answer's chunks, wherever those split a tag.
+
+    Attributes:
+        calls: How many it has found.
+    """
+
+    def __init__(self) -> None:
+        self.calls = 0
+        self._held = ""
+
+    def read(self, chunk: Answer) -> list[Answer]:
+        """The events for a chunk. There is always one, so that its tokens and time are counted."""
+        self._held += chunk.text
+        events = [Answer(self._take_text(), chunk.tokens)]
+        while self._held.startswith(CALL_TAGS.open) and CALL_TAGS.close in self._held:
+            block, closing_tag, self._held = self._held.partition(CALL_TAGS.close)
+            events.append(self._call_or_text(block + closing_tag))
+            events.append(Answer(self._take_text(), 0))
+        return events
+
+    def flush(self) -> list[Answer]:
+        """What is still held at the end. A model may stop without closing its last call."""
+        block = self._held
+        self._held = ""
+        return [self._call_or_text(block)] if block else []
+
+    def _take_text(self) -> str:
+        """Remove and return what is held, up to where a call starts or might."""
+        end = self._held.find(CALL_TAGS.open)
+        if end < 0:
+            end = len(self._held) - partial_tag_length(self._held, CALL_TAGS.open)
+        text = self._held[:end]
+        self._held = self._held[end:]
+        return text
+
+    def _call_or_text(self, block: str) -> Answer:
+        """The call in a block. One that is malformed stays text, as it does on a server."""
+        try:
+            written = json.loads(block.removeprefix(CALL_TAGS.open).removesuffix(CALL_TAGS.close))
+            name = str(written["name"])
+            arguments = json.dumps(written.get("arguments", {}), ensure_ascii=False)
+        except (ValueError, RecursionError, LookupError, TypeError):
+            return Answer(block, 0)
+        index = self.calls
+        self.calls += 1
+        return Answer("", 0, tool_call_delta(index, ToolCall(name, arguments)))
+
+
+def stop_sequences(request: Request) -> list[str]:
+    """The request's `stop`, which may be one text or several. Raises ModelError for any other."""
+    stop = request.extra.get("stop") or []
+    sequences = list(stop) if isinstance(stop, list | tuple) else [stop]
+    are_texts = all(isinstance(each, str) and len(each) <= _LONGEST_SEQUENCE for each in sequences)
+    if not are_texts or len(sequences) > _MOST_SEQUENCES:
+        raise ModelError(
+            f'"stop" must be a text of at most {_LONGEST_SEQUENCE} characters, or a list of at '
+            f"most {_MOST_SEQUENCES} of them.",
+            400,
+        )
+    return [each for each in sequences if each]
+
+
+async def until_stop_sequence(events: Events, sequences: list[str]) -> Events:
+    """A call's events, up to the first of the sequences in its answer. There it hangs up."""
+    held = ""  # the end of the answer so far, while it could be the start of a sequence
+    async with aclosing(events):
+        async for event in events:
+            if not isinstance(event, Answer):
+                if held and isinstance(event, End):
+                    yield Answer(held, 0)
+                yield event
+                continue
+
+            text = held + event.text
+            starts = [text.find(each) for each in sequences if each in text]
+            if starts:
+                yield replace(event, text=text[: min(starts)])
+                yield replace(event.so_far or End(), finish="stop")
+                return
+            sure_length = len(text) - max(partial_tag_length(text, each) for each in sequences)
+            held = text[sure_length:]
+            yield replace(event, text=text[:sure_length])

@@ -1,0 +1,288 @@
+"""The chunks of a Chat Completions stream, read into events."""
+
+from dataclasses import replace
+from typing import Any
+
+from thinkclock.core.chat import Json, text_of
+from thinkclock.core.reply import End, PromptCounts, whole_output
+from thinkclock.models import signed_thinking
+from thinkclock.models.answers import CallDeltas
+from thinkclock.models.protocol import Answer, Event, ModelError, Thinking, ended_early, with_counts
+from thinkclock.models.tags import Splitter, without_padding
+
+_READ_HERE = {"role", "content", "reasoning", "reasoning_content", signed_thinking.FIELD}
+"""The fields of a delta that are not passed on with the answer."""
+_STARTS_THE_ANSWER = {"tool_calls", "function_call", "refusal", "audio"}
+"""The fields that are an answer in themselves. Any other may well come amid the thinking."""
+_PROMPT_DETAILS = "prompt_tokens_details"
+_GAVE_UP = ("insufficient_system_resource", "aborted", "abort", "error")
+"""The finish reasons with which a server drops a reply half done."""
+
+
+class ChunkReader:
+    """Reads the chunks of one reply, in order.
+
+    Args:
+        prefill: The start of the assistant's message that was sent, which a server may repeat.
+        stoppable: Whether the server was asked to let this thinking be stopped.
+        is_brief: As in `Call`.
+        may_hang_up: Whether its reader may leave amid the answer, and so needs `Answer.so_far`.
+        passes_logprobs: Whether the caller has asked for the tokens' probabilities too.
+        needs_finish_reason: Whether a reply without one is broken, whatever else came.
+    """
+
+    def __init__(
+        self,
+        prefill: str,
+        *,
+        stoppable: bool,
+        needs_finish_reason: bool,
+        is_brief: bool = False,
+        may_hang_up: bool = False,
+        passes_logprobs: bool = False,
+    ) -> None:
+        self._stoppable = stoppable
+        self._is_brief = is_brief
+        self._may_hang_up = may_hang_up or is_brief
+        self._passes_logprobs = passes_logprobs
+        self._logprobs: list[float] = []
+        self._needs_finish_reason = needs_finish_reason
+        self._echo = _Echo(prefill)
+        self._splitter = Splitter()
+        self._has_thought = False
+        self._answering = False
+        self._early_fields: list[Json] = []
+        self._calls = CallDeltas()
+        self._detail_pieces: list[Json] = []
+        self._counted_tokens = 0
+        self._counted_thinking = 0
+        self._awaits_answer_after_tag = False
+        self._usage: Json = {}
+        self._finish: str | None = None
+        self._last_was_usage_alone = False
+
+    def read(self, chunk: Any) -> list[Event]:
+        """The events in one chunk."""
+        choices = chunk.get("choices") or ()
+        if chunk.get("usage"):
+            self._take_usage(chunk["usage"])
+        self._last_was_usage_alone = bool(chunk.get("usage")) and not choices
+        events: list[Event] = []
+        for choice in choices:
+            if choice.get("finish_reason"):
+                self._finish = choice["finish_reason"]
+            events += self._read_choice(choice, chunk)
+            if self._is_brief:
+                self._logprobs += _logprobs_of(choice)
+        if self._may_hang_up:
+            return with_counts(events, self._end(self._usage_so_far(chunk)))
+        return events
+
+    def end(self) -> list[Event]:
+        """The last events, once the stream has closed. A reply that is not whole raises."""
+        if self._finish in _GAVE_UP:
+            raise ModelError(f"The server gave up on the reply ({self._finish}).", 503)
+        if not self._is_whole():
+            raise ended_early()
+        events: list[Event] = [*self._splitter.feed(self._echo.held), *self._splitter.flush()]
+        # After thinking, they would pass for an answer, and none would be forced.
+        if not self._has_thought:
+            events += self._release_early_fields()
+        if self._answering:
+            events += self._release_details()
+        return [*events, self._end(self._usage)]
+
+    def _take_usage(self, usage: Json) -> None:
+        # vLLM gives the cached tokens in its first and last chunks, and in none between.
+        details = usage.get(_PROMPT_DETAILS) or self._usage.get(_PROMPT_DETAILS)
+        self._usage = usage | {_PROMPT_DETAILS: details}
+
+    def _usage_so_far(self, chunk: Json) -> Json:
+        """The running counts as of a chunk; empty if the server keeps none."""
+        return self._usage if chunk.get("usage") else _usage_in_timings(chunk)
+
+    def _end(self, usage: Json) -> End:
+        return replace(_end_of(usage, self._finish or "stop"), logprobs=tuple(self._logprobs))
+
+    def _is_whole(self) -> bool:
+        if self._finish:
+            return True
+        # A few servers name no reason, and end on a chunk that holds only the usage. Usage beside
+        # a delta proves nothing: vLLM sends it with every one.
+        return self._last_was_usage_alone and not self._needs_finish_reason
+
+    def _read_choice(self, choice: Json, chunk: Json) -> list[Event]:
+        # A raw completion has text where a chat has a delta.
+        delta = choice.get("delta") or {"content": choice.get("text")}
+        thinking, content = _thinking_and_content(delta)
+        text = self._echo.remove_from(content)
+        fields = {name: delta[name] for name in delta if delta[name] and name not in _READ_HERE}
+        if self._passes_logprobs and choice.get("logprobs"):
+            fields["logprobs"] = choice["logprobs"]
+        if "tool_calls" in fields:
+            fields["tool_calls"] = [self._calls.mended(call) for call in fields["tool_calls"]]
+        self._detail_pieces += delta.get(signed_thinking.FIELD) or ()
+
+        events = self._text_events(thinking, text, chunk)
+        if events and isinstance(events[0], Thinking) and not self._has_thought:
+            self._has_thought = True
+            events[0] = replace(events[0], prompt=_prompt_counts(self._usage_so_far(chunk)))
+        has_answer_text = any(isinstance(event, Answer) for event in events)
+        if has_answer_text or fields.keys() & _STARTS_THE_ANSWER:
+            self._answering = True
+
+        if not self._answering:
+            # Fields that come beside thinking describe it, and are dropped. Others wait, since
+            # an Answer would tell the reader that the thinking is over.
+            if fields and not thinking and not text:
+                self._early_fields.append(fields)
+            return events
+        events += self._release_early_fields()
+        if fields:
+            already_counted = bool(thinking or text)
+            events.append(Answer("", 0 if already_counted else self._new_tokens(chunk), fields))
+        return events
+
+    def _text_events(self, thinking: str, text: str, chunk: Json) -> list[Event]:
+        """The events for a delta's own thinking, and for its content, which may hold more."""
+        if not thinking and not text:
+            return []
+        tokens = self._new_tokens(chunk)
+        events: list[Event] = []
+        if thinking:
+            thinking_tokens = self._thinking_among(tokens, chunk)
+            events += self._thinking_events(thinking, thinking_tokens, chunk)
+            if tokens is not None and thinking_tokens is not None:
+                tokens -= thinking_tokens
+        if self._awaits_answer_after_tag:
+            text, tokens = without_padding(text, tokens)
+        if text:
+            self._awaits_answer_after_tag = False
+            events += self._splitter.feed(text, tokens)
+        return events
+
+    def _thinking_events(self, thinking: str, tokens: int | None, chunk: Json) -> list[Thinking]:
+        """Thinking that the server's parser has taken out of its tags.
+
+        The parser leaves the line breaks that pad the tags. If those were kept, a thought that is
+        handed back would be padded twice, and would miss the prefix cache from its first token.
+        """
+        self._awaits_answer_after_tag = not self._answering
+        if not self._has_thought:
+            thinking, tokens = without_padding(thinking, tokens)
+        handle = chunk.get("id") if self._stoppable else None
+        return [Thinking(thinking, tokens, handle)] if thinking else []
+
+    def _thinking_among(self, tokens: int | None, chunk: Json) -> int | None:
+        """How many of a chunk's tokens are thinking, and not a tag or the start of the answer."""
+        details = (chunk.get("usage") or {}).get("completion_tokens_details") or {}
+        total: int = details.get("reasoning_tokens") or 0
+        new_thinking = total - self._counted_thinking
+        self._counted_thinking = total
+        if tokens is None or new_thinking <= 0:
+            return tokens
+        return min(tokens, new_thinking)
+
+    def _release_early_fields(self) -> list[Answer]:
+        events = [Answer("", 0, fields) for fields in self._early_fields]
+        self._early_fields.clear()
+        return events
+
+    def _release_details(self) -> list[Answer]:
+        """The signed thinking, whole. It comes last, since its signature may."""
+        if not self._detail_pieces:
+            return []
+        return [Answer("", 0, {signed_thinking.FIELD: signed_thinking.joined(self._detail_pieces)})]
+
+    def _new_tokens(self, chunk: Json) -> int | None:
+        """The tokens since the last chunk, on servers that keep a running count."""
+        total: int | None = (chunk.get("timings") or {}).get("predicted_n")  # llama.cpp
+        # Usage that first comes with the finish reason is the reply's total, not a running count.
+        is_running_count = self._counted_tokens > 0 or not self._finish
+        if total is None and is_running_count:
+            total = (chunk.get("usage") or {}).get("completion_tokens")  # vLLM
+        if total is None:
+            return None
+        new_tokens = total - self._counted_tokens
+        self._counted_tokens = total
+        return new_tokens
+
+
+class _Echo:
+    """Removes the prefill from the start of a reply, where llama.cpp repeats it."""
+
+    def __init__(self, prefill: str) -> None:
+        self._expected = prefill.rstrip()
+        self.held = ""
+        """The text so far, while it could still turn out to be the prefill."""
+
+    def remove_from(self, text: str) -> str:
+        """The part of a chunk's text that is new, as far as that is known yet."""
+        expected = self._expected
+        if not expected:
+            return text
+        self.held += text
+        if len(self.held) < len(expected) and expected.startswith(self.held):
+            return ""
+        text = self.held
+        self.held = ""
+        self._expected = ""
+        if text.startswith(expected):
+            return text.removeprefix(expected).lstrip("\n")
+        return text
+
+
+def _thinking_and_content(delta: Json) -> tuple[str, str]:
+    thinking = delta.get("reasoning") or delta.get("reasoning_content") or ""
+    content = delta.get("content") or ""
+    if isinstance(content, str):
+        return thinking, content
+    # Mistral's content is a list of parts, and one of thinking is a list of parts itself.
+    for part in content:
+        if part["type"] == "thinking":
+            thinking += text_of({"content": part["thinking"]})
+    return thinking, text_of(delta)
+
+
+def _logprobs_of(choice: Json) -> list[float]:
+    """Those of a chunk's tokens. A raw completion lists them under another name than a chat."""
+    logprobs = choice.get("logprobs") or {}
+    if "token_logprobs" in logprobs:
+        return list(logprobs["token_logprobs"])
+    return [token["logprob"] for token in logprobs.get("content") or ()]
+
+
+def _usage_in_timings(chunk: Json) -> Json:
+    """The running counts of llama.cpp, as a `usage` object; empty for any other server."""
+    timings = chunk.get("timings")
+    if not timings:
+        return {}
+    cached_tokens = timings.get("cache_n", 0)
+    return {
+        "prompt_tokens": timings["prompt_n"] + cached_tokens,
+        _PROMPT_DETAILS: {"cached_tokens": cached_tokens},
+        "completion_tokens": timings["predicted_n"],
+    }
+
+
+def _prompt_counts(usage: Json) -> PromptCounts | None:
+    end = _end_of(usage, "")
+    return None if end.prompt_tokens is None else PromptCounts(end.prompt_tokens, end.cached_tokens)
+
+
+def _end_of(usage: Json, finish: str) -> End:
+    """The End for a reply's `usage` object, which is empty if the server sent none."""
+    prompt_tokens = usage.get("prompt_tokens")
+    prompt_details = usage.get(_PROMPT_DETAILS) or {}
+    output_details = usage.get("completion_tokens_details") or {}
+    thinking_tokens = output_details.get("reasoning_tokens", usage.get("reasoning_tokens"))
+    output_tokens = whole_output(
+        prompt_tokens, usage.get("completion_tokens"), thinking_tokens, usage.get("total_tokens")
+    )
+    return End(
+        finish=finish,
+        prompt_tokens=prompt_tokens,
+        cached_tokens=prompt_details.get("cached_tokens"),
+        thinking_tokens=thinking_tokens,
+        output_tokens=output_tokens,
+    )

@@ -1,0 +1,251 @@
+"""What the three APIs share: their interface, their errors, and the reading of their fields."""
+
+import json
+import logging
+import math
+import traceback
+from collections.abc import Sequence
+from dataclasses import replace
+from typing import Any, Protocol
+
+from thinkclock.core.budgets import take_ceiling
+from thinkclock.core.chat import Json, Message, Request
+from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.records import INVALID
+from thinkclock.govern.governor import Outcome
+from thinkclock.govern.outcome import DeadlineError, OverloadedError
+from thinkclock.models import signed_thinking
+from thinkclock.models.protocol import Answer, ModelError, Thinking, exceeds_context, is_bad_request
+from thinkclock.proxy.account import Account
+
+_MOST_TOKENS = 2**63
+_TYPE_NAMES = {
+    str: "a text",
+    int: "a whole number",
+    float: "a number",
+    bool: "true or false",
+    list: "a list",
+    dict: "an object",
+}
+
+_log = logging.getLogger("thinkclock")
+
+
+class Refusal(Exception):
+    """An error to send to the client.
+
+    Args:
+        status: The HTTP status.
+        code: A fixed word that a program can tell this error by.
+        message: What went wrong, for a person.
+        outcome: What the log calls a request that ends so.
+        retry: Whether the client's SDK may send the request again by itself.
+    """
+
+    def __init__(
+        self, status: int, code: str, message: str, outcome: str = INVALID, *, retry: bool = False
+    ) -> None:
+        super().__init__(message)
+        self.status = status
+        self.code = code
+        self.outcome = outcome
+        # Left to itself, an SDK would spend its deadline three times.
+        self.headers = {} if retry else {"x-should-retry": "false"}
+
+
+def invalid(message: str) -> Refusal:
+    """The error for a request that is not as its API defines."""
+    return Refusal(400, "invalid_request", message)
+
+
+def unsupported(what: str, remedy: str) -> Refusal:
+    """The error for a part of an API that cannot be carried over to another server."""
+    return Refusal(400, "unsupported", f"This proxy cannot carry over {what}; {remedy}.")
+
+
+def refusal_for(error: Exception) -> Refusal:
+    """What the client is told when its request fails, whether in the proxy or upstream."""
+    if isinstance(error, Refusal):
+        return error
+    if isinstance(error, ModelError):
+        return _upstream_refusal(error)
+    if not isinstance(error, DeadlineError):
+        # The error's own message is left out, since it may quote the request.
+        place = "".join(traceback.format_tb(error.__traceback__))
+        _log.error("A request met a fault of the proxy's: %s at\n%s", type(error).__name__, place)
+        return Refusal(
+            500, "proxy_error", "The proxy failed; its output says where.", Outcome.ERROR
+        )
+    if isinstance(error, OverloadedError):
+        return Refusal(429, "too_many_requests", "The proxy's queue is full.", Outcome.REFUSED)
+    if error.refused:
+        return Refusal(422, "deadline_too_short", str(error), Outcome.REFUSED)
+    return Refusal(504, "deadline_exceeded", str(error), Outcome.MISSED)
+
+
+def _upstream_refusal(error: ModelError) -> Refusal:
+    if error.denied:
+        # A 401 would tell the client that its own key is wrong.
+        message = "The upstream server refused the proxy's key."
+        return Refusal(502, "upstream_error", message, Outcome.ERROR)
+    status = 502
+    if error.status is not None and 400 <= error.status < 500:
+        status = error.status
+    code = error.code or "upstream_error"
+    if exceeds_context(error):
+        code = "context_length_exceeded"  # agents shorten their history on this word
+    outcome = INVALID if is_bad_request(error) else Outcome.ERROR
+    refusal = Refusal(status, code, str(error), outcome, retry=error.retryable)
+    if error.retry_after_s is not None:
+        refusal.headers["retry-after"] = str(math.ceil(error.retry_after_s))
+        refusal.headers["retry-after-ms"] = str(round(error.retry_after_s * 1000))
+    return refusal
+
+
+class Writer(Protocol):
+    """Writes one reply: either whole, or as chunks and then their end."""
+
+    def whole(self, account: Account) -> Json:
+        """The body for a client that does not stream."""
+        ...
+
+    def chunk(self, event: Thinking | Answer) -> bytes:
+        """The server-sent events for one chunk of thinking or answer."""
+        ...
+
+    def last_chunks(self, account: Account) -> bytes:
+        """The events that end a stream."""
+        ...
+
+    def failure(self, refusal: Refusal) -> bytes:
+        """The events that end a stream in their place, if it fails after it has begun."""
+        ...
+
+
+class Wire(Protocol):
+    """One API."""
+
+    name: str
+    """What the log calls it."""
+    path: str
+
+    def read(self, body: Json, model: str) -> tuple[Request, Writer]:
+        """A request, and what writes its reply from the model of this name. It raises Refusal.
+
+        The handler has already taken `model`, `stream` and `thinkclock` out of the body.
+        """
+        ...
+
+    def error(self, refusal: Refusal) -> Json:
+        """The body of an error."""
+        ...
+
+    def model_list(self, names: Sequence[str]) -> Json:
+        """The body of GET /v1/models."""
+        ...
+
+
+def server_sent(body: Json) -> bytes:
+    """A JSON object as one server-sent event. If it has a `type`, the event is named so."""
+    name = f"event: {body['type']}\n" if "type" in body else ""
+    return f"{name}data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
+
+
+def take(body: Json, name: str, *kinds: type) -> Any:
+    """Remove a field from a body and return it; None if it is absent."""
+    value = body.pop(name, None)
+    # By exact type, since to `isinstance` true is an integer.
+    if value is not None and type(value) not in kinds:
+        raise invalid(f'"{name}" must be {_TYPE_NAMES[kinds[0]]}.')
+    return value
+
+
+def take_max_tokens(body: Json, *names: str) -> int | None:
+    """The cap on output, under any of its names; the lowest, if several are given."""
+    given = [take(body, name, int) for name in names]
+    limits: list[int] = [limit for limit in given if limit is not None]
+    if not all(1 <= limit <= _MOST_TOKENS for limit in limits):
+        raise invalid(f'"{names[0]}" must be from 1 to {_MOST_TOKENS}.')
+    return min(limits, default=None)
+
+
+def request_of(messages: Sequence[Message], body: Json, max_tokens: int | None) -> Request:
+    """A request from the rest of a body, whose unknown fields pass through to the server."""
+    temperature = take(body, "temperature", float, int)
+    seed = take(body, "seed", int)
+    request = Request.of_fields(messages, body)
+    try:
+        take_ceiling(request)  # the governor takes it for good, once the request has a slot
+    except InputError as error:
+        raise invalid(str(error)) from None
+    return replace(request, max_tokens=max_tokens, temperature=temperature, seed=seed)
+
+
+def without_nulls(fields: Json) -> Json:
+    """The fields that are set."""
+    return {name: value for name, value in fields.items() if value is not None}
+
+
+def unknown(kind: str, item: object, known: str) -> Refusal:
+    """The error for a block, an item or a tool that is of another type, or lacks a field."""
+    type_name = item.get("type") if isinstance(item, dict) else None
+    what = f"this {kind}" if type_name is None else f"this {kind} of the type {quoted(type_name)}"
+    return unsupported(what, f"it takes {known}, each with the fields that its API requires")
+
+
+def text_part(text: str) -> Json:
+    """A text, as a part of a message."""
+    return {"type": "text", "text": text}
+
+
+def content_of(parts: Sequence[Json]) -> str | list[Json]:
+    """A message's content. Many chat templates take only one text, so texts alone are joined."""
+    if all(part["type"] == "text" for part in parts):
+        return "\n\n".join(part["text"] for part in parts)
+    return list(parts)
+
+
+def function_tool(name: str, tool: Json, parameters: object) -> Json:
+    """A function that the model may call. `tool` has any `description` and `strict`."""
+    function = {
+        "name": name,
+        "description": tool.get("description"),
+        "parameters": parameters,
+        "strict": tool.get("strict"),
+    }
+    return {"type": "function", "function": without_nulls(function)}
+
+
+class AssistantMessage:
+    """One turn of the assistant's, gathered from the blocks or items that an API splits it into.
+
+    Attributes:
+        texts: What it said.
+        thinking: What it thought.
+        signed: That thinking as its provider signed it.
+    """
+
+    def __init__(self) -> None:
+        self.texts: list[str] = []
+        self.thinking: list[str] = []
+        self.signed: list[Json] = []
+        self._calls: list[Json] = []
+
+    def add_call(self, call_id: str, name: str, arguments: str) -> None:
+        """Add a call of a tool."""
+        function = {"name": name, "arguments": arguments}
+        self._calls.append({"id": call_id, "type": "function", "function": function})
+
+    def message(self) -> Message:
+        """The turn as Chat Completions has it."""
+        message: Message = {"role": "assistant", "content": "".join(self.texts)}
+        if not self._calls:
+            return message
+        # A model is shown its earlier thinking only amid a round of tool calls.
+        message["tool_calls"] = self._calls
+        if any(self.thinking):
+            # vLLM reads the first name, and llama.cpp, SGLang and DeepSeek the second.
+            message["reasoning"] = message["reasoning_content"] = "".join(self.thinking)
+        if self.signed:
+            message[signed_thinking.FIELD] = self.signed
+        return message

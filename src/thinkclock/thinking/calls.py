@@ -1,0 +1,392 @@
+"""The calls of one reply: each one's stream, live or replayed, and its transcript."""
+
+import asyncio
+import math
+from collections import deque
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, field, replace
+from typing import Any, NamedTuple, Protocol
+
+from thinkclock.core.chat import Json
+from thinkclock.core.reply import (
+    End,
+    PromptCounts,
+    Sequel,
+    Trace,
+    Usage,
+    least_tokens,
+    split_into_lines,
+)
+from thinkclock.models.protocol import Answer, Call, Event, Model, Thinking, ended_early
+
+_CHUNKS_PER_TURN = 64
+"""A replay hands the event loop back this often, so that it holds up no call that is timed."""
+
+_EMPTY_BLOCK_TOKENS = 5
+"""Two tags with their padding, and the token that ends the reply."""
+
+
+class Arrival(NamedTuple):
+    """An event, and how long after the start of its call it came."""
+
+    event: Event
+    at_s: float
+
+
+class Stream(Protocol):
+    """The events of one call, which its reader need not wait for without end."""
+
+    @property
+    def elapsed_s(self) -> float:
+        """The time since the call was made."""
+        ...
+
+    async def next(self, patience_s: float = math.inf) -> Arrival | None:
+        """The next event, or None if none comes in that time. A failed call raises ModelError."""
+        ...
+
+    async def aclose(self) -> None:
+        """Hang up, unless the call has ended. It may be called more than once."""
+        ...
+
+
+class LiveStream(Stream):
+    """Makes a call, and reads it in the background.
+
+    A model's stream dies with a read that is cancelled. Reading in a task of its own lets the
+    loop stop waiting, look at the time, and wait again.
+    """
+
+    def __init__(self, model: Model, call: Call) -> None:
+        self._event_loop = asyncio.get_running_loop()
+        self._started_s = self._event_loop.time()
+        self._arrivals: deque[Arrival] = deque()
+        self._wake = asyncio.Event()
+        self._reader = asyncio.create_task(self._read(model, call))
+        self._reader.add_done_callback(lambda _: self._wake.set())
+
+    @property
+    def elapsed_s(self) -> float:
+        return self._event_loop.time() - self._started_s
+
+    async def next(self, patience_s: float = math.inf) -> Arrival | None:
+        if not self._arrivals and not self._reader.done():
+            await self._wait(patience_s)
+        if self._arrivals:
+            return self._arrivals.popleft()
+        if self._reader.done():
+            self._reader.result()  # raises what the call raised
+            raise ended_early()
+        return None
+
+    async def aclose(self) -> None:
+        if not self._reader.cancelling():
+            self._reader.cancel()
+        # A failure after the reader of this stream has lost interest is of no concern.
+        await asyncio.gather(self._reader, return_exceptions=True)
+
+    async def _wait(self, patience_s: float) -> None:
+        """Sleep until an event arrives, the call fails, or the time is up."""
+        self._wake.clear()
+        if patience_s == math.inf:
+            await self._wake.wait()
+            return
+        timer = self._event_loop.call_later(patience_s, self._wake.set)
+        try:
+            await self._wake.wait()
+        finally:
+            timer.cancel()
+
+    async def _read(self, model: Model, call: Call) -> None:
+        async with aclosing(model.stream(call)) as events:
+            async for event in events:
+                self._arrivals.extend(_line_by_line(event, self.elapsed_s))
+                self._wake.set()
+
+
+class Replay(Stream):
+    """Gives a trace's events again, at once, each with the time at which it first came."""
+
+    def __init__(self, trace: Trace) -> None:
+        self._arrivals = _arrivals_of(trace)
+        self._given = 0
+        self._elapsed_s = 0.0
+
+    @property
+    def elapsed_s(self) -> float:
+        return self._elapsed_s
+
+    async def next(self, patience_s: float = math.inf) -> Arrival:
+        self._given += 1
+        if self._given % _CHUNKS_PER_TURN == 0:
+            await asyncio.sleep(0)
+        arrival = next(self._arrivals)
+        self._elapsed_s = arrival.at_s
+        return arrival
+
+    async def aclose(self) -> None:
+        return
+
+
+def _line_by_line(event: Event, at_s: float) -> list[Arrival]:
+    """An event's arrivals. Thinking comes a line at a time, so that rules see each step's end."""
+    if not isinstance(event, Thinking) or "\n" not in event.text:
+        return [Arrival(event, at_s)]
+    lines = split_into_lines(event.text, event.tokens)
+    return [Arrival(replace(event, text=text, tokens=tokens), at_s) for text, tokens in lines]
+
+
+def _arrivals_of(trace: Trace) -> Iterator[Arrival]:
+    """The events that made a trace, up to and including an End."""
+    tokens_before = 0
+    last_s = 0.0
+    for chunk in trace.chunks:
+        yield Arrival(Thinking(chunk.text, chunk.tokens - tokens_before), chunk.at_s)
+        tokens_before = chunk.tokens
+        last_s = chunk.at_s
+
+    sequel = trace.sequel
+    if sequel is None:
+        yield Arrival(End(finish="length"), last_s)
+        return
+    if sequel.first_answer_s is not None:
+        yield Arrival(Answer(sequel.answer, None, sequel.fields), sequel.first_answer_s)
+    yield Arrival(sequel.end, sequel.seconds)
+
+
+@dataclass
+class Transcript:
+    """All that one call has given so far. Its times run from the start of that call.
+
+    Attributes:
+        call: What was sent.
+        started_s: When it was sent, counted from the reply's first call.
+        trace: Its thinking.
+        handle: What the server needs to end that thinking, if it can.
+        answer_parts: The text of its answer, in chunks.
+        field_deltas: The rest of its message, such as `tool_calls`, in chunks too.
+        answer_tokens: The tokens of those chunks; a guess, where the server did not say.
+        first_token_s: When its first chunk of either kind came.
+        first_answer_s: When the first chunk of its answer came.
+        last_token_s: When its latest chunk came.
+        latest_s: When its latest event came, its End included.
+        end: Its last event. None while it runs, and for a call that was hung up on.
+    """
+
+    call: Call
+    started_s: float = 0.0
+    trace: Trace = field(default_factory=Trace)
+    handle: str | None = None
+    answer_parts: list[str] = field(default_factory=list)
+    field_deltas: list[Mapping[str, Any]] = field(default_factory=list)
+    answer_tokens: int = 0
+    first_token_s: float | None = None
+    first_answer_s: float | None = None
+    last_token_s: float = 0.0
+    latest_s: float = 0.0
+    end: End | None = None
+
+    def add(self, event: Event, at_s: float) -> None:
+        """Take in the call's next event."""
+        self.latest_s = at_s
+        if isinstance(event, End):
+            self.end = event
+            return
+        self.last_token_s = at_s
+        if self.first_token_s is None:
+            self.first_token_s = at_s
+        if isinstance(event, Thinking):
+            self.trace.add(event.text, event.tokens, at_s)
+            self.handle = event.handle
+            self.trace.prompt = event.prompt or self.trace.prompt
+        else:
+            self._add_answer(event, at_s)
+
+    def with_prefix(self, event: Event) -> Event:
+        """An event as it belongs in the reply: the model was handed the answer's first words."""
+        prefix = self.call.answer_prefix
+        if prefix and isinstance(event, Answer) and event.text and not any(self.answer_parts):
+            return replace(event, text=prefix + event.text)
+        return event
+
+    def _add_answer(self, event: Answer, at_s: float) -> None:
+        if self.first_answer_s is None:
+            self.first_answer_s = at_s
+        self.answer_parts.append(event.text)
+        self.answer_tokens += least_tokens(event.text) if event.tokens is None else event.tokens
+        if event.fields:
+            self.field_deltas.append(event.fields)
+
+    @property
+    def answer_fields(self) -> Json:
+        """What `field_deltas` add up to."""
+        if not self.field_deltas:
+            return {}
+        # It needs an extra, which opening the model has imported.
+        from thinkclock.models.answers import whole_fields
+
+        return whole_fields(self.field_deltas)
+
+    @property
+    def answering(self) -> bool:
+        """Whether the answer has begun."""
+        return self.first_answer_s is not None
+
+    @property
+    def skipped_thinking(self) -> bool:
+        """Whether the model was free to think, and answered with no thinking, shown or hidden."""
+        if not self.call.may_think or self.call.budget.is_off or not self.answering:
+            return False
+        hidden_tokens = self.thinking_tokens
+        if hidden_tokens is None:
+            hidden_tokens = self.output_tokens - self.answer_tokens
+        return not self.trace.text.strip() and hidden_tokens <= _EMPTY_BLOCK_TOKENS
+
+    @property
+    def counted(self) -> bool:
+        """Whether the server has said how many tokens it wrote."""
+        return self.end is not None and self.end.output_tokens is not None
+
+    @property
+    def streamed_tokens(self) -> int:
+        """The tokens in the chunks that have arrived."""
+        return self.trace.tokens + self.answer_tokens
+
+    @property
+    def output_tokens(self) -> int:
+        """The server's count of what it wrote; for want of one, that of its chunks."""
+        if self.end is not None and self.end.output_tokens:
+            return self.end.output_tokens
+        return self.streamed_tokens
+
+    @property
+    def prompt(self) -> PromptCounts:
+        """What the server has said of its prompt: at its end, or else when its thinking began."""
+        if self.end is None or self.end.prompt_tokens is None:
+            return self.trace.prompt
+        return PromptCounts(self.end.prompt_tokens, self.end.cached_tokens)
+
+    @property
+    def thinking_tokens(self) -> int | None:
+        """Its thinking, by the best count that there is; None if there is none."""
+        if self._believes_reported_thinking:
+            return self._reported_thinking
+        if self.trace.chunks or self._reported_thinking is not None:
+            return self.trace.tokens
+        return None
+
+    @property
+    def thinking_estimated(self) -> bool:
+        """Whether `thinking_tokens` rests on a guess at each chunk's tokens."""
+        return self.trace.estimated and not self._believes_reported_thinking
+
+    @property
+    def _reported_thinking(self) -> int | None:
+        return None if self.end is None else self.end.thinking_tokens
+
+    @property
+    def _believes_reported_thinking(self) -> bool:
+        """Whether the count in the server's usage adds to the stream, and does not contradict it.
+
+        Some servers report 0 for thinking that they have just streamed. vLLM reports a whole
+        answer as thinking, if it was the prompt that closed the thinking.
+        """
+        reported = self._reported_thinking
+        if not reported:
+            return False
+        if self.trace.chunks and not self.trace.estimated:
+            return False  # the server has counted each chunk, and those counts leave the tags out
+        if not self.trace.chunks and self.call.thought is not None:
+            return False
+        least_answer = max(sum(map(bool, self.answer_parts)), bool(self.field_deltas))
+        return not self.counted or reported + least_answer <= self.output_tokens
+
+    def sequel(self) -> Sequel | None:
+        """All that followed the thinking, as a trace keeps it; None unless the call has ended."""
+        if self.end is None:
+            return None
+        answer = "".join(self.answer_parts)
+        return Sequel(answer, self.answer_fields, self.first_answer_s, self.latest_s, self.end)
+
+
+@dataclass
+class Aside:
+    """A call that was handed some of the thinking, and whose answer is not the reply's.
+
+    Attributes:
+        thinking_tokens: How much thinking it was given.
+        transcript: The call, as far as it has got.
+    """
+
+    thinking_tokens: int
+    transcript: Transcript
+
+
+def usage_of(
+    transcripts: Sequence[Transcript], asides: Sequence[Aside] = (), given_tokens: int = 0
+) -> Usage:
+    """The usage of a reply.
+
+    Args:
+        transcripts: Its calls, with the one that gave the answer last.
+        asides: Any others that were made beside them.
+        given_tokens: The thinking that the last call was handed.
+    """
+    every_call = [*transcripts, *(aside.transcript for aside in asides)]
+    last = transcripts[-1]
+    first_tokens_s = [
+        each.started_s + each.first_token_s
+        for each in transcripts
+        if each.first_token_s is not None
+    ]
+    first_answer_s = None
+    if last.first_answer_s is not None:
+        first_answer_s = last.started_s + last.first_answer_s
+    # A call that was hung up on never reports, so its chunks have to do. But a server that
+    # reports nothing for a whole call may hide tokens too, and then the total is unknown.
+    output_tokens = None
+    if last.counted:
+        output_tokens = sum(each.output_tokens for each in every_call)
+    return Usage(
+        prompt_tokens=_prompt_tokens(transcripts, asides, given_tokens),
+        cached_tokens=_cached_tokens(every_call),
+        thinking_tokens=_thinking_tokens(transcripts),
+        output_tokens=output_tokens,
+        thinking_estimated=any(each.thinking_estimated for each in transcripts),
+        first_token_s=min(first_tokens_s, default=None),
+        first_answer_s=first_answer_s,
+        seconds=last.started_s + last.latest_s,
+    )
+
+
+def _thinking_tokens(transcripts: Sequence[Transcript]) -> int | None:
+    counts = [each.thinking_tokens for each in transcripts if each.thinking_tokens is not None]
+    was_forced = transcripts[-1].call.thought is not None
+    if counts or was_forced:
+        return sum(counts)
+    return None
+
+
+def _cached_tokens(calls: Sequence[Transcript]) -> int | None:
+    """The sum over the calls whose server said. One that was hung up on may not have heard."""
+    counts = [each.prompt.cached_tokens for each in calls]
+    known = [count for count in counts if count is not None]
+    return sum(known) if known else None
+
+
+def _prompt_tokens(
+    transcripts: Sequence[Transcript], asides: Sequence[Aside], given_tokens: int
+) -> int | None:
+    """The tokens that all the calls read. A call that never said is inferred from the last."""
+    *earlier, last = transcripts
+    total = last.prompt.tokens
+    if total is None:
+        return None
+    # Each read the same prompt, apart from the thinking that a forced call is given.
+    without_thinking = max(0, total - given_tokens)
+    for call in earlier:
+        total += call.prompt.tokens or without_thinking
+    for aside in asides:
+        total += aside.transcript.prompt.tokens or without_thinking + aside.thinking_tokens
+    return total

@@ -1,0 +1,221 @@
+"""The check of forcing: finding a way that works on one server with one chat template.
+
+A template may delete a thought that it is given, respace it, or put a second one before it, and
+the server may answer all the same. So each way is tried, and believed only on evidence.
+"""
+
+from collections.abc import Sequence
+from contextlib import aclosing
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+from thinkclock.core.chat import Request
+from thinkclock.core.reply import End
+from thinkclock.models.protocol import (
+    Answer,
+    Call,
+    Event,
+    Model,
+    ModelError,
+    Prefill,
+    Thinking,
+    is_bad_request,
+)
+from thinkclock.models.tags import THINK, tags_of
+
+QUESTION = "How many days are there in six weeks?"
+THOUGHT = (
+    "A week has seven days, and the question asks about six of them. So I need six times seven. "
+    "Five times seven is thirty-five, and one more seven makes forty-two. Let me count that again"
+)
+_LEAST_THOUGHT_TOKENS = len(THOUGHT.split()) // 2
+"""A prompt that holds the thought is longer by at least this much, whatever the tokenizer."""
+_MOST_TOKENS = 8
+"""Enough for any model's opening marks and a first word. Most calls hang up on that word."""
+_REQUEST = replace(Request.of_prompt(QUESTION), max_tokens=_MOST_TOKENS, temperature=0)
+_IN_THINK_TAGS = (Prefill.CONTENT, Prefill.SPACED)
+
+UNVERIFIED = (
+    "This server neither shows its prompts nor counts them, so there is no evidence that a "
+    "thought which is cut reaches the model when its answer is forced."
+)
+
+
+@dataclass(frozen=True)
+class Finding:
+    """What a search found.
+
+    Attributes:
+        prefill: The way that works; None if none does.
+        is_verified: Whether the server gave evidence that the thought reached the model.
+        obstacle: If none works, why each does not.
+        saw_server_error: Whether a way failed with a 500, which a passing fault gives too.
+    """
+
+    prefill: Prefill | None
+    is_verified: bool = True
+    obstacle: str = ""
+    saw_server_error: bool = False
+
+
+class _Outcome(NamedTuple):
+    """What one short call gave."""
+
+    has_thought: bool
+    has_answered: bool
+    prompt_tokens: int | None
+
+
+async def find_prefill(model: Model, prefixes: Sequence[str], first: Prefill | None) -> Finding:
+    """Try the model's ways, `first` before the others, with each of the answer prefixes.
+
+    A server that is down raises ModelError.
+    """
+    return await _Search(model, prefixes).run(first)
+
+
+async def has_switch(model: Model, brief_prefix: str) -> bool:
+    """Whether the model's own switch turns its thinking off, with and without an answer prefix."""
+    plain = await _try(model, Call(_REQUEST))
+    if not plain.has_thought:
+        return False  # then an answer without thinking would show nothing
+    for prefix in ("", brief_prefix):
+        call = Call(_REQUEST, thought="", answer_prefix=prefix, prefill=Prefill.SWITCH)
+        try:
+            outcome = await _try(model, call)
+            rendered = await model.render(call)
+        except ModelError as error:
+            if _is_refusal(error):
+                return False
+            raise
+        is_continued = rendered is None or rendered.rstrip().endswith(prefix.strip())
+        if outcome.has_thought or not outcome.has_answered or not is_continued:
+            return False
+    return True
+
+
+class _Search:
+    """Makes the calls of one search."""
+
+    def __init__(self, model: Model, prefixes: Sequence[str]) -> None:
+        self._model = model
+        # Budget 0 gives an empty thought, and a request for JSON or a tool call has no prefix.
+        self._calls = [
+            Call(_REQUEST, thought=thought, answer_prefix=prefix)
+            for prefix in dict.fromkeys(["", *prefixes])
+            for thought in (THOUGHT, "")
+        ]
+        self._plain_prompt: str | None = None
+        self._counts_prompts = False
+        self._saw_server_error = False
+
+    async def run(self, first: Prefill | None) -> Finding:
+        self._plain_prompt = await self._model.render(Call(_REQUEST))
+        if self._plain_prompt is None:
+            self._counts_prompts = await self._are_prompts_counted()
+        has_evidence = self._plain_prompt is not None or self._counts_prompts
+
+        obstacles = []
+        for prefill in sorted(self._model.prefills, key=lambda each: each is not first):
+            obstacle = await self._obstacle_to(prefill)
+            if obstacle is None:
+                return Finding(prefill, is_verified=has_evidence)
+            obstacles.append(f"as {prefill}, {obstacle}")
+        return Finding(None, obstacle="; ".join(obstacles), saw_server_error=self._saw_server_error)
+
+    async def _are_prompts_counted(self) -> bool:
+        """Whether the server's count of prompt tokens really follows the prompt."""
+        longer = replace(_REQUEST, messages=Request.of_prompt(f"{THOUGHT}. {QUESTION}").messages)
+        with_thought = await _try(self._model, Call(longer), to_the_end=True)
+        without_thought = await _try(self._model, Call(_REQUEST), to_the_end=True)
+        return _holds_thought(with_thought, without_thought)
+
+    async def _obstacle_to(self, prefill: Prefill) -> str | None:
+        """Why a way does not work; None if it does."""
+        calls = [replace(call, prefill=prefill) for call in self._calls]
+        try:
+            return await self._fault_in_prompts(calls) or await self._fault_in_replies(calls)
+        except ModelError as error:
+            if _is_refusal(error):
+                self._saw_server_error |= error.retryable
+                return f"it refuses the request (HTTP {error.status}: {str(error)[:120]})"
+            raise
+
+    async def _fault_in_prompts(self, calls: list[Call]) -> str | None:
+        """What is wrong with the prompts that these calls become, as far as that can be seen."""
+        if self._plain_prompt is None:
+            return self._fault_unseen(calls[0].prefill)
+        for call in calls:
+            rendered = await self._model.render(call) or ""
+            fault = _fault_in(rendered, self._plain_prompt, call)
+            if fault is not None:
+                return fault
+        return None
+
+    def _fault_unseen(self, prefill: Prefill) -> str | None:
+        """Why a way cannot be trusted on a server that does not show its prompts."""
+        if prefill is Prefill.RAW:
+            return "it does not show the prompt to continue"
+        if prefill is Prefill.FIELD and not self._counts_prompts:
+            return "nothing would show if it dropped the field"
+        if prefill in _IN_THINK_TAGS and tags_of(self._model.name) is not THINK:
+            return f"this model does not think in {THINK.open} tags"
+        return None
+
+    async def _fault_in_replies(self, calls: list[Call]) -> str | None:
+        outcomes = []
+        for call in calls:
+            outcome = await _try(self._model, call, to_the_end=self._counts_prompts)
+            if outcome.has_thought:
+                return "it starts to think again"
+            if not outcome.has_answered:
+                return "it gives no answer"
+            outcomes.append(outcome)
+        with_thought, without_thought, *_ = outcomes
+        if self._counts_prompts and not _holds_thought(with_thought, without_thought):
+            return "the thought does not reach the model"
+        return None
+
+
+async def _try(model: Model, call: Call, *, to_the_end: bool = False) -> _Outcome:
+    """Make a call. Its first words tell enough, unless its counts are wanted."""
+    events: list[Event] = []
+    async with aclosing(model.stream(call)) as stream:
+        async for event in stream:
+            if isinstance(event, End) or event.text.strip():
+                events.append(event)
+            if events and not to_the_end:
+                break
+    end = events[-1]
+    return _Outcome(
+        has_thought=any(isinstance(each, Thinking) for each in events),
+        has_answered=any(isinstance(each, Answer) for each in events),
+        prompt_tokens=end.prompt_tokens if isinstance(end, End) else None,
+    )
+
+
+def _is_refusal(error: ModelError) -> bool:
+    """Whether the request is at fault. Some servers report a template's own error as a 500."""
+    return is_bad_request(error) or error.status in (404, 500)
+
+
+def _holds_thought(longer: _Outcome, shorter: _Outcome) -> bool:
+    if longer.prompt_tokens is None or shorter.prompt_tokens is None:
+        return False
+    return longer.prompt_tokens - shorter.prompt_tokens >= _LEAST_THOUGHT_TOKENS
+
+
+def _fault_in(rendered: str, plain_prompt: str, call: Call) -> str | None:
+    """What keeps a prompt from ending in our thought, opened once and closed once."""
+    tags = tags_of(plain_prompt)
+    reply = rendered.rpartition(QUESTION)[2]
+    if call.thought and reply.count(call.thought) != 1:
+        return "the template drops the thought"
+    if (reply.count(tags.open), reply.count(tags.close)) != (1, 1):
+        return f"the prompt does not have {tags.open} and {tags.close} once each"
+    thought, _, answer = reply.partition(tags.open)[2].partition(tags.close)
+    if thought.strip() != call.thought:
+        return "the thought is not between the model's marks"
+    if answer.strip() != call.answer_prefix.strip():
+        return "the template ends the assistant's turn"
+    return None
