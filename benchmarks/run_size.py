@@ -25,7 +25,7 @@ from tests.scripted import in_virtual_time
 from thinkclock.core.records import GradeRecord
 from thinkclock.core.reply import End
 from thinkclock.formats.runs.folder import read_run
-from thinkclock.models.protocol import Answer, Control, Model, Thinking
+from thinkclock.models.protocol import Answer, Model, Thinking
 from thinkclock.models.providers import ModelSpec
 from thinkclock.run.log import start_or_resume
 from thinkclock.run.task_sets import load_tasks
@@ -40,7 +40,6 @@ class Verbose(Model):
     """Thinks until it is stopped, at about 20 ms a token."""
 
     name = "m"
-    controls = (Control.CUT,)
 
     async def stream(self, call):
         rng = random.Random(0)

@@ -13,7 +13,7 @@ import numpy as np
 from PIL import Image, ImageColor
 
 from tests.scripted import Direct, Script, in_virtual_time
-from thinkclock.core.chat import Picture, parts_of
+from thinkclock.core.chat import Message
 from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec
 
@@ -34,8 +34,7 @@ def as_the_model(player, thinking_tokens=100):
 
 
 def pictures_in(message):
-    parts = [part for part in parts_of(message) if part["type"] == "image_url"]
-    return [b64decode(Picture.of_part(part).base64) for part in parts]
+    return [b64decode(picture.base64) for picture in Message.parse(message).pictures]
 
 
 def action(name, **fields):

@@ -25,7 +25,7 @@ from starlette.routing import Route
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
 from thinkclock.core.reply import End
-from thinkclock.models.protocol import Answer, Call, Control, Model, Thinking
+from thinkclock.models.protocol import Answer, Call, Model, Thinking
 
 FINAL_ANSWER_TOKENS = 8
 """A table holds the model's own long reply at a trace's end. A brief one takes this many."""
@@ -147,7 +147,6 @@ class Replaying(Model):
     reading_share: float = 0.0
     chunk_tokens: int = 16
     gives_logprobs: bool = True
-    controls: tuple = (Control.CUT,)
     name: str = "m"
 
     def __post_init__(self):

@@ -20,9 +20,9 @@ from starlette.responses import JSONResponse, StreamingResponse
 from starlette.routing import Route
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import text_of
+from thinkclock.core.chat import Message
 from thinkclock.core.reply import End
-from thinkclock.models.protocol import Answer, Control, Model, Thinking
+from thinkclock.models.protocol import Answer, Capabilities, Control, Model, Thinking
 from thinkclock.thinking.check import QUESTION
 from thinkclock.thinking.loop import Restraint, ThinkingLoop
 
@@ -134,7 +134,9 @@ class Script:
 
     async def chat(self, body):
         last, handle = body["messages"][-1], f"reply-{len(self.requests)}"
-        prompt = next(text_of(m) for m in reversed(body["messages"]) if m["role"] == "user")
+        prompt = next(
+            Message.parse(m).text for m in reversed(body["messages"]) if m["role"] == "user"
+        )
         thought = (
             last["content"] if last["role"] == "assistant" and self.prefill == "continue" else None
         )
@@ -197,7 +199,7 @@ class Script:
             "type": "message_start",
             "message": message | {"usage": {"input_tokens": 200, "output_tokens": 1}},
         }
-        prompt = text_of(body["messages"][-1])
+        prompt = Message.parse(body["messages"][-1]).text
         async for kind, text in self.tokens(prompt, budget, body["max_tokens"]):
             if kind == "answer" and "tools" in body:
                 for event in ANTHROPIC_CALLS:
@@ -314,6 +316,9 @@ class Direct(Model):
     controls: tuple = (Control.CUT,)
     least_budget: int = 1
     name: str = "m"
+
+    def __post_init__(self):
+        self.capabilities = Capabilities(controls=self.controls, least_budget=self.least_budget)
 
     async def stream(self, call):
         script = self.script

@@ -20,34 +20,54 @@ if TYPE_CHECKING:
     from thinkclock.api.runs import grade, show
     from thinkclock.api.serve import serve
     from thinkclock.api.simulate import simulate
-    from thinkclock.core.chat import Request
+    from thinkclock.core.chat import Request, ToolCall
     from thinkclock.core.episodes import Observation
-    from thinkclock.core.reply import ToolCall, Usage
+    from thinkclock.core.probes import Probe, StopRule
+    from thinkclock.core.reply import End, Usage
     from thinkclock.core.tasks import Task
     from thinkclock.govern.outcome import DeadlineError, GovernedReply
-    from thinkclock.models.protocol import ModelError
+    from thinkclock.models.own import check_model
+    from thinkclock.models.protocol import (
+        Answer,
+        Call,
+        Capabilities,
+        Control,
+        Model,
+        ModelError,
+        Thinking,
+    )
     from thinkclock.worlds.protocol import World, check_world
 
 __version__ = "0.1.0"
 __all__ = [
+    "Answer",
+    "Call",
+    "Capabilities",
+    "Control",
     "CostResult",
     "DeadlineError",
+    "End",
     "GovernedReply",
     "Governor",
     "InputError",
+    "Model",
     "ModelError",
     "Observation",
     "PlanResult",
+    "Probe",
     "Request",
     "Result",
     "RunResult",
+    "StopRule",
     "StoppingResult",
     "StudyResult",
     "Task",
+    "Thinking",
     "ToolCall",
     "TraceResult",
     "Usage",
     "World",
+    "check_model",
     "check_world",
     "demo",
     "grade",
@@ -77,11 +97,21 @@ _HOMES = {
     "api.runs": ["grade", "show"],
     "api.simulate": ["simulate"],
     "core.episodes": ["Observation"],
-    "core.chat": ["Request"],
+    "core.chat": ["Request", "ToolCall"],
+    "core.probes": ["Probe", "StopRule"],
     "core.tasks": ["Task"],
-    "core.reply": ["ToolCall", "Usage"],
+    "core.reply": ["End", "Usage"],
     "govern.outcome": ["DeadlineError", "GovernedReply"],
-    "models.protocol": ["ModelError"],
+    "models.own": ["check_model"],
+    "models.protocol": [
+        "Answer",
+        "Call",
+        "Capabilities",
+        "Control",
+        "Model",
+        "ModelError",
+        "Thinking",
+    ],
     "worlds.protocol": ["World", "check_world"],
 }
 

@@ -18,8 +18,7 @@ from tests.samples import (
     says,
 )
 from thinkclock import InputError
-from thinkclock.core.chat import Request
-from thinkclock.core.reply import ToolCall
+from thinkclock.core.chat import Request, ToolCall
 from thinkclock.formats.tasks import read_tasks
 
 ASKED = says("user", "What is 1 + 2?")

@@ -73,7 +73,7 @@ def test_max_tokens_caps_all_output(subject):
 def test_its_first_control_holds_it_to_a_budget_and_it_still_answers(subject, budget):
     model, messages = subject
     request = Request(messages, temperature=0)
-    limits = Limits(model.controls[0], answer_tokens=12, answer_prefix=ANSWER_PREFIX)
+    limits = Limits(model.capabilities.controls[0], answer_tokens=12, answer_prefix=ANSWER_PREFIX)
     reply = run(model, under_budget(model, request, budget, limits))
     assert budget - 2 <= reply.usage.thinking_tokens <= budget
     assert re.fullmatch(r"(The answer is)? ?-?\d+\.?", reply.answer.strip())
@@ -112,7 +112,7 @@ def test_every_control_that_it_declares_works(provider, script):
         budgets = {Control.CUT: 40, Control.BUDGET: 40, Control.EFFORT: "medium"}
         return [
             await under_budget(model, Request(PROMPT), budgets[c], Limits(c))
-            for c in model.controls
+            for c in model.capabilities.controls
         ]
 
     replies = run(model, work())

@@ -16,8 +16,7 @@ from tests.models.test_conformance import run, scripted
 from tests.samples import ADD, FORMAT, NOW, PNG, SCHEMA, TOOL_ROUND, jsonl, picture, says
 from tests.scripted import one_call
 from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import Request
-from thinkclock.core.reply import tool_calls_of
+from thinkclock.core.chat import Request, tool_calls_of
 from thinkclock.models.answers import CallReader, whole_fields
 from thinkclock.models.embedded.prompts import Prompts
 from thinkclock.models.protocol import Answer, Call, ModelError, Prefill

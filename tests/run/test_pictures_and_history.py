@@ -9,7 +9,7 @@ from PIL import Image
 
 import thinkclock
 from tests.players import as_the_model, pictures_in
-from thinkclock.core.chat import text_of
+from thinkclock.core.chat import Message
 
 COLOURS = ("red", "blue", "green")
 
@@ -51,14 +51,14 @@ def test_history_has_observations_actions_results_and_only_the_latest_pictures(t
         thinkclock.play(Lamp, "vllm:m", out=tmp_path, **flags)
     _, *messages = script.requests[-1].request.messages
     assert [message["role"] for message in messages] == ["user", "assistant"] * 3 + ["user"]
-    assert [text_of(message)[-4:] for message in messages] == [
+    assert [Message.parse(message).text[-4:] for message in messages] == [
         *("at 1", "ok", "at 2", "ok", "at 3", "eh", "at 4")
     ]
     assert [pictures_in(each) for each in messages[::2]] == [
         *([], [], [square("red")], [square("blue")])
     ]
-    assert "the lamp heard ok" in text_of(messages[2])
-    assert "not understood" in text_of(messages[6])
+    assert "the lamp heard ok" in Message.parse(messages[2]).text
+    assert "not understood" in Message.parse(messages[6]).text
 
 
 @pytest.mark.parametrize("agent", ["reactive", "planning", "dual", "governed"])

@@ -11,8 +11,7 @@ from hypothesis import strategies as st
 
 from tests.samples import ADD, FORMAT
 from tests.tasks.replies import RIGHT, WRONG
-from thinkclock.core.chat import Request
-from thinkclock.core.reply import ToolCall
+from thinkclock.core.chat import Request, ToolCall
 from thinkclock.core.tasks import FinalAnswer, Task, is_list_of_texts
 from thinkclock.tasks.graders import load_grader, maths_process
 

@@ -10,7 +10,7 @@ from tests.scripted import in_virtual_time
 from thinkclock.core.budgets import BOXED_PREFIX, Ending
 from thinkclock.core.chat import Request
 from thinkclock.core.reply import End, split_into_lines
-from thinkclock.models.protocol import Answer, Control, Model, Thinking
+from thinkclock.models.protocol import Answer, Model, Thinking
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Restraint, ThinkingLoop
 from thinkclock.thinking.rules import TokenCap
@@ -25,7 +25,6 @@ class Rechunked(Model):
     sure_from: int
     probed: list = field(default_factory=list)
     name: str = "m"
-    controls: tuple = (Control.CUT,)
 
     async def stream(self, call):
         if call.thought is not None:

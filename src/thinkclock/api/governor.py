@@ -16,7 +16,7 @@ from typing import Any, Self
 
 from anyio.from_thread import start_blocking_portal
 
-from thinkclock.core.chat import Message, Request
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError
 from thinkclock.core.time import parse_duration
 from thinkclock.govern.governor import open_governor
@@ -95,7 +95,7 @@ class Governor:
         return self._governor.miss_rate
 
     def ask(
-        self, messages: str | Sequence[Message], deadline: str | float | None, **options: Any
+        self, messages: str | Sequence[Json], deadline: str | float | None, **options: Any
     ) -> GovernedReply:
         """Get a reply within a deadline.
 
@@ -124,7 +124,7 @@ class Governor:
             future.cancel()  # after Ctrl-C, this closes the upstream call
 
     async def ask_async(
-        self, messages: str | Sequence[Message], deadline: str | float | None, **options: Any
+        self, messages: str | Sequence[Json], deadline: str | float | None, **options: Any
     ) -> GovernedReply:
         """`ask`, for a coroutine. Cancelling it closes the upstream call.
 
@@ -148,7 +148,7 @@ class Governor:
 
     def _submit(
         self,
-        messages: str | Sequence[Message],
+        messages: str | Sequence[Json],
         deadline: str | float | None,
         options: dict[str, Any],
     ) -> Future[GovernedReply]:
@@ -168,7 +168,7 @@ class Governor:
         return future
 
 
-def _request(messages: str | Sequence[Message], fields: dict[str, Any]) -> Request:
+def _request(messages: str | Sequence[Json], fields: dict[str, Any]) -> Request:
     """A caller's request, checked here so that its faults are not blamed on the server."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]

@@ -4,17 +4,213 @@ import json
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any, NoReturn, TypeAlias
+
+from thinkclock.core.errors import InputError, quoted
 
 Json: TypeAlias = dict[str, Any]
 """A JSON object whose layout belongs to another program."""
 
-Message: TypeAlias = dict[str, Any]
-"""A chat message, as Chat Completions writes it."""
 
+UNREADABLE_CALLS = (
+    'has "tool_calls" that cannot be read; write a list of {"id": ..., "type": "function", '
+    '"function": {"name": ..., "arguments": ...}}'
+)
 MEGABYTE = 1_000_000
 
 MAX_DEPTH = 100
+
+
+@dataclass(frozen=True)
+class Picture:
+    """A picture as Chat Completions gives it: a web address, or a `data:` URL that holds it.
+
+    >>> picture = Picture("data:image/png;base64,AAAA")
+    >>> picture.media_type, picture.base64, picture.size_bytes
+    ('image/png', 'AAAA', 3)
+    """
+
+    url: str
+
+    @classmethod
+    def of_png(cls, png: bytes) -> "Picture":
+        """The picture that holds the bytes of a PNG file."""
+        return cls(f"data:image/png;base64,{b64encode(png).decode()}")
+
+    def as_part(self) -> Json:
+        """The picture as a part of a message."""
+        return {"type": "image_url", "image_url": {"url": self.url}}
+
+    @property
+    def is_inline(self) -> bool:
+        """Whether the URL holds the picture itself. Only then do the properties below apply."""
+        return self.url.startswith("data:")
+
+    @property
+    def media_type(self) -> str:
+        """Such as `image/png`."""
+        return self.url[len("data:") : self.url.find(";")]
+
+    @property
+    def base64(self) -> str:
+        """Its bytes, still encoded."""
+        return self.url.partition(";base64,")[2]
+
+    @property
+    def size_bytes(self) -> int:
+        """Its size once decoded, at three bytes for every four characters."""
+        return len(self.base64.rstrip("=")) * 3 // 4
+
+
+@dataclass(frozen=True)
+class ToolCall:
+    """A model's call of one of the request's tools.
+
+    Attributes:
+        name: The function.
+        arguments: Its arguments, as the JSON text that the model wrote. It may not be valid.
+        id: What the message with the tool's result has to quote, if the server gave one.
+    """
+
+    name: str
+    arguments: str
+    id: str | None = None
+
+
+def calls_text(calls: Sequence[ToolCall]) -> str:
+    """Tool calls as a person reads them, one to a line."""
+    return "\n".join(f"{call.name}({call.arguments})" for call in calls)
+
+
+def tool_calls_of(message: Mapping[str, Any]) -> tuple[ToolCall, ...]:
+    """The function calls in an assistant's message."""
+    calls = []
+    for call in message.get("tool_calls") or ():
+        function = call.get("function") or {}
+        name = function.get("name") or ""
+        arguments = function.get("arguments") or ""
+        if not isinstance(arguments, str):
+            arguments = json.dumps(arguments, ensure_ascii=False)  # as templates write them
+        calls.append(ToolCall(name, arguments, call.get("id")))
+    return tuple(calls)
+
+
+class MessageError(InputError):
+    """A message is not as Chat Completions writes it."""
+
+
+@dataclass(frozen=True)
+class Part:
+    """A part of a message's content. One that is neither text nor a picture is carried along.
+
+    Attributes:
+        kind: Its `type`, such as `text`, `image_url` or `input_audio`.
+        text: Its text, if it has any.
+        picture: Its picture, if it is one.
+    """
+
+    kind: object
+    text: str | None = None
+    picture: Picture | None = None
+
+    @classmethod
+    def parse(cls, written: object) -> "Part":
+        """Read one item of a `content` list."""
+        match written:
+            case {"type": "image_url", "image_url": {"url": str(url)}}:
+                return cls("image_url", picture=Picture(url))
+            case dict() if isinstance(written.get("text", ""), str):
+                return cls(written.get("type"), written.get("text"))
+        kind = written.get("type") if isinstance(written, dict) else None
+        raise MessageError(unreadable_part(kind))
+
+
+def unreadable_part(kind: object) -> str:
+    """What to say of a message that has such a part."""
+    return (
+        f"has a part that cannot be read, of the type {quoted(kind)}; write text as "
+        '{"type": "text", "text": ...}, and a picture as {"type": "image_url", "image_url": '
+        '{"url": ...}}'
+    )
+
+
+@dataclass(frozen=True)
+class Message:
+    """One message of a conversation.
+
+    Attributes:
+        role: Whose it is: `system`, `user`, `assistant`, `tool`, or any that a server knows.
+        parts: Its content.
+        tool_calls: The calls that an assistant makes in it.
+        tool_call_id: The call that a tool answers in it, if it says.
+        written: The message as its caller wrote it, with any fields that we do not know.
+    """
+
+    role: str
+    parts: tuple[Part, ...]
+    tool_calls: tuple[ToolCall, ...]
+    tool_call_id: str | None
+    written: Json
+
+    @classmethod
+    def parse(cls, written: object) -> "Message":
+        """Read a message. The error's text follows the words "message 2".
+
+        >>> Message.parse({"role": "user", "content": [{"text": "Hi"}, {"type": "audio"}]}).text
+        'Hi'
+        """
+        if not isinstance(written, dict) or not isinstance(written.get("role"), str):
+            raise MessageError('has no "role"; write {"role": "user", "content": "..."}')
+        match written.get("content"):
+            case None | "":
+                parts: tuple[Part, ...] = ()
+            case str(text):
+                parts = (Part("text", text),)
+            case list(items) | tuple(items):
+                parts = tuple(map(Part.parse, items))
+            case _:
+                raise MessageError(
+                    'has a "content" that is neither text nor a list of parts; put it in quotes'
+                )
+        try:
+            calls = tool_calls_of(written)
+        except (AttributeError, TypeError):
+            raise MessageError(UNREADABLE_CALLS) from None
+        return cls(written["role"], parts, calls, written.get("tool_call_id"), written)
+
+    @property
+    def text(self) -> str:
+        """Its texts, joined."""
+        return "".join(part.text or "" for part in self.parts)
+
+    @property
+    def pictures(self) -> list[Picture]:
+        """Its pictures, in order."""
+        return [part.picture for part in self.parts if part.picture is not None]
+
+    @property
+    def is_system(self) -> bool:
+        """Whether it instructs the model. OpenAI's newer name for that role is `developer`."""
+        return self.role in ("system", "developer")
+
+    def with_content(self, content: str | list[Json]) -> Json:
+        """The message as it was written, but with other content."""
+        return self.written | {"content": content}
+
+
+class _WrittenMessages(list[Json]):
+    """Messages as they were written. They are parsed once, however often a request is copied."""
+
+    @cached_property
+    def parsed(self) -> tuple[Message, ...]:
+        messages = []
+        for number, written in enumerate(self, start=1):
+            try:
+                messages.append(Message.parse(written))
+            except MessageError as error:
+                raise MessageError(f"message {number} {error}") from None
+        return tuple(messages)
 
 
 @dataclass(frozen=True)
@@ -33,7 +229,7 @@ class Request:
         headers: HTTP headers to send with each call, such as `traceparent`. They are never stored.
     """
 
-    messages: Sequence[Message]
+    messages: Sequence[Json]
     tools: Sequence[Json] | None = None
     tool_choice: str | Json | None = None
     response_format: Json | None = None
@@ -43,13 +239,24 @@ class Request:
     extra: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
 
+    def __post_init__(self) -> None:
+        if type(self.messages) is list:
+            object.__setattr__(self, "messages", _WrittenMessages(self.messages))
+
+    @property
+    def chat(self) -> tuple[Message, ...]:
+        """The messages, parsed. Raises InputError if one is not as Chat Completions writes it."""
+        if isinstance(self.messages, _WrittenMessages):
+            return self.messages.parsed
+        return _WrittenMessages(self.messages).parsed
+
     @classmethod
-    def of_prompt(cls, prompt: str, earlier: Sequence[Message] = ()) -> "Request":
+    def of_prompt(cls, prompt: str, earlier: Sequence[Json] = ()) -> "Request":
         """A user's one message, after any earlier ones such as worked examples."""
         return cls([*earlier, {"role": "user", "content": prompt}])
 
     @classmethod
-    def of_fields(cls, messages: Sequence[Message], fields: Mapping[str, Any]) -> "Request":
+    def of_fields(cls, messages: Sequence[Json], fields: Mapping[str, Any]) -> "Request":
         """A request from the fields of a Chat Completions body. Unknown ones become `extra`."""
         extra = dict(fields)
         return cls(
@@ -91,10 +298,10 @@ class Request:
         if self.answer_fields:
             return False
         return all(
-            isinstance(message.get("content"), str)
-            and message["role"] != "tool"
-            and not message.get("tool_calls")
-            for message in self.messages
+            isinstance(message.written.get("content"), str)
+            and message.role != "tool"
+            and not message.tool_calls
+            for message in self.chat
         )
 
     def with_system(self, text: str) -> "Request":
@@ -102,84 +309,24 @@ class Request:
 
         It joins any system message that is there, since many chat templates allow only one.
         """
-        first, *rest = self.messages
-        if first["role"] not in ("system", "developer"):
+        first = self.chat[0]
+        if not first.is_system:
             return replace(self, messages=[{"role": "system", "content": text}, *self.messages])
-        joined = first | {"content": f"{text}\n\n{text_of(first)}"}
-        return replace(self, messages=[joined, *rest])
+        joined = first.with_content(f"{text}\n\n{first.text}")
+        return replace(self, messages=[joined, *self.messages[1:]])
 
     @property
     def prompt(self) -> str:
         """The text of the user's last message."""
-        for message in reversed(self.messages):
-            if message["role"] == "user":
-                return text_of(message)
+        for message in reversed(self.chat):
+            if message.role == "user":
+                return message.text
         return ""
 
-
-def text_of(message: Message) -> str:
-    """The text in a message, whether its content is a string or a list of parts.
-
-    >>> text_of({"content": [{"type": "text", "text": "Hi"}, {"type": "image_url"}]})
-    'Hi'
-    """
-    return "".join(part.get("text", "") for part in parts_of(message))
-
-
-def parts_of(message: Message) -> list[Json]:
-    """A message's content as a list of parts, each with a `type`, however it is written."""
-    content = message.get("content")
-    if not content:
-        return []
-    if isinstance(content, str):
-        return [{"type": "text", "text": content}]
-    return list(content)
-
-
-@dataclass(frozen=True)
-class Picture:
-    """A picture as Chat Completions gives it: a web address, or a `data:` URL that holds it.
-
-    >>> picture = Picture("data:image/png;base64,AAAA")
-    >>> picture.media_type, picture.base64, picture.size_bytes
-    ('image/png', 'AAAA', 3)
-    """
-
-    url: str
-
-    @classmethod
-    def of_part(cls, part: Json) -> "Picture":
-        """The picture in a part of type `image_url`."""
-        return cls(part["image_url"]["url"])
-
-    @classmethod
-    def of_png(cls, png: bytes) -> "Picture":
-        """The picture that holds the bytes of a PNG file."""
-        return cls(f"data:image/png;base64,{b64encode(png).decode()}")
-
-    def as_part(self) -> Json:
-        """The picture as a part of a message."""
-        return {"type": "image_url", "image_url": {"url": self.url}}
-
     @property
-    def is_inline(self) -> bool:
-        """Whether the URL holds the picture itself. Only then do the properties below apply."""
-        return self.url.startswith("data:")
-
-    @property
-    def media_type(self) -> str:
-        """Such as `image/png`."""
-        return self.url[len("data:") : self.url.find(";")]
-
-    @property
-    def base64(self) -> str:
-        """Its bytes, still encoded."""
-        return self.url.partition(";base64,")[2]
-
-    @property
-    def size_bytes(self) -> int:
-        """Its size once decoded, at three bytes for every four characters."""
-        return len(self.base64.rstrip("=")) * 3 // 4
+    def characters(self) -> int:
+        """The length of all the text in its messages."""
+        return sum(len(message.text) for message in self.chat)
 
 
 def parse_strictly(text: str | bytes) -> Any:

@@ -3,10 +3,14 @@
 Measuring, fitting and serving all take their places and their confidence from here.
 """
 
+import inspect
 import math
 from collections.abc import Sequence
+from dataclasses import dataclass
 from statistics import fmean
+from typing import Protocol
 
+from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.reply import Chunk
 
 PROBE_TOKENS = 24
@@ -19,6 +23,58 @@ SPACING_SHARE = 1 / 8
 _ROUNDING = 1e-3
 """How far above 0 rounding may put the logarithm of a certainty."""
 _BLANK_LINE = "\n\n"
+
+
+@dataclass(frozen=True)
+class Probe:
+    """What a model would answer if its thinking ended at one step.
+
+    Attributes:
+        thinking_tokens: How much it had thought by then.
+        answer: Its brief answer, without the words around it: `42`, and not `\\boxed{42}`.
+        confidence: The mean probability of that answer's tokens; 0 if it is empty or unfinished.
+    """
+
+    thinking_tokens: int
+    answer: str
+    confidence: float
+
+
+class StopRule(Protocol):
+    """Decides from a request's probes whether its thinking may stop. A plain function will do.
+
+    It must not keep state between calls: one rule serves many requests at once, and is replayed
+    on stored probes too.
+    """
+
+    def __call__(self, probes: Sequence[Probe], /) -> bool:
+        """Whether to stop now, and answer from the last probe's step.
+
+        Args:
+            probes: The request's probes so far, in order. There is at least one.
+        """
+        ...
+
+
+def check_stop_rule(rule: object, where: str) -> None:
+    """Refuse what cannot be called as a stop rule. `where` names the setting."""
+    if isinstance(rule, type) or not callable(rule) or inspect.iscoroutinefunction(rule):
+        raise InputError(
+            f"{where} is {quoted(repr(rule))}; give a plain function of a request's probes that "
+            "returns whether to stop, such as lambda probes: probes[-1].confidence > 0.95."
+        )
+
+
+def bare_answer(brief_answer: str, prefix: str) -> str:
+    r"""A brief answer without its prefix, and without whatever closes that.
+
+    >>> bare_answer(r"The answer is \boxed{\frac{1}{2}}", r"The answer is \boxed{")
+    '\\frac{1}{2}'
+    """
+    written = brief_answer.removeprefix(prefix).strip()
+    if prefix.count("{") > prefix.count("}"):
+        written = written.removesuffix("}")
+    return written.removesuffix("```").strip()
 
 
 def next_probe_from(last_probed_tokens: int) -> int:

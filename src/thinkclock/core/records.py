@@ -13,8 +13,7 @@ from typing import Annotated, Any, NamedTuple, TypeAlias
 from msgspec import Meta, Struct
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import Json
-from thinkclock.core.reply import ToolCall
+from thinkclock.core.chat import Json, ToolCall
 from thinkclock.core.tasks import TaskKey
 
 GRADING_RULES = 2

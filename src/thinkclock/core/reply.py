@@ -1,15 +1,14 @@
 """What a model gives back: its trace of thinking, its reply, and the usage of both."""
 
-import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 from numpy.typing import NDArray
 
-from thinkclock.core.chat import Json
+from thinkclock.core.chat import Json, ToolCall, tool_calls_of
 
 Floats: TypeAlias = NDArray[np.float64]
 
@@ -112,21 +111,6 @@ def whole_output(
 
 
 @dataclass(frozen=True)
-class ToolCall:
-    """A model's call of one of the request's tools.
-
-    Attributes:
-        name: The function.
-        arguments: Its arguments, as the JSON text that the model wrote. It may not be valid.
-        id: What the message with the tool's result has to quote, if the server gave one.
-    """
-
-    name: str
-    arguments: str
-    id: str | None = None
-
-
-@dataclass(frozen=True)
 class Reply:
     """A model's thinking and its answer, with what they took.
 
@@ -152,24 +136,6 @@ class Reply:
     def tool_calls(self) -> tuple[ToolCall, ...]:
         """The tools that the model called, in order."""
         return tool_calls_of(self.fields)
-
-
-def calls_text(calls: Sequence[ToolCall]) -> str:
-    """Tool calls as a person reads them, one to a line."""
-    return "\n".join(f"{call.name}({call.arguments})" for call in calls)
-
-
-def tool_calls_of(message: Mapping[str, Any]) -> tuple[ToolCall, ...]:
-    """The function calls in an assistant's message."""
-    calls = []
-    for call in message.get("tool_calls") or ():
-        function = call.get("function") or {}
-        name = function.get("name") or ""
-        arguments = function.get("arguments") or ""
-        if not isinstance(arguments, str):
-            arguments = json.dumps(arguments)  # as files for chat templates write them
-        calls.append(ToolCall(name, arguments, call.get("id")))
-    return tuple(calls)
 
 
 def least_tokens(text: str) -> int:

@@ -8,8 +8,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, field
 from typing import TypeAlias
 
-from thinkclock.core.chat import Request
-from thinkclock.core.reply import ToolCall
+from thinkclock.core.chat import Request, ToolCall
 
 TaskKey: TypeAlias = tuple[str | None, str]
 """A task's scenario and id, which together tell it from every other."""

@@ -122,7 +122,10 @@ class Budgeting:
         at_ease = self._within(step.budget, math.inf)
         is_cut = self.control is Control.CUT
         is_dear = is_cut and self._is_second_call_too_dear(step, time_left_s)
-        can_send = Control.BUDGET in self.model.controls and step.budget.ending is not Ending.BRIEF
+        can_send = (
+            Control.BUDGET in self.model.capabilities.controls
+            and step.budget.ending is not Ending.BRIEF
+        )
         if not is_cut or (is_dear and can_send):
             budget = self._to_send(step, time_left_s, cap)
             return Choice(budget, False, budget < at_ease, avoids_second_call=is_dear)
@@ -182,8 +185,12 @@ class Budgeting:
 
         if tokens == math.inf:
             return Budget(ending=budget.ending)
-        if tokens < self.model.least_budget:
-            tokens = 0 if self.model.can_skip_thinking else self.model.least_budget
+        if tokens < self.model.capabilities.least_budget:
+            tokens = (
+                0
+                if self.model.capabilities.can_skip_thinking
+                else self.model.capabilities.least_budget
+            )
         return Budget(int(tokens), ending=budget.ending)
 
 

@@ -136,7 +136,11 @@ class Enforcement:
         # Without a number of tokens to send, a server needs no budget of its own.
         has_numbers = any(budget.tokens is not None for budget in self._policy.budgets)
         other_control = Control.BUDGET if has_numbers else Control.EFFORT
-        if other_control in self._model.controls and self._asked is None and not has_brief:
+        if (
+            other_control in self._model.capabilities.controls
+            and self._asked is None
+            and not has_brief
+        ):
             self.control = other_control
             _log.warning("%s Its own budget is used, which a deadline cannot cut short.", problem)
         else:
@@ -149,9 +153,9 @@ class Enforcement:
 def _choose_control(model: Model, policy: Policy, asked: Control | None) -> Control:
     """The control that the user asks for; or the policy's own; or else the model's best."""
     only_unlimited = all(budget.is_unlimited for budget in policy.budgets)
-    if asked is None and only_unlimited and Control.CUT in model.controls:
+    if asked is None and only_unlimited and Control.CUT in model.capabilities.controls:
         return Control.CUT  # it takes no control to be unlimited, but a cut to be on time
-    usable = usable_controls(model.controls, policy.budgets, asked, "`policy`")
+    usable = usable_controls(model.capabilities.controls, policy.budgets, asked, "`policy`")
     for control in usable:
         if control == policy.control:
             return control
@@ -178,10 +182,12 @@ class ForcingCheck:
         self._model = model
         self._policy = policy
         self._on_finding = on_finding
-        self._measured = next((way for way in model.prefills if way == policy.prefill), None)
+        self._measured = next(
+            (way for way in model.capabilities.prefills if way == policy.prefill), None
+        )
         self.has_switch = policy.has_switch
         self.prefill = self._measured or Prefill.CONTENT
-        self.is_settled = not model.prefills and not policy.has_switch
+        self.is_settled = not model.capabilities.prefills and not policy.has_switch
         self._has_failed = False
         self._failed_searches = 0
         self._running: asyncio.Task[None] | None = None
@@ -229,7 +235,7 @@ class ForcingCheck:
 
     async def _run(self) -> None:
         try:
-            if self._model.prefills:
+            if self._model.capabilities.prefills:
                 await self._check_prefill()
             if self.has_switch:
                 await self._check_switch()

@@ -348,7 +348,7 @@ class AsyncGovernor:
     @property
     def _must_foresee_load(self) -> bool:
         """Whether a budget cannot be taken back once other requests turn out to slow it."""
-        return self.control is not Control.CUT and not self.model.is_hosted
+        return self.control is not Control.CUT and not self.model.capabilities.is_hosted
 
     def _most_running(self) -> int | None:
         """What keeps requests out of the server's own queue, where nothing can reach them."""

@@ -10,7 +10,7 @@ from typing import Generic, NamedTuple, TypeVar
 import numpy as np
 
 from thinkclock.core.budgets import Ending
-from thinkclock.core.chat import Json, Request, text_of
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.clocks import Crowding, ModelledWall
 from thinkclock.core.policy import Policy
 from thinkclock.core.time import DeadlineFor
@@ -200,8 +200,7 @@ class Forecast:
 
 def length_class(request: Request) -> int:
     """A prompt's characters, rounded to a power of two. Prompts of one class wait alike."""
-    characters = sum(len(text_of(message)) for message in request.messages)
-    return 1 << round(math.log2(max(characters, _SHORT_PROMPT)))
+    return 1 << round(math.log2(max(request.characters, _SHORT_PROMPT)))
 
 
 class Waits:

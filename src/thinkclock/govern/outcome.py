@@ -5,8 +5,9 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
+from thinkclock.core.chat import ToolCall
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.reply import ToolCall, Usage
+from thinkclock.core.reply import Usage
 
 MOST_CALLS_LEFT = 1000
 

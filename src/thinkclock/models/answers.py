@@ -12,16 +12,13 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-# The SDK's public accumulator wraps this one, and copies the whole message at every delta.
-from openai.lib.streaming._deltas import accumulate_delta
-
-from thinkclock.core.chat import Json, Request
-from thinkclock.core.reply import End, ToolCall
+from thinkclock.core.chat import Json, Request, ToolCall
+from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Events, ModelError
 from thinkclock.models.tags import Tags, partial_tag_length
 
 _SENT_IN_PIECES = ("tool_calls", "function_call", "refusal", "audio")
-"""The fields that OpenAI's API streams, and so the only ones that its SDK knows how to join."""
+"""The fields that OpenAI's API streams, so that their pieces have to be joined."""
 
 CALL_TAGS = Tags("<tool_call>", "</tool_call>")
 """The form that Hermes began, and that Qwen3 and SmolLM3 use."""
@@ -103,7 +100,7 @@ def whole_fields(deltas: Iterable[Mapping[str, Any]]) -> Json:
     for delta in deltas:
         for name, value in deepcopy(dict(delta)).items():
             if name in _SENT_IN_PIECES:
-                accumulate_delta(whole, {name: value})
+                whole[name] = _joined(whole.get(name), value)
             elif name == "logprobs":
                 for part, tokens in value.items():
                     listed = whole.setdefault(name, {}).setdefault(part, [])
@@ -113,6 +110,23 @@ def whole_fields(deltas: Iterable[Mapping[str, Any]]) -> Json:
             else:
                 whole[name] = value
     return whole
+
+
+def _joined(earlier: Any, piece: Any) -> Any:
+    """A field with its next piece: texts grow, and the items of a list are matched by `index`."""
+    if isinstance(earlier, str) and isinstance(piece, str):
+        return earlier + piece
+    if isinstance(earlier, dict) and isinstance(piece, dict):
+        for name, value in piece.items():
+            is_label = name in ("index", "type")  # these are repeated, and not continued
+            earlier[name] = value if is_label else _joined(earlier.get(name), value)
+        return earlier
+    if isinstance(piece, list) and all(isinstance(item, dict) for item in piece):
+        by_index = {item.get("index"): item for item in earlier or ()}
+        for item in piece:
+            by_index[item.get("index")] = _joined(by_index.get(item.get("index")), item)
+        return list(by_index.values())
+    return earlier if piece is None else piece
 
 
 def with_tool_calls(events: Events, request: Request) -> Events:

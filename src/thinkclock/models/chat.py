@@ -3,7 +3,7 @@
 import logging
 import os
 import re
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
 
@@ -11,14 +11,15 @@ import httpx2
 import openai
 
 from thinkclock.core import defaults
-from thinkclock.core.chat import Json, Message, Request, text_of
+from thinkclock.core.chat import Json, Request
 from thinkclock.models.answers import stop_sequences, until_stop_sequence, with_tool_calls
 from thinkclock.models.chat_stream import ChunkReader
 from thinkclock.models.keys import OPENAI_KEY, key_for
-from thinkclock.models.prefills import THINKING_OFF, prefilled_message, raw_prompt
+from thinkclock.models.prefills import SERVER_PREFILLS, THINKING_OFF, prefilled_message, raw_prompt
 from thinkclock.models.protocol import (
     TIMEOUT_S,
     Call,
+    Capabilities,
     Control,
     Events,
     Model,
@@ -35,7 +36,6 @@ _UNKNOWN_FIELD = re.compile(
 )
 """Tells a field that the server lacks from one caller's bad value, which must not affect others."""
 
-_SYSTEM_ROLES = ("system", "developer")
 _MISPLACED_SYSTEM = re.compile(
     r"system message must be at the beginning"  # Qwen3.5 and later
     r"|roles must alternate|unexpected role 'system'",  # Gemma and Mistral
@@ -90,17 +90,17 @@ class Quirks:
         """Whether its template reads a system message that is not first; None until tried."""
         self._is_sglang = False
 
-    def messages_of(self, request: Request) -> list[Message]:
+    def messages_of(self, request: Request) -> list[Json]:
         """A request's messages, with the system messages joined and first if they have to be."""
-        if self._takes_late_system is not False or not _has_late_system(request.messages):
+        if self._takes_late_system is not False or not _has_late_system(request):
             return list(request.messages)
-        system = [text_of(each) for each in request.messages if each["role"] in _SYSTEM_ROLES]
-        others = [each for each in request.messages if each["role"] not in _SYSTEM_ROLES]
+        system = [each.text for each in request.chat if each.is_system]
+        others = [each.written for each in request.chat if not each.is_system]
         return [{"role": "system", "content": "\n\n".join(system)}, *others]
 
     def must_try_late_system(self, request: Request) -> bool:
         """Whether LATE_SYSTEM_TRIAL has to be rendered before this request can be sent."""
-        return self._takes_late_system is None and _has_late_system(request.messages)
+        return self._takes_late_system is None and _has_late_system(request)
 
     def saw_late_system(self, rendered: str | None) -> None:
         """Learn from that prompt. A server that shows none is trusted, until it refuses."""
@@ -157,14 +157,16 @@ class Quirks:
 
     def learn_from_template(self, refusal: str, body: Json) -> bool:
         """Whether the template refused a late system message. They go first from now on."""
-        if _has_late_system(body.get("messages", ())) and _MISPLACED_SYSTEM.search(refusal):
+        if _has_late_system(Request(body.get("messages", []))) and _MISPLACED_SYSTEM.search(
+            refusal
+        ):
             self._takes_late_system = False
             return True
         return False
 
 
-def _has_late_system(messages: Sequence[Message]) -> bool:
-    return any(message["role"] in _SYSTEM_ROLES for message in messages[1:])
+def _has_late_system(request: Request) -> bool:
+    return any(message.is_system for message in request.chat[1:])
 
 
 def _names(refusal: str, field: str) -> bool:
@@ -226,7 +228,6 @@ class OpenAIChat(Model):
     key_variable = OPENAI_KEY
     budget_fields: tuple[str, ...] = ()
     always_gives_finish_reason = False
-    prefills = (Prefill.FIELD, Prefill.CONTENT, Prefill.SPACED, Prefill.RAW)
 
     def __init__(
         self,
@@ -238,7 +239,6 @@ class OpenAIChat(Model):
         self.name = name
         url = base_url or self.default_url or os.environ.get("OPENAI_BASE_URL")
         is_openai = url is None or "//api.openai.com" in url
-        self.is_hosted = is_openai
         self._quirks = Quirks(is_openai=is_openai)
         self._key = key or key_for(self.key_variable, url)
         self._client = openai.AsyncOpenAI(
@@ -247,14 +247,18 @@ class OpenAIChat(Model):
 
         # OpenAI hides its thinking, so there is none to cut.
         cut = () if is_openai else (Control.CUT,)
+        controls: tuple[Control, ...]
         if budget_field:
             # A user who names the field wants it used.
             self.budget_fields = (budget_field,)
-            self.controls = (Control.BUDGET, *cut, Control.EFFORT)
+            controls = (Control.BUDGET, *cut, Control.EFFORT)
         elif self.budget_fields:
-            self.controls = (*cut, Control.BUDGET, Control.EFFORT)
+            controls = (*cut, Control.BUDGET, Control.EFFORT)
         else:
-            self.controls = (*cut, Control.EFFORT)
+            controls = (*cut, Control.EFFORT)
+        self.capabilities = Capabilities(
+            controls=controls, is_hosted=is_openai, prefills=SERVER_PREFILLS
+        )
 
     def stream(self, call: Call) -> Events:
         if call.is_raw:
@@ -309,7 +313,9 @@ class OpenAIChat(Model):
 
     def _stops_to_enforce(self, call: Call) -> list[str]:
         """The stop sequences that the server is not sent, lest they end its thinking."""
-        return stop_sequences(call.request) if call.may_think and not self.is_hosted else []
+        if call.may_think and not self.capabilities.is_hosted:
+            return stop_sequences(call.request)
+        return []
 
     async def _events(self, call: Call) -> Events:
         with self._as_model_errors():

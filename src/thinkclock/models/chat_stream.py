@@ -3,7 +3,7 @@
 from dataclasses import replace
 from typing import Any
 
-from thinkclock.core.chat import Json, text_of
+from thinkclock.core.chat import Json
 from thinkclock.core.reply import End, PromptCounts, whole_output
 from thinkclock.models import signed_thinking
 from thinkclock.models.answers import CallDeltas
@@ -240,8 +240,12 @@ def _thinking_and_content(delta: Json) -> tuple[str, str]:
     # Mistral's content is a list of parts, and one of thinking is a list of parts itself.
     for part in content:
         if part["type"] == "thinking":
-            thinking += text_of({"content": part["thinking"]})
-    return thinking, text_of(delta)
+            thinking += _text_in(part["thinking"])
+    return thinking, _text_in(content)
+
+
+def _text_in(parts: str | list[Json]) -> str:
+    return parts if isinstance(parts, str) else "".join(part.get("text", "") for part in parts)
 
 
 def _logprobs_of(choice: Json) -> list[float]:

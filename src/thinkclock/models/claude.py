@@ -7,8 +7,8 @@ import anthropic
 import httpx2
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import MEGABYTE, Json, Picture
-from thinkclock.core.reply import End, ToolCall
+from thinkclock.core.chat import MEGABYTE, Json, Picture, ToolCall
+from thinkclock.core.reply import End
 from thinkclock.models import signed_thinking
 from thinkclock.models.answers import arguments_delta, stop_sequences, tool_call_delta
 from thinkclock.models.conversation import (
@@ -22,6 +22,7 @@ from thinkclock.models.protocol import (
     TIMEOUT_S,
     Answer,
     Call,
+    Capabilities,
     Control,
     Event,
     Events,
@@ -50,10 +51,12 @@ _LARGEST_PICTURE_MB = 5
 class Anthropic(Model):
     """A Claude model. With thinking, the API takes no seed or temperature, so neither is sent."""
 
-    controls = (Control.BUDGET, Control.EFFORT)
-    least_budget = 1024
-    budget_is_hint = True
-    is_hosted = True
+    capabilities = Capabilities(
+        controls=(Control.BUDGET, Control.EFFORT),
+        least_budget=1024,
+        budget_is_hint=True,
+        is_hosted=True,
+    )
 
     def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
         self.name = name

@@ -9,9 +9,16 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Literal
 
-from thinkclock.core.chat import Json, Message, Picture, Request, parts_of, text_of
+from thinkclock.core.chat import (
+    Json,
+    Message,
+    MessageError,
+    Part,
+    Picture,
+    Request,
+    ToolCall,
+)
 from thinkclock.core.errors import quoted
-from thinkclock.core.reply import ToolCall, tool_calls_of
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import ModelError, cannot_take
 
@@ -96,7 +103,7 @@ def conversation_of(request: Request, passed_on: Collection[str]) -> Conversatio
         raise cannot_take(", ".join(sorted(unknown)))
     try:
         return _taken_apart(request)
-    except (LookupError, TypeError, AttributeError) as error:
+    except (LookupError, TypeError, AttributeError, MessageError) as error:
         # The proxy passes on whatever its client wrote.
         raise ModelError(f"This is not a Chat Completions request: {error!r}", 400) from None
 
@@ -113,14 +120,6 @@ def arguments_of(call: ToolCall) -> Json:
 
 
 def _taken_apart(request: Request) -> Conversation:
-    system = []
-    others = []
-    for message in request.messages:
-        if message["role"] in ("system", "developer"):
-            system.append(text_of(message))
-        else:
-            others.append(message)
-
     tool_choice = request.tool_choice
     required_tool = None
     if isinstance(tool_choice, dict):
@@ -131,8 +130,8 @@ def _taken_apart(request: Request) -> Conversation:
 
     response_format = request.response_format or {"type": "text"}
     return Conversation(
-        system="\n\n".join(system),
-        turns=_turns(others),
+        system="\n\n".join(message.text for message in request.chat if message.is_system),
+        turns=_turns([message for message in request.chat if not message.is_system]),
         tools=[_tool(each["function"]) for each in request.tools or ()],
         tool_choice=tool_choice,
         required_tool=required_tool,
@@ -152,21 +151,21 @@ def _turns(messages: Sequence[Message]) -> list[ChatTurn]:
     turns = []
     unanswered: list[ToolCall] = []
     for number, message in enumerate(messages):
-        role = message["role"]
-        parts = [_part(each) for each in parts_of(message)]
+        role = message.role
+        parts = [_part(each) for each in message.parts]
         if role == "user":
             turns.append(ChatTurn("user", parts))
         elif role == "assistant":
             # Files that were written for chat templates give their calls no ids.
             calls = [
                 replace(call, id=call.id or f"call_{number}_{position}")
-                for position, call in enumerate(tool_calls_of(message))
+                for position, call in enumerate(message.tool_calls)
             ]
             unanswered = list(calls)
-            signed = [{**detail} for detail in message.get(signed_thinking.FIELD) or ()]
+            signed = [{**detail} for detail in message.written.get(signed_thinking.FIELD) or ()]
             turns.append(ChatTurn("assistant", parts, calls, signed=signed))
         elif role == "tool":
-            call = _take_answered_call(unanswered, message.get("tool_call_id"))
+            call = _take_answered_call(unanswered, message.tool_call_id)
             turns.append(ChatTurn("tool", parts, result_of=call))
         else:
             raise cannot_take(f"the role {quoted(role)}")
@@ -182,9 +181,9 @@ def _take_answered_call(unanswered: list[ToolCall], call_id: str | None) -> Tool
     raise cannot_take("a tool's result that follows no call of it")
 
 
-def _part(part: Json) -> str | Picture:
-    if part.get("type") == "image_url":
-        return Picture.of_part(part)
-    if not isinstance(part.get("text"), str):
-        raise cannot_take(f"content of the type {quoted(part.get('type'))}")
-    return str(part["text"])
+def _part(part: Part) -> str | Picture:
+    if part.picture is not None:
+        return part.picture
+    if part.text is None:
+        raise cannot_take(f"content of the type {quoted(part.kind)}")
+    return part.text

@@ -14,8 +14,8 @@ from google import genai
 from google.genai import errors, types
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import Json, Picture
-from thinkclock.core.reply import End, ToolCall
+from thinkclock.core.chat import Json, Picture, ToolCall
+from thinkclock.core.reply import End
 from thinkclock.models import signed_thinking
 from thinkclock.models.answers import stop_sequences, tool_call_delta
 from thinkclock.models.conversation import (
@@ -28,6 +28,7 @@ from thinkclock.models.protocol import (
     TIMEOUT_S,
     Answer,
     Call,
+    Capabilities,
     Control,
     Event,
     Events,
@@ -66,16 +67,16 @@ async def _close_with_call(response: httpx.Response) -> None:
 class Gemini(Model):
     """A Gemini model. It streams a summary of its thinking, so that cannot be cut."""
 
-    controls = (Control.BUDGET, Control.EFFORT)
-    budget_is_hint = True
-    is_hosted = True
-
     def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
         self.name = name
-        self.can_skip_thinking = "-pro" not in name
-        for part, least_budget in _LEAST_BUDGETS.items():
-            if part in name:
-                self.least_budget = least_budget
+        least_budgets = [least for part, least in _LEAST_BUDGETS.items() if part in name]
+        self.capabilities = Capabilities(
+            controls=(Control.BUDGET, Control.EFFORT),
+            least_budget=max(least_budgets, default=1),
+            can_skip_thinking="-pro" not in name,
+            budget_is_hint=True,
+            is_hosted=True,
+        )
         self._key = key or os.environ.get("GOOGLE_API_KEY") or os.environ.get("GEMINI_API_KEY")
         # Left to itself the SDK uses aiohttp where that is installed, with other errors.
         self._http = httpx.AsyncClient(event_hooks={"response": [_close_with_call]})

@@ -11,8 +11,8 @@ from contextlib import contextmanager
 
 import httpx2
 
-from thinkclock.core.chat import Json, Message, Picture
-from thinkclock.core.reply import End, ToolCall
+from thinkclock.core.chat import Json, Picture, ToolCall
+from thinkclock.core.reply import End
 from thinkclock.models.answers import (
     stop_sequences,
     tool_call_delta,
@@ -24,11 +24,12 @@ from thinkclock.models.conversation import (
     arguments_of,
     conversation_of,
 )
-from thinkclock.models.prefills import prefilled_message, raw_prompt
+from thinkclock.models.prefills import SERVER_PREFILLS, prefilled_message, raw_prompt
 from thinkclock.models.protocol import (
     TIMEOUT_S,
     Answer,
     Call,
+    Capabilities,
     Control,
     Event,
     Events,
@@ -61,8 +62,7 @@ class Ollama(Model):
         key: A bearer token, for a server behind a gateway.
     """
 
-    controls = (Control.CUT, Control.EFFORT)
-    prefills = (Prefill.FIELD, Prefill.CONTENT, Prefill.SPACED, Prefill.RAW)
+    capabilities = Capabilities(controls=(Control.CUT, Control.EFFORT), prefills=SERVER_PREFILLS)
 
     def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
         self.name = name
@@ -228,8 +228,8 @@ class _LineReader:
         )
 
 
-def _message(turn: ChatTurn) -> Message:
-    message: Message = {"role": turn.role, "content": turn.text}
+def _message(turn: ChatTurn) -> Json:
+    message: Json = {"role": turn.role, "content": turn.text}
     pictures = [part for part in turn.parts if isinstance(part, Picture)]
     if not all(picture.is_inline for picture in pictures):
         raise cannot_take("a picture by its address")

@@ -1,15 +1,17 @@
 """A forced answer's request, in each of the ways in which a server may take a thought."""
 
-from thinkclock.core.chat import Message, Request, parts_of, text_of
+from thinkclock.core.chat import Json, Request
 from thinkclock.models.answers import CALL_TAGS
 from thinkclock.models.protocol import Call, ModelError, Prefill
 from thinkclock.models.tags import THINK, Tags, tags_of
 
+SERVER_PREFILLS = (Prefill.FIELD, Prefill.CONTENT, Prefill.SPACED, Prefill.RAW)
+"""The ways to try on a server that renders a chat template, best first."""
 THINKING_OFF = {"enable_thinking": False, "thinking": False}
 """The switch of a chat template. DeepSeek's reads the second name, and most others the first."""
 
 
-def prefilled_message(call: Call, thought_fields: tuple[str, ...]) -> Message | None:
+def prefilled_message(call: Call, thought_fields: tuple[str, ...]) -> Json | None:
     """The assistant's message that the server is to go on with, if the call needs one.
 
     Args:
@@ -43,7 +45,7 @@ def raw_prompt(rendered: str, call: Call) -> str:
 
 def _tags_in(rendered: str, request: Request) -> Tags:
     """The marks that the template's own part of a prompt shows. A user may write of any."""
-    for text in sorted((text_of(each).strip() for each in request.messages), key=len, reverse=True):
+    for text in sorted((each.text.strip() for each in request.chat), key=len, reverse=True):
         if tags_of(text) is not THINK:
             rendered = rendered.replace(text, "")
     return tags_of(rendered)
@@ -52,9 +54,9 @@ def _tags_in(rendered: str, request: Request) -> Tags:
 def _refuse_what_text_cannot_carry(rendered: str, call: Call) -> None:
     """A raw completion has no pictures, and its server reads no tool calls out of it."""
     request = call.request
-    parts = [part for message in request.messages for part in parts_of(message)]
+    parts = [part for message in request.chat for part in message.parts]
     lost = None
-    if any(part.get("type") != "text" for part in parts):
+    if any(part.kind != "text" for part in parts):
         lost = "pictures"
     elif request.tools and request.tool_choice not in (None, "auto", "none"):
         lost = "a required tool call"

@@ -238,30 +238,58 @@ def with_counts(events: Iterable[Event], so_far: End) -> list[Event]:
     return [replace(each, so_far=so_far) if isinstance(each, Answer) else each for each in events]
 
 
+@dataclass(frozen=True, kw_only=True)
+class Capabilities:
+    """What a model can do. The defaults suit one that streams its thinking and can be cut.
+
+    A provider declares them. `thinking.check` tries those that depend on the server.
+
+    Attributes:
+        controls: The ways in which it can be held to a budget, best first.
+        least_budget: The smallest budget above 0 that it takes.
+        can_skip_thinking: Whether it takes a budget of 0.
+        budget_is_hint: Whether it may think past a number that it is sent.
+        is_hosted: Whether it is a service so large that one caller's requests do not slow each
+            other.
+        hardware: What it runs on, if it is the embedded engine.
+        prefills: The ways in which its server may take a thought, best first; none if there is
+            no choice.
+        has_switch: Whether the model's own switch is known to turn its thinking off.
+    """
+
+    controls: tuple[Control, ...] = (Control.CUT,)
+    least_budget: int = 1
+    can_skip_thinking: bool = True
+    budget_is_hint: bool = False
+    is_hosted: bool = False
+    hardware: str | None = None
+    prefills: tuple[Prefill, ...] = ()
+    has_switch: bool = False
+
+
 class Model(Protocol):
-    """A model behind some provider's API, or in this process."""
+    """A model behind some provider's API, or in this process.
+
+    One of your own needs only a `name` and `stream`; subclass this for the rest. `check_model`
+    checks that it keeps this contract.
+
+    Attributes:
+        name: What runs, policies and replies call it.
+        capabilities: What it can do.
+    """
 
     name: str
-    """What its provider calls it."""
-    controls: tuple[Control, ...]
-    """The ways in which it can be held to a budget, best first."""
-    least_budget: int = 1
-    """The smallest budget above 0 that it takes."""
-    can_skip_thinking: bool = True
-    """Whether it takes a budget of 0."""
-    budget_is_hint: bool = False
-    """Whether it may think past a number that it is sent."""
-    prefills: tuple[Prefill, ...] = ()
-    """The ways in which its server may take a thought, best first; none if there is no choice."""
-    is_hosted: bool = False
-    """Whether it is a service so large that one caller's requests do not slow each other."""
-    hardware: str | None = None
-    """What it runs on, if it runs in this process."""
+    capabilities: Capabilities = Capabilities()
 
-    def stream(self, call: Call) -> Events:
+    def stream(self, call: Call) -> AsyncGenerator[Event, None]:
         """Thinking, then the answer, then exactly one End.
 
-        A failure raises ModelError, with no retry. Closing the stream stops the generation.
+        Write it as an async generator. If `call.thought` is set, there is no thinking: the model
+        goes on from that thought, closed, and from `call.answer_prefix`. A failure raises
+        ModelError, with no retry. Closing the stream stops the generation.
+
+        Args:
+            call: The request, and how the model is to think about it.
         """
         ...
 

@@ -1,15 +1,15 @@
-"""From `PROVIDER:NAME` to a model."""
+"""From `PROVIDER:NAME`, or a user's own object, to a model."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from importlib import import_module
 from urllib.parse import urlsplit
 
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, needs_extra, quoted, suggestion
 from thinkclock.models.embedded.prompts import Prompts
 from thinkclock.models.keys import named_key
-from thinkclock.models.protocol import Call, Control, Model
+from thinkclock.models.own import OwnModel
+from thinkclock.models.protocol import Call, Capabilities, Model
 
 PRECISIONS = ("float32", "float16", "int8")
 
@@ -24,6 +24,7 @@ class ModelSpec:
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: The type of the embedded model's weights.
         api_key_env: The variable that holds the server's key, if not the provider's usual one.
+        own: The model itself, if the user gave an object.
     """
 
     model: str
@@ -31,9 +32,31 @@ class ModelSpec:
     budget_field: str | None = None
     precision: str | None = None
     api_key_env: str | None = None
+    own: OwnModel | None = None
+
+    @classmethod
+    def of(
+        cls,
+        model: str | Model,
+        base_url: str | None = None,
+        budget_field: str | None = None,
+        precision: str | None = None,
+        api_key_env: str | None = None,
+    ) -> "ModelSpec":
+        """From what a user gives as `model`: a name, or an object, which is called `own:NAME`."""
+        if isinstance(model, str):
+            return cls(model, base_url, budget_field, precision, api_key_env)
+        own = OwnModel(model)
+        if base_url or budget_field or precision or api_key_env:
+            raise InputError(
+                "`base_url`, `budget_field`, `precision` and `api_key_env` are for a model that is "
+                "given by name; leave them out."
+            )
+        return cls(f"own:{own.name}", own=own)
 
     def __post_init__(self) -> None:
-        if self.provider not in PROVIDERS or not self.name:
+        is_known = self.own is not None or self.provider in PROVIDERS
+        if not is_known or not self.name:
             raise InputError(
                 f"`model`: {quoted(self.model)} is not PROVIDER:NAME; the providers are "
                 f"{listed(PROVIDERS)}.{suggestion(self.provider, PROVIDERS)}"
@@ -64,16 +87,9 @@ class ModelSpec:
         return self.provider == "local"
 
     @property
-    def controls(self) -> tuple[Control, ...]:
-        """The model's controls, found without loading any weights or making any call."""
-        if self.embedded:
-            return (Control.CUT,)
-        return self.open().controls
-
-    @property
-    def budget_is_hint(self) -> bool:
-        """Whether the model may think past a number that it is sent."""
-        return not self.embedded and self.open().budget_is_hint
+    def capabilities(self) -> Capabilities:
+        """What the model declares, found without loading any weights or making any call."""
+        return Capabilities() if self.embedded else self.open().capabilities
 
     def previewer(self) -> Callable[[Call], Json]:
         """The model's `preview`, again without loading any weights."""
@@ -83,11 +99,9 @@ class ModelSpec:
 
     def open(self) -> Model:
         """The model, ready to be called. This imports its provider's extra."""
-        model = PROVIDERS[self.provider](self)
-        # Importing this at the first tool call would hold up every call that is being timed.
-        with needs_extra("openai"):
-            import_module("thinkclock.models.answers")
-        return model
+        if self.own is not None:
+            return self.own
+        return PROVIDERS[self.provider](self)
 
 
 def _check_url(base_url: str) -> None:

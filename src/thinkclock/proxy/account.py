@@ -3,7 +3,7 @@
 import json
 from dataclasses import dataclass
 
-from thinkclock.core.chat import Json, Request, text_of
+from thinkclock.core.chat import Json, Request
 from thinkclock.govern.outcome import GovernedReply
 
 _CHARACTERS_A_TOKEN = 4
@@ -29,7 +29,7 @@ class Account:
         if self.reply.prompt_tokens is not None:
             return self.reply.prompt_tokens
         characters = len(json.dumps(self.request.tools or ""))
-        characters += sum(len(text_of(message)) for message in self.request.messages)
+        characters += self.request.characters
         return max(1, characters // _CHARACTERS_A_TOKEN) * self.reply.calls
 
     @property

@@ -5,11 +5,10 @@ import re
 import textwrap
 from collections.abc import Iterator, Sequence
 
-from thinkclock.core.chat import Json, Message, Picture, Request, parts_of
+from thinkclock.core.chat import Json, Message, Part, Request, calls_text
 from thinkclock.core.episodes import cause_phrase
 from thinkclock.core.errors import counted
 from thinkclock.core.records import EpisodeRecord, TrialRecord
-from thinkclock.core.reply import calls_text, tool_calls_of
 from thinkclock.core.tasks import AGREE, Task
 from thinkclock.core.time import format_duration
 from thinkclock.formats.runs.views import EpisodeView, TrialView, outcome_of
@@ -64,13 +63,13 @@ def _trial_lines(view: TrialView, shown_request: Request | None) -> Iterator[str
 
 def _request_lines(request: Request, shown: Request | None) -> Iterator[str]:
     """A conversation. What leads up to its last message is not repeated from the trial above."""
-    *earlier, last = request.messages
-    if earlier and shown is not None and earlier == list(shown.messages[:-1]):
+    *earlier, last = request.chat
+    if earlier and shown is not None and earlier == list(shown.chat[:-1]):
         yield from _labelled("earlier", f"{counted(len(earlier), 'message')}, as above")
     else:
         for message in earlier:
-            yield from _labelled(message["role"], message_text(message))
-    yield from _labelled("prompt" if last["role"] == "user" else last["role"], message_text(last))
+            yield from _labelled(message.role, message_text(message))
+    yield from _labelled("prompt" if last.role == "user" else last.role, message_text(last))
     for label, text in answer_terms(request):
         yield from _labelled(label, text)
 
@@ -180,11 +179,12 @@ def body_text(body: Json) -> str:
 def message_text(message: Message) -> str:
     """All that a message holds: its text, its pictures and its tool calls.
 
-    >>> message_text({"content": [{"type": "image_url", "image_url": {"url": "http://a/b.png"}}]})
+    >>> picture = {"type": "image_url", "image_url": {"url": "http://a/b.png"}}
+    >>> message_text(Message.parse({"role": "user", "content": [picture]}))
     '[picture: http://a/b.png]'
     """
-    lines = [_part_text(part) for part in parts_of(message)]
-    lines.append(calls_text(tool_calls_of(message)))
+    lines = [_part_text(part) for part in message.parts]
+    lines.append(calls_text(message.tool_calls))
     return "\n".join(filter(None, lines))
 
 
@@ -201,10 +201,10 @@ def answer_terms(request: Request) -> Iterator[tuple[str, str]]:
         yield "format", json.dumps(schema) if schema else request.response_format["type"]
 
 
-def _part_text(part: Json) -> str:
-    if part["type"] != "image_url":
-        return str(part["text"])
-    picture = Picture.of_part(part)
+def _part_text(part: Part) -> str:
+    picture = part.picture
+    if picture is None:
+        return part.text or ""
     if picture.is_inline:
         return f"[picture: {picture.media_type}, {picture.size_bytes:,} bytes]"
     return f"[picture: {picture.url}]"

@@ -69,7 +69,7 @@ class Check:
         return tuple(sorted({budget.ending for budget in self.budgets if budget.ending}))
 
     async def run(self, model: Model) -> AsyncIterator[CheckRecord]:
-        controls = usable_controls(model.controls, self.budgets, self.asked)
+        controls = usable_controls(model.capabilities.controls, self.budgets, self.asked)
         calls = _Calls(self, model)
         control = controls[0]
         can_probe = control is Control.CUT
@@ -230,7 +230,7 @@ class _Calls:
 
     async def _choose_prefill(self) -> str | None:
         """Find how the server takes a thought. Returns why it takes none, if so."""
-        if not self._model.prefills:
+        if not self._model.capabilities.prefills:
             return None
         earlier = self._check.earlier_prefill
         prefixes = [self._check.limits.answer_prefix]
@@ -269,8 +269,8 @@ class _Calls:
         if not caps:
             return
         smallest = caps[0]
-        if smallest < self._model.least_budget:
-            least = self._model.least_budget
+        if smallest < self._model.capabilities.least_budget:
+            least = self._model.capabilities.least_budget
             raise InputError(f"`budgets`: this model takes 0, or {least} and above.")
 
         largest, thought = await self._thinking_with_most_room(caps)
@@ -279,7 +279,7 @@ class _Calls:
                 "The server neither streams nor counts thinking: budgets are unverified."
             )
             return
-        if thought == 0 and Control.CUT in self._model.controls:
+        if thought == 0 and Control.CUT in self._model.capabilities.controls:
             self._warn_of_no_thinking()
         if not overshoots(thought, smallest):
             return

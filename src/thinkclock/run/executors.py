@@ -78,7 +78,7 @@ class InProcess:
     async def records(self, job: Job, concurrency: int) -> AsyncIterator[JobOutput]:
         """A job's records, marked with where and in what company they were made."""
         model = await self._open_model()
-        hardware = model.hardware or f"{platform.machine()}, {os.cpu_count()} CPUs"
+        hardware = model.capabilities.hardware or f"{platform.machine()}, {os.cpu_count()} CPUs"
         async for record in job.run(model):
             # A trial that is cut from a stored trace brings that trace's concurrency.
             record.concurrency = max(concurrency, record.concurrency)

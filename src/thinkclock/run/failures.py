@@ -70,10 +70,7 @@ class Retrying(Model):
     def __init__(self, model: Model) -> None:
         self._model = model
         self.name = model.name
-        self.controls = model.controls
-        self.least_budget = model.least_budget
-        self.can_skip_thinking = model.can_skip_thinking
-        self.prefills = model.prefills
+        self.capabilities = model.capabilities
 
     async def stream(self, call: Call) -> Events:
         async def begin() -> tuple[Events, Event]:

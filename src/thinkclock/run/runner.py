@@ -98,7 +98,7 @@ class RunSettings:
     def expected_limits(self, earlier: Run | None) -> Limits:
         """The run's limits, if the check finds that the model's best control works."""
         asked = kept_control(earlier, self.control)
-        best = usable_controls(self.spec.controls, self.budgets, asked)[0]
+        best = usable_controls(self.spec.capabilities.controls, self.budgets, asked)[0]
         config = self.config
         checked = None if earlier is None else earlier.check
         return Limits(
@@ -110,7 +110,7 @@ class RunSettings:
             # Added tasks may suit another prefix, but all of a run's trials have to share one.
             brief_prefix=kept_brief_prefix(earlier) or self.brief_prefix,
             has_switch=checked is not None and checked.has_switch,
-            budget_is_hint=self.spec.budget_is_hint,
+            budget_is_hint=self.spec.capabilities.budget_is_hint,
         )
 
 

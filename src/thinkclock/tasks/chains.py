@@ -5,7 +5,7 @@ from itertools import pairwise
 from string import ascii_lowercase
 from typing import NamedTuple
 
-from thinkclock.core.chat import Message, Request
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.tasks import Task, seed_of
 
 ANSWER_PREFIX = "The answer is"
@@ -41,10 +41,10 @@ def chains(count: int, seed: int, *, recheck: bool) -> list[Task]:
     return tasks
 
 
-def _worked_examples(recheck: bool) -> list[Message]:
+def _worked_examples(recheck: bool) -> list[Json]:
     """Turns that show a model with no training in it how to think between tags."""
     rng = random.Random(1)
-    messages: list[Message] = []
+    messages: list[Json] = []
     for steps in _EXAMPLE_STEPS:
         chain = _chain(rng, steps)
         thinking = chain.working

@@ -18,6 +18,7 @@ from thinkclock.core.reply import (
     least_tokens,
     split_into_lines,
 )
+from thinkclock.models.answers import whole_fields
 from thinkclock.models.protocol import Answer, Call, Event, Model, Thinking, ended_early
 
 _CHUNKS_PER_TURN = 64
@@ -221,12 +222,7 @@ class Transcript:
     @property
     def answer_fields(self) -> Json:
         """What `field_deltas` add up to."""
-        if not self.field_deltas:
-            return {}
-        # It needs an extra, which opening the model has imported.
-        from thinkclock.models.answers import whole_fields
-
-        return whole_fields(self.field_deltas)
+        return whole_fields(self.field_deltas) if self.field_deltas else {}
 
     @property
     def answering(self) -> bool:

@@ -116,7 +116,9 @@ class _Search:
         has_evidence = self._plain_prompt is not None or self._counts_prompts
 
         obstacles = []
-        for prefill in sorted(self._model.prefills, key=lambda each: each is not first):
+        for prefill in sorted(
+            self._model.capabilities.prefills, key=lambda each: each is not first
+        ):
             obstacle = await self._obstacle_to(prefill)
             if obstacle is None:
                 return Finding(prefill, is_verified=has_evidence)

@@ -284,7 +284,7 @@ class ThinkingLoop:
         answer = "".join(last.answer_parts)
         # A call that showed its thinking has closed that itself, and so has a hosted service.
         # Any later tag is then just text.
-        if not last.trace.chunks and not self._model.is_hosted:
+        if not last.trace.chunks and not self._model.capabilities.is_hosted:
             deliberation, answer = split_off_deliberation(answer)
         return Reply(
             thinking="".join(each.trace.text for each in self.transcripts) + deliberation,

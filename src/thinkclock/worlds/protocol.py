@@ -7,7 +7,7 @@ from functools import partial
 from numbers import Real
 from typing import Protocol, runtime_checkable
 
-from thinkclock.core.chat import Message
+from thinkclock.core.chat import Json
 from thinkclock.core.episodes import Observation
 from thinkclock.core.errors import InputError, listed
 
@@ -59,7 +59,7 @@ class World(Protocol):
     """
 
     rules: str = ""
-    examples: Sequence[Message] = ()
+    examples: Sequence[Json] = ()
     scenario: str = "custom"
     frame_s: float = 1.0
     horizon_s: float = 300.0

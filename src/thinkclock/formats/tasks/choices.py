@@ -6,7 +6,7 @@ from dataclasses import replace
 from enum import Enum
 from typing import NamedTuple
 
-from thinkclock.core.chat import Request, parts_of
+from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.tasks import CHOICE_LETTERS, Task
 from thinkclock.formats.tasks.rows import TaskRow
@@ -143,11 +143,11 @@ def _with_lettered(request: Request, texts: tuple[str, ...]) -> Request:
     addition = f"\n\n{lines}\n\n{_INSTRUCTION}"
 
     messages = list(request.messages)
-    at = max(index for index, message in enumerate(messages) if message["role"] == "user")
+    at = max(index for index, message in enumerate(request.chat) if message.role == "user")
     content = messages[at]["content"]
     if isinstance(content, str):
         content += addition
     else:
-        content = [*parts_of(messages[at]), {"type": "text", "text": addition}]
+        content = [*content, {"type": "text", "text": addition}]
     messages[at] = messages[at] | {"content": content}
     return replace(request, messages=messages)

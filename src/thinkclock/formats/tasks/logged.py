@@ -77,9 +77,9 @@ def _distinct(log: RequestLog, seed: int) -> list[_Candidate]:
 def _task(candidate: _Candidate, file: str, has_scenarios: bool) -> Task:
     fields = dict(candidate.logged.request or {})
     messages = checked_messages(fields.pop("messages", None))
-    if messages[-1]["role"] == "assistant":
+    if messages[-1].role == "assistant":
         raise RowError("it ends with the start of the assistant's own reply")
-    request = Request.of_fields(messages, fields)
+    request = Request.of_fields([message.written for message in messages], fields)
     check_answer_fields(request)
     scenario = candidate.logged.scenario or (UNNAMED_SCENARIO if has_scenarios else None)
     place = f"{file}, line {candidate.line}"

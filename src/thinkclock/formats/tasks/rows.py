@@ -4,21 +4,23 @@ import base64
 import json
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Any
 
 from thinkclock.core.chat import (
     MEGABYTE,
+    UNREADABLE_CALLS,
     Message,
+    MessageError,
     Picture,
     Request,
+    ToolCall,
     parse_strictly,
-    parts_of,
-    text_of,
+    tool_calls_of,
+    unreadable_part,
 )
 from thinkclock.core.errors import InputError, listed, quoted
-from thinkclock.core.reply import ToolCall, tool_calls_of
 from thinkclock.core.tasks import Task, is_list_of_texts
 from thinkclock.formats.cells import ROW, Table
 
@@ -78,7 +80,7 @@ class TaskRow:
     def gold_message(self) -> Message | None:
         """The assistant's message with which it ends, if it does."""
         last = self._messages[-1]
-        return last if last["role"] == "assistant" else None
+        return last if last.role == "assistant" else None
 
     def task(self, id: str) -> Task:
         """Its task, so far with no scenario, deadline or choices."""
@@ -144,7 +146,7 @@ class TaskRow:
         messages = self._messages if self.gold_message is None else self._messages[:-1]
         tool_choice = self.cell("tool_choice")
         request = Request(
-            messages,
+            [message.written for message in messages],
             tools=self.json("tools") or None,
             tool_choice=self.json("tool_choice") if "{" in (tool_choice or "") else tool_choice,
             response_format=self.json("response_format"),
@@ -160,7 +162,7 @@ class TaskRow:
         message = self.gold_message
         if message is None:
             return None, ()
-        calls = tool_calls_of(message)
+        calls = message.tool_calls
         for call in calls:
             try:
                 parse_strictly(call.arguments or "{}")
@@ -168,7 +170,7 @@ class TaskRow:
                 raise RowError(
                     f"the gold call has the arguments {quoted(call.arguments)}; write them as JSON"
                 ) from None
-        return _THINKING.sub("", text_of(message)).strip() or None, calls
+        return _THINKING.sub("", message.text).strip() or None, calls
 
 
 def task_rows(table: Table) -> Iterator[TaskRow]:
@@ -191,12 +193,12 @@ def checked_messages(written: Any) -> list[Message]:
     for number, message in enumerate(written, start=1):
         try:
             messages.append(_checked_message(message))
-        except RowError as error:
+        except (RowError, MessageError) as error:
             raise RowError(f"message {number} {error}") from None
 
-    if not any(message["role"] == "user" and _says_something(message) for message in messages):
+    if not any(message.role == "user" and _says_something(message) for message in messages):
         raise RowError("it has no user message with any content; add one or remove the row")
-    if [message["role"] for message in messages[-2:]] == ["assistant", "assistant"]:
+    if [message.role for message in messages[-2:]] == ["assistant", "assistant"]:
         raise RowError(
             "it ends with two assistant messages, so the gold reply is unclear; keep one"
         )
@@ -218,44 +220,29 @@ def check_answer_fields(request: Request) -> None:
         _check_response_format(request.response_format)
 
 
-def _checked_message(message: Any) -> Message:
-    if not isinstance(message, dict) or "role" not in message:
-        raise RowError('has no "role"; write {"role": "user", "content": "..."}')
-    role = message["role"]
-    if role not in ROLES:
-        raise RowError(f"has the unknown role {quoted(role)}; use {listed(ROLES)}")
-    if not isinstance(message.get("content"), str | list | None):
-        raise RowError('has a "content" that is neither text nor a list of parts; put it in quotes')
-    for part in parts_of(message):
-        _check_part(part, role)
+def _checked_message(written: Any) -> Message:
+    message = Message.parse(written)
+    if message.role not in ROLES:
+        raise RowError(f"has the unknown role {quoted(message.role)}; use {listed(ROLES)}")
+    for part in message.parts:
+        is_text = part.kind == "text" and part.text is not None
+        if not is_text and part.picture is None:
+            raise RowError(unreadable_part(part.kind))
+    for picture in message.pictures:
+        if message.is_system:
+            raise RowError("is a system message with a picture; move that to a user's message")
+        _check_picture(picture)
 
-    sendable = {name: value for name, value in message.items() if name not in _FOR_TRAINING}
-    if message.get("tool_calls"):
-        sendable["tool_calls"] = _checked_calls(message["tool_calls"])
-    elif message.get("content") is None:
+    sendable = {name: value for name, value in written.items() if name not in _FOR_TRAINING}
+    if message.tool_calls:
+        sendable["tool_calls"] = _checked_calls(written["tool_calls"])
+    elif written.get("content") is None:
         raise RowError('has no "content" and no "tool_calls"; add one')
-    return sendable
+    return replace(message, tool_calls=tool_calls_of(sendable), written=sendable)
 
 
 def _says_something(message: Message) -> bool:
-    has_picture = any(part["type"] == "image_url" for part in parts_of(message))
-    return has_picture or bool(text_of(message).strip())
-
-
-def _check_part(part: Any, role: str) -> None:
-    kind = part.get("type") if isinstance(part, dict) else None
-    if kind == "text" and isinstance(part.get("text"), str):
-        return
-    address = part.get("image_url") if kind == "image_url" else None
-    if not isinstance(address, dict) or not isinstance(address.get("url"), str):
-        raise RowError(
-            f"has a part that cannot be read, of the type {quoted(kind)}; write text as "
-            '{"type": "text", "text": ...}, and a picture as {"type": "image_url", "image_url": '
-            '{"url": ...}}'
-        )
-    if role in ("system", "developer"):
-        raise RowError("is a system message with a picture; move that to a user's message")
-    _check_picture(Picture.of_part(part))
+    return bool(message.pictures or message.text.strip())
 
 
 def _check_picture(picture: Picture) -> None:
@@ -280,10 +267,7 @@ def _check_picture(picture: Picture) -> None:
 def _checked_calls(calls: Any) -> list[Any]:
     """An assistant's tool calls, with their arguments as text, which is how servers take them."""
     if not isinstance(calls, list) or None in map(_function_name, calls):
-        raise RowError(
-            'has "tool_calls" that cannot be read; write a list of {"id": ..., "type": '
-            '"function", "function": {"name": ..., "arguments": ...}}'
-        )
+        raise RowError(UNREADABLE_CALLS)
     checked = []
     for call in calls:
         function = call["function"]

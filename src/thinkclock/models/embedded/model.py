@@ -20,7 +20,7 @@ from thinkclock.models.embedded.engine import Engine, Job, common_length
 from thinkclock.models.embedded.prompts import Chat, Prompts, loading
 from thinkclock.models.protocol import (
     Call,
-    Control,
+    Capabilities,
     Events,
     Model,
     ModelError,
@@ -41,8 +41,6 @@ class EmbeddedModel(Model):
         precision: The type of its weights, if not the engine's default.
     """
 
-    controls = (Control.CUT,)
-
     def __init__(self, name: str, precision: str | None = None) -> None:
         self.name = name
         logging: Any = transformers.logging
@@ -53,7 +51,7 @@ class EmbeddedModel(Model):
             self.engine = Engine(name, precision, self._prompts.processor is not None)
         self._tags = tags_of(str(self._tokenizer.chat_template))
         self._network = self.engine.network
-        self.hardware = self._network.hardware
+        self.capabilities = Capabilities(hardware=self._network.hardware)
 
     def preview(self, call: Call) -> Json:
         return self._prompts.preview(call)

@@ -8,9 +8,8 @@ from typing import Any, NamedTuple
 
 import jinja2
 
-from thinkclock.core.chat import Json, Message, Picture, Request
+from thinkclock.core.chat import Json, Picture, Request, ToolCall
 from thinkclock.core.errors import InputError, needs_extra, quoted
-from thinkclock.core.reply import ToolCall
 from thinkclock.models.answers import CALL_TAGS
 from thinkclock.models.conversation import ChatTurn, arguments_of, conversation_of
 from thinkclock.models.prefills import THINKING_OFF
@@ -24,7 +23,7 @@ _TRIAL_NAME = "name_of_a_trial_call"
 class Chat(NamedTuple):
     """What a chat template is given, and the pictures whose places its messages mark."""
 
-    messages: list[Message]
+    messages: list[Json]
     tools: list[Json] | None
     pictures: Sequence[Picture] = ()
 
@@ -113,8 +112,8 @@ class Prompts:
             raise ModelError(f"The chat template refuses these messages: {error}", 400) from None
         return text
 
-    def _message(self, turn: ChatTurn) -> Message:
-        message: Message = {"role": turn.role, "content": turn.text}
+    def _message(self, turn: ChatTurn) -> Json:
+        message: Json = {"role": turn.role, "content": turn.text}
         if turn.has_pictures:
             message["content"] = [_part_for_template(part) for part in turn.parts]
         if turn.result_of is not None:
@@ -149,7 +148,7 @@ class Prompts:
     def _template_writes_calls(self) -> bool:
         """Whether the template shows an assistant's `tool_calls`, or passes over them."""
         call = _call_for_template(ToolCall(_TRIAL_NAME, "{}", "call_1"))
-        messages: list[Message] = [
+        messages: list[Json] = [
             {"role": "user", "content": "Hi"},
             {"role": "assistant", "content": "", "tool_calls": [call]},
             {"role": "tool", "content": "Done", "tool_call_id": "call_1"},

@@ -9,7 +9,7 @@ from dataclasses import replace
 from typing import Any, Protocol
 
 from thinkclock.core.budgets import take_ceiling
-from thinkclock.core.chat import Json, Message, Request
+from thinkclock.core.chat import Json, MessageError, Request
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.records import INVALID
 from thinkclock.govern.governor import Outcome
@@ -169,13 +169,16 @@ def take_max_tokens(body: Json, *names: str) -> int | None:
     return min(limits, default=None)
 
 
-def request_of(messages: Sequence[Message], body: Json, max_tokens: int | None) -> Request:
+def request_of(messages: Sequence[Json], body: Json, max_tokens: int | None) -> Request:
     """A request from the rest of a body, whose unknown fields pass through to the server."""
     temperature = take(body, "temperature", float, int)
     seed = take(body, "seed", int)
     request = Request.of_fields(messages, body)
     try:
+        request.chat  # noqa: B018  (parsed here, so that a bad message is the caller's error)
         take_ceiling(request)  # the governor takes it for good, once the request has a slot
+    except MessageError as error:
+        raise invalid(f'"messages": {error}.') from None
     except InputError as error:
         raise invalid(str(error)) from None
     return replace(request, max_tokens=max_tokens, temperature=temperature, seed=seed)
@@ -236,9 +239,9 @@ class AssistantMessage:
         function = {"name": name, "arguments": arguments}
         self._calls.append({"id": call_id, "type": "function", "function": function})
 
-    def message(self) -> Message:
+    def message(self) -> Json:
         """The turn as Chat Completions has it."""
-        message: Message = {"role": "assistant", "content": "".join(self.texts)}
+        message: Json = {"role": "assistant", "content": "".join(self.texts)}
         if not self._calls:
             return message
         # A model is shown its earlier thinking only amid a round of tool calls.

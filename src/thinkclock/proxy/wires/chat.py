@@ -46,26 +46,14 @@ class ChatCompletions(OpenAIWire):
 
     def read(self, body: Json, model: str) -> tuple[Request, Writer]:
         messages = take(body, "messages", list)
-        if not messages or not all(map(_is_message, messages)):
-            raise invalid(
-                '"messages" must be a list of one or more messages, each with a role, and with a '
-                "text or a list of parts as its content."
-            )
+        if not messages:
+            raise invalid('"messages" must be a list of one or more messages.')
         if take(body, "n", int) not in (None, 1):
             raise invalid('"n" must be 1: each reply is held to its own deadline.')
         stream_options = take(body, "stream_options", dict) or {}
         max_tokens = take_max_tokens(body, "max_tokens", "max_completion_tokens")
         writer = _ChatWriter(model, bool(stream_options.get("include_usage")))
         return request_of(messages, body, max_tokens), writer
-
-
-def _is_message(message: object) -> bool:
-    if not isinstance(message, dict) or "role" not in message:
-        return False
-    content = message.get("content")
-    if not isinstance(content, list):
-        return isinstance(content, str | None)
-    return all(isinstance(part, dict) and isinstance(part.get("text", ""), str) for part in content)
 
 
 class _ChatWriter(Writer):

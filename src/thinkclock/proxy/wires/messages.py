@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from thinkclock.core.budgets import EFFORT_FIELD, TOKENS_FIELD, tokens_in
-from thinkclock.core.chat import Json, Message, Request
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import quoted
 from thinkclock.govern.governor import Outcome
 from thinkclock.models import signed_thinking
@@ -89,8 +89,8 @@ def read_request(body: Json) -> Request:
     return request.with_system(system) if system else request
 
 
-def _messages(written: list[object] | None) -> list[Message]:
-    messages: list[Message] = []
+def _messages(written: list[object] | None) -> list[Json]:
+    messages: list[Json] = []
     for message in written or ():
         match message:
             case {"role": "user", "content": content}:
@@ -110,9 +110,9 @@ def _messages(written: list[object] | None) -> list[Message]:
     return messages
 
 
-def _user_messages(blocks: list[object]) -> list[Message]:
+def _user_messages(blocks: list[object]) -> list[Json]:
     """Each tool's result is a message of its own for us, and comes before what the user adds."""
-    messages: list[Message] = []
+    messages: list[Json] = []
     parts = []
     for block in blocks:
         match block:
@@ -129,7 +129,7 @@ def _user_messages(blocks: list[object]) -> list[Message]:
     return messages
 
 
-def _assistant_message(blocks: list[Any]) -> Message:
+def _assistant_message(blocks: list[Any]) -> Json:
     turn = AssistantMessage()
     for block in blocks:
         match block:

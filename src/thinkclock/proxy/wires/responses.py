@@ -14,7 +14,7 @@ from openai.types.responses import (
 )
 
 from thinkclock.core.budgets import EFFORT_FIELD
-from thinkclock.core.chat import Json, Message, Request
+from thinkclock.core.chat import Json, Request
 from thinkclock.proxy.account import Account
 from thinkclock.proxy.wires.base import (
     AssistantMessage,
@@ -108,12 +108,12 @@ def _refuse_what_is_not_offered(body: Json) -> None:
             raise unsupported(f'"{name}"', "leave it out")
 
 
-def _messages(items: str | list[object] | None) -> list[Message]:
+def _messages(items: str | list[object] | None) -> list[Json]:
     if not items:
         raise invalid('"input" must be a text, or a list of one or more items.')
     if isinstance(items, str):
         return [{"role": "user", "content": items}]
-    turns: list[Message | AssistantMessage] = []
+    turns: list[Json | AssistantMessage] = []
     for item in items:
         message = _message_of_others(item)
         if message is not None:
@@ -127,7 +127,7 @@ def _messages(items: str | list[object] | None) -> list[Message]:
     return [turn.message() if isinstance(turn, AssistantMessage) else turn for turn in turns]
 
 
-def _message_of_others(item: object) -> Message | None:
+def _message_of_others(item: object) -> Json | None:
     """The message for an item, unless that is the assistant's."""
     match item:
         case {"role": "user", "content": content}:

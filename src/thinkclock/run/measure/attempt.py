@@ -186,7 +186,7 @@ class Attempt:
         is_stored = shared is self.stored_trace
         is_probed = self.probes_stored_trace if is_stored else self.probes_new_trace
         probes = TraceProbes(model, self.limits.forcing, self._request, shared, trace, is_probed)
-        if is_stored and model.hardware is not None:
+        if is_stored and model.capabilities.hardware is not None:
             await self._refill_cache(model, trace, budgets)
         past_the_end: dict[Ending | None, TrialRecord] = {}
         for budget in budgets:

@@ -5,7 +5,7 @@ from collections.abc import Iterable
 from contextlib import suppress
 from dataclasses import dataclass
 
-from thinkclock.core.chat import Json, Request, text_of
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError
 from thinkclock.models.protocol import Call, Control, Events, Model, ModelError
 from thinkclock.run.measure.attempt import Attempt
@@ -48,7 +48,7 @@ def bounds_of(attempts: Iterable[Attempt]) -> Bounds:
 def _most_prompt_tokens(request: Request) -> int:
     """A bound that needs no tokenizer: no token is shorter than a byte."""
     # Their JSON's punctuation stands in for the tokens that a template puts around a message.
-    messages = [message | {"content": text_of(message)} for message in request.messages]
+    messages = [message.with_content(message.text) for message in request.chat]
     text = json.dumps([messages, request.answer_fields], ensure_ascii=False)
     return len(text.encode(errors="replace")) + TEMPLATE_TOKENS
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import Message, Picture, Request
+from thinkclock.core.chat import Json, Picture, Request
 from thinkclock.core.clocks import Clock, Paused, TokenClock
 from thinkclock.core.episodes import Observation
 from thinkclock.core.errors import check_range
@@ -37,7 +37,7 @@ class History:
         check_range("`history`", self.turns, 0, _MOST)
         check_range("`history_pictures`", self.pictures, 0, _MOST)
 
-    def messages(self, past: Playthrough, seen: Observation) -> list[Message]:
+    def messages(self, past: Playthrough, seen: Observation) -> list[Json]:
         """The remembered turns, and then the present observation."""
         remembered = past.turns[-self.turns :] if self.turns else []
         to_leave_out = sum(len(turn.pictures) for turn in remembered) - self.pictures
@@ -63,7 +63,7 @@ def _result_of(turn: TurnRecord) -> str:
     return f"{when}: {turn.action_result}." if turn.action_result else f"{when}."
 
 
-def _user_message(texts: Sequence[str], pictures: Sequence[bytes]) -> Message:
+def _user_message(texts: Sequence[str], pictures: Sequence[bytes]) -> Json:
     text = "\n\n".join(filter(None, texts))
     if not pictures:
         return {"role": "user", "content": text}
@@ -102,7 +102,7 @@ class Player:
         )
 
 
-def world_request(world: World, clock: Clock, messages: Sequence[Message]) -> Request:
+def world_request(world: World, clock: Clock, messages: Sequence[Json]) -> Request:
     """Messages after the world's rules, a sentence on the clock, and the world's examples."""
     rules = f"{world.rules} {_sentence_on(clock)}".strip()
     return Request([{"role": "system", "content": rules}, *world.examples, *messages])

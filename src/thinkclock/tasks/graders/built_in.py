@@ -6,7 +6,7 @@ from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
 from typing import TypeAlias
 
-from thinkclock.core.reply import calls_text
+from thinkclock.core.chat import calls_text
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
 from thinkclock.tasks.graders.choices import grade_choice, stated_choice
 from thinkclock.tasks.graders.data import (

@@ -5,8 +5,8 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
+from thinkclock.core.chat import ToolCall, calls_text
 from thinkclock.core.errors import quoted
-from thinkclock.core.reply import ToolCall, calls_text
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
 
 NOT_JSON = object()

@@ -2,8 +2,7 @@
 
 import json
 
-from thinkclock.core.chat import Json, Message, Request, parts_of, text_of
-from thinkclock.core.reply import ToolCall
+from thinkclock.core.chat import Json, Message, Request, ToolCall
 from thinkclock.core.tasks import FinalAnswer, Grade, Task, seed_of
 from thinkclock.tasks.graders.data import json_within
 
@@ -34,7 +33,7 @@ def judge_request(answer: FinalAnswer, task: Task, rubric: str | None) -> Reques
     The reply is a string inside a JSON document, so no text in it can end its own quotation.
     """
     document: Json = {
-        "conversation": [_without_pictures(message) for message in task.request.messages],
+        "conversation": [_without_pictures(message) for message in task.request.chat],
         **task.request.answer_fields,
     }
     if task.has_gold:
@@ -45,14 +44,15 @@ def judge_request(answer: FinalAnswer, task: Task, rubric: str | None) -> Reques
     text = text.encode(errors="backslashreplace").decode()
 
     pictures = [
-        part
-        for message in task.request.messages
-        for part in parts_of(message)
-        if part["type"] == "image_url"
+        written
+        for message in task.request.chat
+        if message.pictures
+        for written, part in zip(message.written["content"], message.parts, strict=True)
+        if part.picture is not None
     ]
     content = [{"type": "text", "text": text}, *pictures] if pictures else text
     usual_rubric = _WITH_REFERENCE if task.has_gold else _WITHOUT_REFERENCE
-    messages: list[Message] = [
+    messages: list[Json] = [
         {"role": "system", "content": _INSTRUCTIONS.format(rubric=rubric or usual_rubric)},
         {"role": "user", "content": content},
     ]
@@ -83,8 +83,8 @@ def _reply_document(text: str, calls: tuple[ToolCall, ...]) -> Json:
     return document
 
 
-def _without_pictures(message: Message) -> Message:
+def _without_pictures(message: Message) -> Json:
     """A message as text. Its pictures follow the document, in their order."""
-    count = sum(part["type"] == "image_url" for part in parts_of(message))
-    as_text = message | {"content": text_of(message)}
+    count = len(message.pictures)
+    as_text = message.with_content(message.text)
     return as_text | {"pictures_attached": count} if count else as_text
