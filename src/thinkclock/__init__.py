@@ -22,6 +22,7 @@ if TYPE_CHECKING:
     from thinkclock.api.simulate import simulate
     from thinkclock.core.chat import Request, ToolCall
     from thinkclock.core.episodes import Observation
+    from thinkclock.core.policy import Policy
     from thinkclock.core.probes import Probe, StopRule
     from thinkclock.core.reply import End, Usage
     from thinkclock.core.tasks import Task
@@ -54,6 +55,7 @@ __all__ = [
     "ModelError",
     "Observation",
     "PlanResult",
+    "Policy",
     "Probe",
     "Request",
     "Result",
@@ -98,6 +100,7 @@ _HOMES = {
     "api.simulate": ["simulate"],
     "core.episodes": ["Observation"],
     "core.chat": ["Request", "ToolCall"],
+    "core.policy": ["Policy"],
     "core.probes": ["Probe", "StopRule"],
     "core.tasks": ["Task"],
     "core.reply": ["End", "Usage"],

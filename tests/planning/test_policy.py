@@ -1,10 +1,12 @@
+import json
+
 import numpy as np
 import polars as pl
 import pytest
 
 import thinkclock
 from tests.conftest import DATA
-from thinkclock.formats.policies import read_policy
+from thinkclock.formats.policies import policy_of, read_policy
 
 
 def fitted(trials, tmp_path, **flags):
@@ -71,3 +73,21 @@ def test_the_gain_counts_a_scenarios_own_steps_beside_tasks_with_no_scenario(tmp
     others = sweep(lambda _, b: b == 400, tasks=80)
     _, gain = fitted([short, others], tmp_path, deadline="10s")
     assert gain["policy"] == 1
+
+
+def test_a_policy_may_be_given_as_itself_a_plan_a_path_or_a_dict(tmp_path):
+    result = thinkclock.plan(sweep(lambda task, b: task % 4 < b / 100), deadline="0s..5s")
+    path = tmp_path / "policy.json"
+    result.save_policy(path)
+    saved = read_policy(path)
+    assert isinstance(saved, thinkclock.Policy)
+    for given in (saved, result, path, str(path), json.loads(path.read_text())):
+        assert policy_of(given) == saved
+
+
+@pytest.mark.parametrize(
+    "given", [3, None, [], {}, {"steps": 3}, {"steps": [], 1: 2}, {"steps": [], "version": 9}]
+)
+def test_what_is_no_policy_is_refused_by_the_settings_name(given):
+    with pytest.raises(thinkclock.InputError, match="`policy`"):
+        policy_of(given)

@@ -153,14 +153,19 @@ def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
         version: The newest version of that format. Earlier ones are accepted too.
     """
     _, document = next(json_values(read_text(path), path), (1, None))
+    return check_version(document, kind, version, str(path))
+
+
+def check_version(document: object, kind: str, version: int, where: str) -> dict[str, Any]:
+    """The document, if it states this format and a version that can be read."""
     if not isinstance(document, dict) or document.get("format") != kind:
         raise InputError(
-            f'{path} lacks "format": "{kind}"; name a file that thinkclock wrote, or add that and '
-            'a "version" to your own.'
+            f'{where} lacks "format": "{kind}"; name a file that thinkclock wrote, or add that '
+            'and a "version" to your own.'
         )
     if document.get("version") not in range(1, version + 1):
         raise InputError(
-            f"{path} has format version {document.get('version')}, and this release reads up to "
+            f"{where} has format version {document.get('version')}, and this release reads up to "
             f"{version}; upgrade thinkclock."
         )
     return document

@@ -6,10 +6,12 @@
 import json
 import logging
 import math
+import os
 import sys
+from collections.abc import Mapping
 from itertools import pairwise
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any, Protocol, TypeAlias
 
 import msgspec
 from msgspec import Meta, Struct
@@ -20,7 +22,7 @@ from thinkclock.core.clocks import ModelledWall
 from thinkclock.core.errors import InputError, quoted, suggestion
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.time import DeadlineFor
-from thinkclock.formats.files import read_versioned, write_file
+from thinkclock.formats.files import check_version, read_versioned, write_file
 
 FORMAT = "thinkclock.policy"
 VERSION = 2
@@ -34,6 +36,18 @@ _Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
 
 _log = logging.getLogger("thinkclock")
+
+
+class HasPolicy(Protocol):
+    """Anything that holds a policy, such as the result of `plan`."""
+
+    @property
+    def policy(self) -> Policy:
+        """The policy."""
+
+
+PolicyLike: TypeAlias = Policy | HasPolicy | Mapping[str, Any] | str | os.PathLike[str]
+"""What may be given wherever a policy is asked for."""
 
 
 class StoredStep(Struct, kw_only=True, omit_defaults=True):
@@ -154,34 +168,60 @@ def write_policy(path: Path, policy: Policy) -> None:
     write_file(path, json.dumps(policy_document(policy), indent=2) + "\n")
 
 
+def policy_of(given: PolicyLike) -> Policy:
+    """The policy that a caller gave: itself, a dict as in its file, that file, or a plan.
+
+    >>> policy_of({"steps": [{"from_s": 0, "budget": 256}]}).step(5.0).budget.tokens
+    256
+    """
+    if isinstance(given, str | os.PathLike):
+        return read_policy(Path(given))
+    if isinstance(given, Mapping):
+        # Unlike a file, a dict cannot be mistaken for something else, so it may omit these two.
+        document = {"format": FORMAT, "version": VERSION, **given}
+        check_version(document, FORMAT, VERSION, "`policy`")
+        return _parse_policy(document, "`policy`")
+    policy = getattr(given, "policy", given)
+    if not isinstance(policy, Policy):
+        raise InputError(
+            f"`policy` is of type {type(given).__name__}; give a Policy, the result of plan, "
+            "the path of a saved policy, or a dict as in that file."
+        )
+    return policy
+
+
 def read_policy(path: Path) -> Policy:
     """The policy in a file."""
-    document = read_versioned(path, FORMAT, VERSION)
+    return _parse_policy(read_versioned(path, FORMAT, VERSION), str(path))
+
+
+def _parse_policy(document: Json, where: str) -> Policy:
+    """The policy in a JSON document. `where` names its file or setting, for an error."""
     known = StoredPolicy.__struct_fields__
-    for key in sorted(document.keys() - known):
-        _log.warning("%s: the key %s is not used.%s", path, quoted(key), suggestion(key, known))
+    for key in sorted(document.keys() - known, key=str):
+        _log.warning("%s: the key %s is not used.%s", where, quoted(key), suggestion(key, known))
     try:
         stored = msgspec.convert(document, StoredPolicy)
     except msgspec.ValidationError as error:
-        raise _unreadable(path, str(error)) from None
+        raise _unreadable(where, str(error)) from None
     speed = None
     if stored.speed is not None:
         speed = ModelledWall(stored.speed.latency_s, stored.speed.first_token_s)
     return Policy(
-        steps=_steps(stored.steps, path),
-        scenarios={name: _steps(steps, path) for name, steps in stored.scenarios.items()},
+        steps=_steps(stored.steps, where),
+        scenarios={name: _steps(steps, where) for name, steps in stored.scenarios.items()},
         speed=speed,
         answer_tokens=None if stored.answer_tokens is None else math.ceil(stored.answer_tokens),
         least_s=stored.least_s,
         model=stored.model,
         load=stored.load,
-        deadline_for=DeadlineFor.parse(stored.deadline_for, f'{path}, "deadline_for"'),
+        deadline_for=DeadlineFor.parse(stored.deadline_for, f'{where}, "deadline_for"'),
         control=stored.control,
         answer_prefix=stored.answer_prefix,
         prefill=stored.prefill,
         brief_prefix=stored.brief_prefix,
         has_switch=stored.has_switch,
-        frontier=_frontier(stored.frontier, path),
+        frontier=_frontier(stored.frontier, where),
     )
 
 
@@ -199,14 +239,14 @@ def _stored_steps(steps: tuple[Step, ...]) -> list[StoredStep]:
     ]
 
 
-def _steps(stored: list[StoredStep], path: Path) -> tuple[Step, ...]:
+def _steps(stored: list[StoredStep], where: str) -> tuple[Step, ...]:
     """The stored steps, once they are known to be in order."""
     if not stored or any(first.from_s >= second.from_s for first, second in pairwise(stored)):
-        raise _unreadable(path, "its steps must be one or more, in rising order of from_s")
+        raise _unreadable(where, "its steps must be one or more, in rising order of from_s")
     return tuple(
         Step(
             from_s=step.from_s,
-            budget=_budget(step, path),
+            budget=_budget(step, where),
             typical_s=step.from_s if step.typical_s is None else step.typical_s,
             slow_s=step.from_s if step.slow_s is None else step.slow_s,
             answer_tokens=step.answer_tokens,
@@ -215,18 +255,18 @@ def _steps(stored: list[StoredStep], path: Path) -> tuple[Step, ...]:
     )
 
 
-def _frontier(stored: list[StoredRule], path: Path) -> tuple[FittedRule, ...]:
+def _frontier(stored: list[StoredRule], where: str) -> tuple[FittedRule, ...]:
     if any(first.mean_tokens >= second.mean_tokens for first, second in pairwise(stored)):
-        raise _unreadable(path, "its frontier must be in rising order of mean_tokens")
+        raise _unreadable(where, "its frontier must be in rising order of mean_tokens")
     return tuple(
         FittedRule(rule.cap, rule.threshold, rule.success, rule.mean_tokens) for rule in stored
     )
 
 
-def _budget(step: StoredStep, path: Path) -> Budget:
-    ending = None if step.ending is None else Ending.parse(step.ending, str(path))
-    return Budget.parse(str(step.budget), str(path)).with_ending(ending)
+def _budget(step: StoredStep, where: str) -> Budget:
+    ending = None if step.ending is None else Ending.parse(step.ending, where)
+    return Budget.parse(str(step.budget), where).with_ending(ending)
 
 
-def _unreadable(path: Path, cause: str) -> InputError:
-    return InputError(f"{path} cannot be read as a policy ({cause}); mend it, or save it again.")
+def _unreadable(where: str, cause: str) -> InputError:
+    return InputError(f"{where} cannot be read as a policy ({cause}); mend it, or save it again.")

@@ -132,6 +132,15 @@ class PlanResult(ChartedResult):
         """pass^k against cost and p95 time, under the first clock that charges time."""
         return frontier_chart(self._plan, self._plan.served)
 
+    @property
+    def policy(self) -> Policy:
+        """The policy that `save_policy` writes."""
+        policy, _ = self._fit_policy()
+        stopping = self._extras.stopping
+        if stopping is not None and self._plan.question.constraints.max_cost is None:
+            return stopping.added_to(policy)
+        return policy
+
     def save_policy(self, path: FilePath) -> None:
         """Fit a policy, which picks a budget by the time left, and write it for a governor.
 
