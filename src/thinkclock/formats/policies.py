@@ -199,7 +199,9 @@ def _parse_policy(document: Json, where: str) -> Policy:
     """The policy in a JSON document. `where` names its file or setting, for an error."""
     known = StoredPolicy.__struct_fields__
     for key in sorted(document.keys() - known, key=str):
-        _log.warning("%s: the key %s is not used.%s", where, quoted(key), suggestion(key, known))
+        _log.warning(
+            "%s: the key %s is not used.%s", where, quoted(key), suggestion(str(key), known)
+        )
     try:
         stored = msgspec.convert(document, StoredPolicy)
     except msgspec.ValidationError as error:
