@@ -29,6 +29,7 @@ def serve(
     control: str | None = None,
     budget_field: str | None = None,
     precision: str | None = None,
+    hedge: bool = False,
     fallback: bool = False,
     slots: int | None = None,
     max_in_flight: int = defaults.MAX_IN_FLIGHT,
@@ -42,8 +43,8 @@ def serve(
     Args:
         model: `PROVIDER:NAME`, as for `measure`. All requests go to it, whatever they name.
         policy: The file that `plan` saved. A change to it is taken up while the proxy runs.
-        config: In place of those two, a TOML file with a table `[models.NAME]` for each model.
-            The arguments that are for one model are then the defaults of every table.
+        config: In place of `model` and `policy`, a TOML file with a table `[models.NAME]` for
+            each model. The settings that are for one model are then the defaults of every table.
         base_url: The upstream server's address, if not the provider's usual one.
         host: The address to listen on. Any but loopback needs a key.
         port: The port to listen on; 0 picks a free one.
@@ -54,14 +55,15 @@ def serve(
             as in the policy's trials.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
-        fallback: Whether to start a cheaper call when one that is not cut looks like being late.
+        hedge: Whether to start a cheaper call as well, when one that is not cut is running late.
+        fallback: Another name for `hedge`.
         slots: How many calls the upstream server runs at once, if it queues the others. Requests
             then wait here, and share the slots' time.
         max_in_flight: How many of a model's requests may run at once. As many more may wait.
-        max_body_mib: The size of the largest request.
+        max_body_mib: The size of the largest request, in MiB.
         client_timeout: A client that sends or reads nothing for this long is dropped.
         log: A file to add a JSON line to for each request. `plan` and `measure` read it.
-        log_bodies: Whether those lines hold the prompts and the replies.
+        log_bodies: Whether to keep the prompts and the replies in those lines.
 
     Raises:
         InputError: A setting or a policy is bad, or the address cannot be listened on.
@@ -91,7 +93,7 @@ def serve(
         control=control,
         budget_field=budget_field,
         precision=precision,
-        fallback=fallback,
+        hedge=hedge or fallback,
         slots=slots,
         max_in_flight=max_in_flight,
     )

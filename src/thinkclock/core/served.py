@@ -25,6 +25,6 @@ class ServedModel:
     control: str | None = None
     budget_field: str | None = None
     precision: str | None = None
-    fallback: bool = False
+    hedge: bool = False
     slots: int | None = None
     max_in_flight: int = defaults.MAX_IN_FLIGHT

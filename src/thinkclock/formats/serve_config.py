@@ -20,12 +20,13 @@ _KINDS: dict[str, tuple[type, str]] = {
     "control": (str, '"cut", "budget" or "effort"'),
     "budget_field": (str, 'a text, such as "reasoning.max_tokens"'),
     "precision": (str, 'a text, such as "int8"'),
-    "fallback": (bool, "true or false"),
+    "hedge": (bool, "true or false"),
     "slots": (int, "a whole number"),
     "max_in_flight": (int, "a whole number"),
 }
 """Each key that a model's table may have, with its type, and that type in words."""
 _REQUIRED = ("model", "policy")
+_ALIASES = {"fallback": "hedge"}
 
 
 def read_config(path: Path, defaults: ServedModel) -> list[ServedModel]:
@@ -54,6 +55,7 @@ def _model(name: str, table: Any, path: Path, defaults: ServedModel) -> ServedMo
     settings: dict[str, Any] = {}
     for written, value in table.items():
         key = written.lower().replace("-", "_")  # as its flag is spelt
+        key = _ALIASES.get(key, key)
         if key in settings:
             raise InputError(f'{place}: "{key}" is given twice; keep one.')
         settings[key] = _checked(key, value, name, place)

@@ -206,7 +206,7 @@ def open_backend(served: ServedModel) -> Backend:
             spec,
             served.policy,
             parse_control(served.control),
-            served.fallback,
+            served.hedge,
             slots=served.slots,
             max_in_flight=served.max_in_flight,
         )
