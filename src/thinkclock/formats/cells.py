@@ -47,6 +47,7 @@ class Table:
         decimal_comma: Whether the file is split by semicolons, as spreadsheets save it in the
             countries that write 2,5 for 2.5.
         other_cells: Each filled "cell" of the unwanted columns, with its ROW, if asked for.
+        rows: Each whole row by its number, under the file's own column names, if asked for.
         suite: The evaluation that the table holds, if another tool's log names one.
         settings: For a run, how it held its trials to their budgets.
         dropped: For a run, the pairs of model and budget that it gave up on early.
@@ -64,6 +65,7 @@ class Table:
     list_cells: set[tuple[int, str]] = field(default_factory=set)
     decimal_comma: bool = False
     other_cells: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_OTHER_CELLS))
+    rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     suite: str | None = None
     settings: dict[str, str | bool] = field(default_factory=dict)
     dropped: list[tuple[str, int | str]] = field(default_factory=list)

@@ -31,6 +31,7 @@ class Columns:
         remedy: What to do about a missing column. `{}` stands for our name of it.
         keep_others: Whether to keep the other cells of a CSV file or a workbook too, as
             `Table.other_cells`.
+        keep_rows: Whether to keep each row of a CSV file or a workbook whole, as `Table.rows`.
         aliases: For any of our names, others that will do if the file lacks it, best first.
         stand_ins: For a required column, an optional one that makes it needless.
         may_hold_json: The columns whose cells may be lists or objects, which become their JSON.
@@ -41,6 +42,7 @@ class Columns:
     renames: Mapping[str, str] = field(default_factory=dict)
     remedy: str = "rename the one that holds it"
     keep_others: bool = False
+    keep_rows: bool = False
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stand_ins: Mapping[str, str] = field(default_factory=dict)
     may_hold_json: tuple[str, ...] = ()

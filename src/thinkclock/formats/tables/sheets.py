@@ -50,17 +50,27 @@ def from_rows(rows: Iterator[Row], columns: Columns, name: str) -> Table:
 
     frames = []
     other_frames = []
+    names = [(cell or "").strip() for cell in header]
+    whole_rows = {}
     for batch in _batches(_aligned(body, width, name)):
         frames.append(_frame(batch, positions))
         if other_positions:
             other_frames.append(_frame(batch, other_positions))
+        if columns.keep_rows:
+            whole_rows |= {number: _named(names, row) for number, row in batch}
 
     cells = pl.concat(frames) if frames else pl.DataFrame()
     table = Table.tidied(name, cells, warnings)
-    table.header = [(cell or "").strip() for cell in header]
+    table.header = names
+    table.rows = whole_rows
     if other_frames:
         table.other_cells = _filled_cells(pl.concat(other_frames))
     return table
+
+
+def _named(names: Sequence[str], cells: Cells) -> dict[str, str | None]:
+    """A row's cells by the names of their columns. An empty cell is None."""
+    return {name: cell or None for name, cell in zip(names, cells, strict=False) if name}
 
 
 def header_likeness(cells: Cells, columns: Columns) -> tuple[int, int]:
