@@ -14,7 +14,7 @@ import torch
 import transformers
 
 from benchmarks.common import figure
-from thinkclock.models.embedded.engine import Engine, Feed, Job, Slot
+from thinkclock.models.embedded.engine import Engine, Feed, Generation, Slot
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 STREAMS = (1, 32)
@@ -64,8 +64,8 @@ def through_engine(precision):
     engine.network.end_ids = set()
 
     async def times_of(ids, new_tokens):
-        job = Job(ids, 0, new_tokens, 0, np.random.default_rng(0))
-        return [time.perf_counter() async for _ in engine.generate(job)]
+        generation = Generation(ids, 0, new_tokens, 0, np.random.default_rng(0))
+        return [time.perf_counter() async for _ in engine.generate(generation)]
 
     async def run(streams):
         readers = (times_of(ids, NEW_TOKENS[streams]) for ids in prompts(streams))

@@ -109,7 +109,7 @@ async def play(model, tasks, budgets, deadlines_s, log, done):
                 outcome = "refused" if getattr(error, "refused", False) else "late"
             outcomes[way] = outcome
             await asyncio.sleep(0.3)  # lets a step that was abandoned end before the next is timed
-        record = {"deadline_s": deadline_s, "slowdown": governor.pace.slowdown, **outcomes}
+        record = {"deadline_s": deadline_s, "slowdown": governor.latency.slowdown, **outcomes}
         print(json.dumps(record), file=log, flush=True)
 
 

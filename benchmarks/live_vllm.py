@@ -30,7 +30,8 @@ from thinkclock.formats.runs.folder import read_run
 from thinkclock.models.providers import ModelSpec
 from thinkclock.run.task_sets import load_tasks
 from thinkclock.tasks.graders import load_grader
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
+from thinkclock.thinking.calls import Calls
+from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.rules import TokenCap
 
 RUN = Path(__file__).with_name("vllm-gsm8k")
@@ -72,16 +73,16 @@ async def compare_waits(url):
     tokens_s = []
     for number, tokens in enumerate(CUT_AT):
         # vLLM counts the line break after the opening tag, which we do not.
-        restraints = {
-            "cut": Restraint(rule=TokenCap(tokens)),
-            "budget": Restraint(server_budget=Budget(tokens + 1)),
+        settings = {
+            "cut": LoopSettings(cutoff=TokenCap(tokens)),
+            "budget": LoopSettings(server_budget=Budget(tokens + 1)),
         }
-        for factor, (name, restraint) in enumerate(restraints.items(), start=13):
+        for factor, name in enumerate(settings, start=13):
             question = [{"role": "user", "content": f"What is {factor} times {21 + number}?"}]
             request = Request(question, max_tokens=tokens + 8, temperature=0)
-            loop = ThinkingLoop(model, request, restraint)
-            reply = await loop.run()
-            first, *_, last = loop.transcripts[0].trace.chunks
+            calls = Calls()
+            reply = await ThinkingLoop(model, request, settings[name]).run(calls=calls)
+            first, *_, last = calls.thinking.chunks
             waits_s[name].append(reply.usage.first_answer_s - last.at_s)
             tokens_s.append((last.at_s - first.at_s) / (last.tokens - first.tokens))
     await model.aclose()

@@ -26,7 +26,7 @@ from thinkclock.core.policy import Step
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.planning.estimators import t_interval
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
+from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 
 ALONE_S = 0.01025
 PER_STREAM_S = 0.00025
@@ -121,7 +121,7 @@ def governed(policy, slots):
 def fixed(budget):
     def make_asker(server):
         async def ask(request, deadline_s):
-            loop = ThinkingLoop(server, request, Restraint(server_budget=Budget(budget)))
+            loop = ThinkingLoop(server, request, LoopSettings(server_budget=Budget(budget)))
             return (await asyncio.wait_for(loop.run(), deadline_s)).answer
 
         return ask

@@ -152,10 +152,12 @@ class Replaying(Model):
     def __post_init__(self):
         self.batch = Batch(self.alone_s, self.per_stream_s)
         self.free_slots = None if self.slots is None else asyncio.Semaphore(self.slots)
+        self.calls = 0
         self.written = defaultdict(float)
         """The tokens of `thinking`, of `answers`, and of `probes`, also of calls that hung up."""
 
     async def stream(self, call):
+        self.calls += 1
         async with AsyncExitStack() as held:
             if self.free_slots is not None:
                 await held.enter_async_context(self.free_slots)

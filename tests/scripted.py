@@ -22,9 +22,10 @@ from starlette.routing import Route
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Message
 from thinkclock.core.reply import End
+from thinkclock.govern.outcome import Outcome, Slo
 from thinkclock.models.protocol import Answer, Capabilities, Control, Model, Thinking
 from thinkclock.thinking.check import QUESTION
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
+from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 
 EFFORTS = {"none": 0, "low": 10, "medium": 40, "high": 100}
 TOOL_CALL = [
@@ -346,7 +347,16 @@ class Direct(Model):
 
 async def one_call(model, request):
     """The reply of one call, which nothing restrains."""
-    return await ThinkingLoop(model, request, Restraint()).run()
+    return await ThinkingLoop(model, request, LoopSettings()).run()
+
+
+async def heard(governor, request, deadline_s):
+    """A governor's reply, and each chunk that a caller that streams got, with the time it took."""
+    now = asyncio.get_running_loop().time
+    outcome = Outcome(slo=Slo(arrived_s=now(), deadline_s=deadline_s), request=request)
+    batches = governor.stream(outcome)
+    chunks = [(each, outcome.since_arrival(now())) async for batch in batches for each in batch]
+    return outcome.reply, chunks
 
 
 async def under_budget(model, request, budget, limits):

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from thinkclock.api.results.stopping import StoppingResult
     from thinkclock.api.results.study import StudyResult
     from thinkclock.api.runs import grade, show
-    from thinkclock.api.serve import serve
+    from thinkclock.api.serve import proxy_app, serve
     from thinkclock.api.simulate import simulate
     from thinkclock.core.chat import Request, ToolCall
     from thinkclock.core.episodes import Observation
@@ -76,6 +76,7 @@ __all__ = [
     "measure",
     "plan",
     "play",
+    "proxy_app",
     "reproduce",
     "serve",
     "show",
@@ -95,7 +96,7 @@ _HOMES = {
     "api.results.run": ["CostResult", "RunResult", "TraceResult"],
     "api.results.stopping": ["StoppingResult"],
     "api.results.study": ["StudyResult"],
-    "api.serve": ["serve"],
+    "api.serve": ["proxy_app", "serve"],
     "api.runs": ["grade", "show"],
     "api.simulate": ["simulate"],
     "core.episodes": ["Observation"],

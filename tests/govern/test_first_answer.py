@@ -1,6 +1,5 @@
 """A deadline for the answer's first token, from the measurement to the reply."""
 
-import asyncio
 import json
 import random
 from pathlib import Path
@@ -8,7 +7,7 @@ from pathlib import Path
 import pytest
 
 import thinkclock
-from tests.scripted import Direct, in_virtual_time, solve
+from tests.scripted import Direct, heard, in_virtual_time, solve
 from thinkclock.core.chat import Request
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
@@ -21,17 +20,9 @@ def first_answers(governor, deadline_s, count):
     """Each reply, with the time at which a caller that streams saw its answer begin."""
 
     async def one():
-        now = asyncio.get_running_loop().time
-        arrived_s = now()
-        seen_s = []
-
-        def listen(chunk):
-            if chunk.text.startswith("word"):
-                seen_s.append(now() - arrived_s)
-
-        request = Request.of_prompt("need 9 say 7")
         try:
-            return await governor.ask(request, deadline_s, listener=listen), seen_s[0]
+            reply, chunks = await heard(governor, Request.of_prompt("need 9 say 7"), deadline_s)
+            return reply, next(at_s for chunk, at_s in chunks if chunk.text.startswith("word"))
         except thinkclock.DeadlineError:
             return None, None
 

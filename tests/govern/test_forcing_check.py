@@ -11,7 +11,7 @@ from tests.real_servers import is_checking
 from tests.scripted import eventually, serving
 from tests.templated import THOUGHT_TOKENS, TemplatedServer
 from thinkclock.core.served import ServedModel
-from thinkclock.proxy.app import create_app
+from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import open_backend
 from thinkclock.proxy.settings import ProxySettings
 
@@ -31,7 +31,7 @@ def holding(app, path, released):
 
 def proxy_to(url, policy):
     backend = open_backend(ServedModel(model="vllm:m", base_url=f"{url}/v1", policy=policy))
-    return serving(create_app([backend], ProxySettings()))
+    return serving(ProxyApp([backend], ProxySettings()))
 
 
 def test_the_proxy_answers_while_the_check_hangs_and_the_request_has_all_its_time(script, policy):

@@ -24,7 +24,7 @@ def governed(policy):
     def governed(steps, control=Control.CUT, least_budget=1, fallback=False, **fields):
         script = Script(**{"length": 10**6, "first_s": 0.02, "token_s": 0.01} | fields)
         model = Direct(script, (control,), least_budget)
-        return script, AsyncGovernor(model, read_policy(policy(steps)), fallback=fallback)
+        return script, AsyncGovernor(model, read_policy(policy(steps)), hedge=fallback)
 
     return governed
 

@@ -17,7 +17,7 @@ import thinkclock
 from tests.conftest import DATA
 from tests.probe_tables import probe_rows
 from tests.replayed import Recording, Replaying, Row, is_right, recordings_of
-from tests.scripted import in_virtual_time, serving
+from tests.scripted import heard, in_virtual_time, serving
 from thinkclock.core.budgets import BOXED_PREFIX, Budget, Ending
 from thinkclock.core.chat import Request
 from thinkclock.core.policy import FittedRule, Policy, Step
@@ -26,7 +26,7 @@ from thinkclock.formats.policies import read_policy
 from thinkclock.formats.runs.folder import read_run
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.providers import ModelSpec
-from thinkclock.proxy.app import create_app
+from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.settings import ProxySettings
 
@@ -54,10 +54,9 @@ def fitted(tmp_path_factory):
 
 def test_a_sure_probe_is_the_answer_and_the_thinking_never_waited():
     server = Replaying(TRACE, chunk_tokens=1)
-    heard = []
     governor = AsyncGovernor(server, policy_of())
-    reply = in_virtual_time(governor.ask(REQUEST, 60, listener=heard.append))
-    assert reply.answer == heard[-1].text == BOXED_PREFIX + "right}"
+    reply, chunks = in_virtual_time(heard(governor, REQUEST, 60))
+    assert reply.answer == chunks[-1][0].text == BOXED_PREFIX + "right}"
     assert (reply.stopped_by, reply.confidence) == ("sure", pytest.approx(0.95))
     assert (reply.calls, reply.probes, reply.probe_tokens) == (3, 2, 8)
     assert reply.seconds == pytest.approx(2.05, abs=0.015)
@@ -97,7 +96,7 @@ def test_what_is_no_logarithm_of_a_probability_is_never_sure(logprob):
 def test_the_proxy_says_why_thinking_stopped_and_what_it_believes():
     with serving(Replaying(TRACE, 0.003).app()) as upstream:
         governor = AsyncGovernor(ModelSpec("vllm:m", f"{upstream}/v1").open(), policy_of())
-        with serving(create_app([Backend("m", governor)], ProxySettings())) as url:
+        with serving(ProxyApp([Backend("m", governor)], ProxySettings())) as url:
             body = {"messages": list(REQUEST.messages)}
             reply = httpx2.post(f"{url}/v1/chat/completions", json=body, timeout=60).json()
             estimates = httpx2.get(f"{url}/health").json()["estimates"]
@@ -213,9 +212,10 @@ def test_stored_probes_and_a_stored_frontier_open():
 
 
 def test_a_dry_run_bounds_the_probes_too(measure_replayed):
-    _, without = measure_replayed("--dry-run --json")
-    _, with_probes = measure_replayed("--dry-run --json --probes")
-    assert with_probes.json["rows"][0]["calls"] > without.json["rows"][0]["calls"]
+    [without] = measure_replayed("--dry-run --json")[1].json["rows"]
+    [bound] = measure_replayed("--dry-run --json --probes")[1].json["rows"]
+    server, _ = measure_replayed("--probes --no-check")
+    assert without["calls"] < server.calls <= bound["calls"]
 
 
 def test_the_check_tells_of_a_server_with_no_logprobs(measure_replayed, cli):

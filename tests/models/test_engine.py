@@ -9,7 +9,7 @@ import torch
 import transformers
 
 from thinkclock.models.embedded import internals
-from thinkclock.models.embedded.engine import Engine, Job
+from thinkclock.models.embedded.engine import Engine, Generation
 
 PROMPTS = ["The capital of France is", "1, 2, 3, 4,"]
 
@@ -19,8 +19,8 @@ def tokens_of(engine, model):
     tokenizer = transformers.AutoTokenizer.from_pretrained(model)
 
     async def generate(ids):
-        job = Job(list(ids), len(ids), 8, 0, np.random.default_rng(0))
-        return [token async for token in engine.generate(job)]
+        generation = Generation(list(ids), len(ids), 8, 0, np.random.default_rng(0))
+        return [token async for token in engine.generate(generation)]
 
     async def work():
         prompts = [tokenizer.encode(prompt) for prompt in PROMPTS]
@@ -107,8 +107,8 @@ def test_a_failure_while_a_job_joins_reaches_every_reader(small_model, monkeypat
         raise RuntimeError("out of memory")
 
     async def generate():
-        job = Job([10, 11, 12], 0, 2, 0, np.random.default_rng(0))
-        return [token async for token in engine.generate(job)]
+        generation = Generation([10, 11, 12], 0, 2, 0, np.random.default_rng(0))
+        return [token async for token in engine.generate(generation)]
 
     async def work():
         readers = asyncio.gather(generate(), generate(), return_exceptions=True)

@@ -58,7 +58,7 @@ def test_ollama_is_not_sent_it_either_and_openai_is():
 def test_one_that_is_no_short_text_is_refused(script, policy, stop):
     with (
         thinkclock.Governor("vllm:m", policy({0: 20}), base_url=script.url) as governor,
-        pytest.raises(thinkclock.ModelError, match='"stop" must be') as refusal,
+        pytest.raises(thinkclock.InputError, match='"stop" must be'),
     ):
         governor.ask("Count.", None, stop=stop)
-    assert (refusal.value.status, script.requests) == (400, [])
+    assert script.requests == []

@@ -5,7 +5,7 @@ import pytest
 
 from tests.scripted import serving
 from thinkclock.core.served import ServedModel
-from thinkclock.proxy.app import create_app
+from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import open_backend
 from thinkclock.proxy.settings import ProxySettings
 
@@ -19,7 +19,7 @@ def proxy(script, policy):
             usual = {"model": "vllm:m", "base_url": script.url}
             path = policy(steps or {0: 50}, **fields or {})
             backend = open_backend(ServedModel(policy=path, **usual | (served or {})))
-            url = stack.enter_context(serving(create_app([backend], ProxySettings(**settings))))
+            url = stack.enter_context(serving(ProxyApp([backend], ProxySettings(**settings))))
             return stack.enter_context(openai.OpenAI(base_url=f"{url}/v1", api_key="any"))
 
         yield proxy

@@ -17,7 +17,7 @@ from tests.proxy.clients import APIS, body_for, root_of
 from tests.scripted import Direct, Script, eventually, in_virtual_time
 from thinkclock.formats.policies import read_policy
 from thinkclock.govern.governor import AsyncGovernor
-from thinkclock.proxy.app import create_app
+from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.settings import ProxySettings
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
@@ -94,7 +94,7 @@ def test_endless_thinking_is_forced_to_an_answer(policy):
 
     async def ask():  # with no socket, so that time can be virtual
         rules = read_policy(policy({0: "unlimited"}, answer_tokens=12))
-        app = create_app([Backend("m", AsyncGovernor(Direct(script), rules))], ProxySettings())
+        app = ProxyApp([Backend("m", AsyncGovernor(Direct(script), rules))], ProxySettings())
         async with httpx.AsyncClient(transport=httpx.ASGITransport(app)) as client:
             url = "http://proxy/v1/chat/completions"
             return await client.post(url, json={"messages": MESSAGES}, headers={"X-Deadline": "3s"})

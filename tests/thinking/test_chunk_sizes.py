@@ -12,7 +12,7 @@ from thinkclock.core.chat import Request
 from thinkclock.core.reply import End, split_into_lines
 from thinkclock.models.protocol import Answer, Model, Thinking
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
+from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.rules import TokenCap
 
 
@@ -39,12 +39,16 @@ class Rechunked(Model):
         yield End()
 
 
+def is_sure(probes):
+    return probes[-1].confidence > 0.9
+
+
 def probed_thoughts(tokens, tokens_a_chunk, sure_from):
     """What each probe was handed. The last is where the thinking stopped."""
     model = Rechunked(tokens, tokens_a_chunk, sure_from)
     forcing = Forcing(ending=Ending.BRIEF, brief_prefix=BOXED_PREFIX)
-    restraint = Restraint(rule=TokenCap(10_000), forcing=forcing, sure=lambda: 0.9)
-    in_virtual_time(ThinkingLoop(model, Request.of_prompt("?"), restraint).run())
+    settings = LoopSettings(cutoff=TokenCap(10_000), forcing=forcing, stop_rule=lambda: is_sure)
+    in_virtual_time(ThinkingLoop(model, Request.of_prompt("?"), settings).run())
     return model.probed
 
 

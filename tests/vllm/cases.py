@@ -14,9 +14,10 @@ from thinkclock.core.probes import probe_places
 from thinkclock.core.reply import Trace
 from thinkclock.models.protocol import Model, ModelError, Prefill
 from thinkclock.models.providers import ModelSpec
-from thinkclock.thinking.check import find_prefill, has_switch
+from thinkclock.thinking.calls import Calls
+from thinkclock.thinking.check import check_forcing
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.loop import Restraint, ThinkingLoop
+from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.probing import probe_trace
 from thinkclock.thinking.rules import TokenCap
 
@@ -33,12 +34,12 @@ class Session:
     """The calls of one case.
 
     Attributes:
-        loops: Each thinking loop that it has run.
+        replies: The calls of each reply that it has asked for.
     """
 
     setup: Setup
     model: Model
-    loops: list = field(default_factory=list)
+    replies: list = field(default_factory=list)
 
     def request(self, question=QUESTION, **fields):
         system = [] if self.setup.template == "own" else [says("system", THINK_FIRST)]
@@ -48,22 +49,27 @@ class Session:
         way = WAYS[self.setup.template]
         return Forcing(ending=ending, prefill=way, brief_prefix=BOXED_PREFIX, has_switch=True)
 
-    async def reply(self, request, restraint):
-        self.loops.append(ThinkingLoop(self.model, request, restraint))
-        return await self.loops[-1].run()
+    async def reply(self, request, settings):
+        self.replies.append(Calls())
+        return await ThinkingLoop(self.model, request, settings).run(calls=self.replies[-1])
 
     async def cut(self, request, tokens, ending=None):
-        restraint = Restraint(rule=TokenCap(tokens), forcing=self.forcing(ending))
-        return await self.reply(request, restraint)
+        settings = LoopSettings(cutoff=TokenCap(tokens), forcing=self.forcing(ending))
+        return await self.reply(request, settings)
 
     async def trace(self, request, tokens):
-        return await ThinkingLoop(self.model, request, Restraint(rule=TokenCap(tokens))).record()
+        return await ThinkingLoop(
+            self.model, request, LoopSettings(cutoff=TokenCap(tokens))
+        ).record()
 
 
 async def check(session):
     """The check of forcing, as a governor with brief endings makes it."""
-    finding = await find_prefill(session.model, ["", BOXED_PREFIX], first=None)
-    assert (finding.prefill, finding.is_verified) == (WAYS[session.setup.template], True)
+    finding = await check_forcing(session.model, [BOXED_PREFIX], switch_prefix=BOXED_PREFIX)
+    assert finding.capabilities.prefills == (WAYS[session.setup.template],)
+    assert finding.is_verified
+    # The check's own question has no system text, and so no thinking under Qwen3's template.
+    assert finding.capabilities.has_switch or session.setup.template != "own"
 
 
 async def full_ending(session):
@@ -88,11 +94,6 @@ async def switch(session):
     assert full.answer.strip()
 
 
-async def switch_is_found(session):
-    # The check's own question has no system text, and so no thinking under Qwen3's template.
-    assert await has_switch(session.model, BOXED_PREFIX) or session.setup.template != "own"
-
-
 async def probe(session):
     request = session.request("What is 9 times 8?")
     trace = await session.trace(request, 2 * BLOCK_TOKENS)
@@ -102,7 +103,7 @@ async def probe(session):
 
 
 async def own_budget(session):
-    asking = session.reply(session.request(max_tokens=20), Restraint(server_budget=Budget(8)))
+    asking = session.reply(session.request(max_tokens=20), LoopSettings(server_budget=Budget(8)))
     if not session.setup.has_parser:
         with pytest.raises(ModelError, match="reasoning"):
             await asking
@@ -117,7 +118,7 @@ async def stop_sequence(session):
     """The thinking has spaces, and so has the answer."""
     request = session.request(max_tokens=24, extra={"stop": ["\n", " "]})
     if session.setup.has_parser:
-        reply = await session.reply(request, Restraint(server_budget=Budget(8)))
+        reply = await session.reply(request, LoopSettings(server_budget=Budget(8)))
     else:
         reply = await session.cut(request, 8)
     assert len(reply.thinking.split()) > 3
@@ -152,7 +153,7 @@ async def empty_thinking(session):
     request = replace(session.request(max_tokens=12), messages=[system, says("user", QUESTION)])
     reply = await session.cut(request, 96)
     assert (reply.thinking, reply.usage.thinking_tokens) == ("", 0)
-    assert session.loops[-1].transcripts[0].skipped_thinking
+    assert session.replies[-1].transcripts[0].skipped_thinking
 
 
 async def late_system(session):
@@ -183,7 +184,7 @@ async def chunk_sizes(session):
 
 
 _EVERYWHERE = [
-    *(check, switch_is_found, full_ending, brief_ending, switch, probe, own_budget),
+    *(check, full_ending, brief_ending, switch, probe, own_budget),
     *(stop_sequence, schema, required_call, chosen_call, late_system),
 ]
 
@@ -218,10 +219,10 @@ def assert_counts_are_the_servers(case, session, exchanges, tokenizer):
         return len(tokenizer.encode(text, add_special_tokens=False).ids)
 
     calls = [each for each in exchanges if "counted" in each and each["status"] == 200]
-    transcripts = [each for loop in session.loops for each in loop.transcripts if each.latest_s]
+    transcripts = [each for reply in session.replies for each in reply.transcripts if each.latest_s]
     if case in (brief_ending, probe):
         _assert_thought_was_cached(session.setup, *calls)
-    if not session.loops:
+    if not session.replies:
         return
     for transcript, call in zip(transcripts, calls, strict=True):
         counted = call["counted"]

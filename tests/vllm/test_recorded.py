@@ -11,7 +11,7 @@ from tests.templated import TemplatedServer
 from tests.vllm import cases, recordings
 from tests.vllm.server import MODEL, SETUPS, USUAL
 from thinkclock.core.served import ServedModel
-from thinkclock.proxy.app import create_app
+from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import open_backend
 from thinkclock.proxy.settings import ProxySettings
 
@@ -41,7 +41,7 @@ def test_a_forced_answer_is_not_counted_as_thinking_in_any_api(api, policy, tmp_
     log = tmp_path / "requests.jsonl"
     with recordings.replaying(exchanges + recordings.load(USUAL, "check")) as url:
         served = ServedModel(model=f"vllm:{MODEL}", base_url=f"{url}/v1", policy=rules)
-        with serving(create_app([open_backend(served)], ProxySettings(log=log))) as address:
+        with serving(ProxyApp([open_backend(served)], ProxySettings(log=log))) as address:
             reply = httpx.post(address + api.path, json=body).json()
 
     usage = reply["usage"]

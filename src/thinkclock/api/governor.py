@@ -3,27 +3,37 @@
 import asyncio
 import json
 import math
-import os
+import queue
 import time
 import weakref
-from collections.abc import Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Sequence
 from concurrent.futures import Future, wait
-from contextlib import ExitStack
-from functools import partial
+from contextlib import ExitStack, aclosing, suppress
 from numbers import Real
-from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, TypeAlias
 
 from anyio.from_thread import start_blocking_portal
 
-from thinkclock.core.chat import Json, Request
-from thinkclock.core.errors import InputError
+from thinkclock.core.chat import Json, Request, check_request
+from thinkclock.core.concurrency import is_event_loop_running
+from thinkclock.core.errors import InputError, quoted, suggestion
+from thinkclock.core.probes import StopRule
 from thinkclock.core.time import parse_duration
-from thinkclock.govern.governor import open_governor
-from thinkclock.govern.outcome import GovernedReply, parse_calls_left
-from thinkclock.models.protocol import parse_control
+from thinkclock.formats.policies import PolicyLike
+from thinkclock.govern.governor import AsyncGovernor, open_governor
+from thinkclock.govern.outcome import GovernedReply, Outcome, Slo, parse_calls_left
+from thinkclock.models.protocol import Answer, Model, Thinking, parse_control
 from thinkclock.models.providers import ModelSpec
 
+_Batch: TypeAlias = list[Thinking | Answer]
+"""Chunks on their way to a caller that streams. An empty one follows the last."""
+
+_OPTIONS = {
+    *("deadline", "scenario", "calls_left", "max_tokens", "reasoning_effort"),
+    *("temperature", "tools", "tool_choice", "response_format"),
+}
+_NEAR_MISS = 0.85
+"""This takes `max_token` for a slip, and lets servers' `min_tokens` and `max_new_tokens` pass."""
 _WAIT_FOR_CHECK_S = 3.0
 """Making a governor waits this long for its check of forcing, which then goes on behind it."""
 
@@ -36,18 +46,22 @@ class Governor:
     takes a few short calls, which check how the server lets an answer be forced.
 
     Args:
-        model: `PROVIDER:NAME`, as for `measure`.
-        policy: The file that `plan` saved.
+        model: `PROVIDER:NAME`, as for `measure`; or an object that follows `Model`. Its stream
+            runs on the governor's own event loop, in another thread.
+        policy: The file that `plan` saved, the same as a dict, a `Policy`, or the result of `plan`.
         base_url: The server's address, if not the provider's usual one.
         control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
             as in the policy's trials.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
-        fallback: Whether to start a cheaper call when one that is not cut looks like being late.
+        hedge: Whether to start a cheaper call when one that is not cut looks like being late.
+        fallback: Another name for `hedge`.
         slots: How many calls the server runs at once, if it queues the others. Requests then
             wait here, and share the slots' time.
         max_in_flight: How many requests may run at once. As many more may wait, and the next is
             refused. By default there is no limit.
+        stop_rule: A function of a request's probes that says when to stop thinking, in place of
+            the policy's threshold. The policy's budgets and the deadline still hold.
 
     Raises:
         InputError: A setting or the policy is bad, or the model cannot take its budgets.
@@ -59,25 +73,27 @@ class Governor:
 
     def __init__(
         self,
-        model: str,
-        policy: str | os.PathLike[str],
+        model: str | Model,
+        policy: PolicyLike,
         *,
         base_url: str | None = None,
         control: str | None = None,
         budget_field: str | None = None,
         precision: str | None = None,
+        hedge: bool = False,
         fallback: bool = False,
         slots: int | None = None,
         max_in_flight: int | None = None,
+        stop_rule: StopRule | None = None,
     ) -> None:
-        spec = ModelSpec(model, base_url, budget_field, precision)
         self._governor = open_governor(
-            spec,
-            Path(policy),
+            ModelSpec.of(model, base_url, budget_field, precision),
+            policy,
             parse_control(control),
-            fallback,
+            hedge=hedge or fallback,
             slots=slots,
             max_in_flight=max_in_flight,
+            stop_rule=stop_rule,
         )
         self._running: set[Future[GovernedReply]] = set()
 
@@ -87,7 +103,9 @@ class Governor:
         resources.callback(self._portal.call, self._governor.aclose)
         # A governor that is never closed must not keep its program from ending.
         self._release = weakref.finalize(self, resources.close)
-        self._portal.call(self._governor.checked, _WAIT_FOR_CHECK_S)
+        self._check = self._portal.start_task_soon(self._governor.checked, _WAIT_FOR_CHECK_S)
+        if not is_event_loop_running():  # which this would block; `async with` waits there
+            self._check.result()
 
     @property
     def miss_rate(self) -> float | None:
@@ -114,8 +132,8 @@ class Governor:
         Raises:
             DeadlineError: No answer came in time, or none could have, or the queue is full.
             ModelError: The server failed, or gave an empty answer.
-            InputError: The deadline is not a duration, the request is not JSON, or the governor
-                is closed.
+            InputError: The deadline is not a duration, the request is not JSON, an option is
+                misspelt, or the governor is closed.
         """
         future = self._submit(messages, deadline, options)
         try:
@@ -135,10 +153,67 @@ class Governor:
         """
         return await asyncio.wrap_future(self._submit(messages, deadline, options))
 
+    def stream(
+        self, messages: str | Sequence[Json], deadline: str | float | None, **options: Any
+    ) -> Generator[Thinking | Answer | GovernedReply, None, None]:
+        """Yield the thinking and the answer as they come, and then the whole reply.
+
+        The request is sent, and its deadline starts, when the first item is asked for. Closing
+        the generator closes the upstream call. It raises what `ask` raises.
+
+        Args:
+            messages: As for `ask`.
+            deadline: As for `ask`.
+            **options: As for `ask`.
+
+        Example:
+            for event in governor.stream("What is 17 * 23?", "2.5s"):
+                if isinstance(event, thinkclock.Answer):
+                    print(event.text, end="")
+        """
+        batches: queue.SimpleQueue[_Batch] = queue.SimpleQueue()
+        future = self._submit(messages, deadline, options, batches.put)
+        try:
+            while batch := batches.get():
+                yield from batch
+            yield future.result()
+        finally:
+            future.cancel()
+
+    async def stream_async(
+        self, messages: str | Sequence[Json], deadline: str | float | None, **options: Any
+    ) -> AsyncGenerator[Thinking | Answer | GovernedReply, None]:
+        """`stream`, for `async for`. Closing or cancelling it closes the upstream call.
+
+        Args:
+            messages: As for `ask`.
+            deadline: As for `ask`.
+            **options: As for `ask`.
+        """
+        batches: asyncio.Queue[_Batch] = asyncio.Queue()
+        event_loop = asyncio.get_running_loop()
+
+        def hand_over(batch: _Batch) -> None:
+            with suppress(RuntimeError):  # the reader has left, and its event loop has closed
+                event_loop.call_soon_threadsafe(batches.put_nowait, batch)
+
+        future = self._submit(messages, deadline, options, hand_over)
+        try:
+            while batch := await batches.get():
+                for chunk in batch:
+                    yield chunk
+            yield future.result()
+        finally:
+            future.cancel()
+
     def close(self) -> None:
         """Wait for the requests that are running, and release the connections."""
         wait(self._running.copy())
         self._release()
+
+    async def aclose(self) -> None:
+        """`close`, for a coroutine."""
+        await asyncio.to_thread(self.close)
 
     def __enter__(self) -> Self:
         return self
@@ -146,26 +221,68 @@ class Governor:
     def __exit__(self, *_: object) -> None:
         self.close()
 
+    async def __aenter__(self) -> Self:
+        await asyncio.wrap_future(self._check)
+        return self
+
+    async def __aexit__(self, *_: object) -> None:
+        await self.aclose()
+
     def _submit(
         self,
         messages: str | Sequence[Json],
         deadline: str | float | None,
         options: dict[str, Any],
+        hand_over: Callable[[_Batch], None] | None = None,
     ) -> Future[GovernedReply]:
-        """Start a request on the governor's own event loop."""
+        """Start a request on the governor's own event loop. `hand_over` gets its chunks."""
         arrived_s = time.monotonic()  # the clock of an asyncio loop
         if not self._release.alive:
             raise InputError("This governor is closed; make another.")
-        written = f"{deadline}s" if isinstance(deadline, Real) else str(deadline)
-        deadline_s = math.inf if deadline is None else parse_duration(written, "deadline")
-        scenario = options.pop("scenario", None)
-        calls_left = parse_calls_left(options.pop("calls_left", 1), "calls_left")
-        request = _request(messages, options)
-        ask = partial(self._governor.ask, calls_left=calls_left)
-        future = self._portal.start_task_soon(ask, request, deadline_s, scenario, arrived_s)
+        _check_option_names(options)
+        slo = _take_slo(deadline, options, arrived_s)
+        outcome = Outcome(slo=slo, request=_request(messages, options))
+        if hand_over is None:
+            future = self._portal.start_task_soon(self._governor.answer, outcome)
+        else:
+            future = self._portal.start_task_soon(_streamed, self._governor, outcome, hand_over)
+            future.add_done_callback(lambda _: hand_over([]))
         self._running.add(future)
         future.add_done_callback(self._running.discard)
         return future
+
+
+async def _streamed(
+    governor: AsyncGovernor, outcome: Outcome, hand_over: Callable[[_Batch], None]
+) -> GovernedReply:
+    async with aclosing(governor.stream(outcome)) as batches:
+        async for batch in batches:
+            hand_over(batch)
+    return outcome.answered
+
+
+def _check_option_names(options: dict[str, Any]) -> None:
+    """Refuse a near miss of one of our own options. Any other name may be the server's."""
+    if options.pop("stream", False):
+        raise InputError("stream=True is no option; call Governor.stream or stream_async.")
+    for name in options.keys() - _OPTIONS:
+        meant = suggestion(name.lower(), _OPTIONS, cutoff=_NEAR_MISS)
+        if meant:
+            raise InputError(f"{quoted(name)} is no option, and the server would ignore it.{meant}")
+
+
+def _take_slo(deadline: str | float | None, options: dict[str, Any], arrived_s: float) -> Slo:
+    """A request's deadline, with the options that belong to it."""
+    written = f"{deadline}s" if isinstance(deadline, Real) else str(deadline)
+    scenario = options.pop("scenario", None)
+    if not isinstance(scenario, str | None):
+        raise InputError(f"scenario is {scenario!r}; give its name as a text.")
+    return Slo(
+        arrived_s=arrived_s,
+        deadline_s=math.inf if deadline is None else parse_duration(written, "deadline"),
+        scenario=scenario,
+        calls_left=parse_calls_left(options.pop("calls_left", 1), "calls_left"),
+    )
 
 
 def _request(messages: str | Sequence[Json], fields: dict[str, Any]) -> Request:
@@ -173,10 +290,11 @@ def _request(messages: str | Sequence[Json], fields: dict[str, Any]) -> Request:
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     try:
-        messages = list(messages)
-        json.dumps([messages, fields])
+        request = Request.of_fields(list(messages), fields)
+        json.dumps([request.messages, fields])
     except (TypeError, ValueError) as error:
         raise InputError(
             f"The request must be a text or a list of messages, with fields that are JSON: {error}."
         ) from None
-    return Request.of_fields(messages, fields)
+    check_request(request)
+    return request

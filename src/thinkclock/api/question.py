@@ -8,8 +8,8 @@ from typing import TypeAlias
 
 from thinkclock.core import defaults
 from thinkclock.core.clocks import (
+    BatchSlowdown,
     Clock,
-    Crowding,
     ModelledWall,
     Paused,
     RecordedWall,
@@ -270,5 +270,5 @@ def _server(per_stream: str | None, settings: QuestionSettings) -> Server:
             '`speed`, or one `latency="10ms"` and `per_stream="0.25ms"`.'
         )
     [wall] = settings.walls
-    crowding = Crowding(wall.latency_s, parse_duration(per_stream, "`per_stream`"))
+    crowding = BatchSlowdown(wall.latency_s, parse_duration(per_stream, "`per_stream`"))
     return Server(crowding, wall.first_token_s)

@@ -1,23 +1,32 @@
-"""`serve`: requests held to their deadlines, over HTTP."""
+"""`serve` and `proxy_app`: requests held to their deadlines, over HTTP."""
 
+import inspect
 import logging
 import os
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
 from thinkclock.core import defaults
-from thinkclock.core.errors import InputError, check_range, needs_extra
+from thinkclock.core.errors import InputError, check_range, needs_extra, quoted, suggestion
+from thinkclock.core.probes import StopRule
 from thinkclock.core.served import ServedModel
 from thinkclock.core.time import parse_duration
+from thinkclock.formats.policies import PolicyLike
 from thinkclock.formats.serve_config import read_config
+from thinkclock.models.protocol import Model
+from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.settings import MIB, ProxySettings
+
+if TYPE_CHECKING:
+    from thinkclock.proxy.app import ProxyApp
 
 _log = logging.getLogger("thinkclock")
 
 
 def serve(
-    model: str | None = None,
-    policy: str | os.PathLike[str] | None = None,
+    model: str | Model | None = None,
+    policy: PolicyLike | None = None,
     *,
     config: str | os.PathLike[str] | None = None,
     base_url: str | None = None,
@@ -37,6 +46,7 @@ def serve(
     client_timeout: str = f"{defaults.CLIENT_TIMEOUT_S}s",
     log: str | os.PathLike[str] | None = None,
     log_bodies: bool = False,
+    stop_rule: StopRule | None = None,
 ) -> None:
     """Run a proxy for Chat Completions, Responses and Messages, until it is interrupted.
 
@@ -64,6 +74,8 @@ def serve(
         client_timeout: A client that sends or reads nothing for this long is dropped.
         log: A file to add a JSON line to for each request. `plan` and `measure` read it.
         log_bodies: Whether to keep the prompts and the replies in those lines.
+        stop_rule: A function of a request's probes that says when to stop thinking, as for
+            `Governor`.
 
     Raises:
         InputError: A setting or a policy is bad, or the address cannot be listened on.
@@ -71,52 +83,81 @@ def serve(
     Example:
         thinkclock.serve("vllm:qwen3", "policy.json", deadline="5s", log="requests.jsonl")
     """
-    with needs_extra("serve"):
-        from thinkclock.proxy.app import create_app
-        from thinkclock.proxy.backends import open_backend
-        from thinkclock.proxy.server import listen, run_until_interrupted, url_of
+    served, settings = _checked(dict(locals()))
     check_range("`port`", port, 0, 65_535)
-    check_range("`max_body_mib`", max_body_mib, 0.001, 1024)
-    if log_bodies and log is None:
-        raise InputError('`log_bodies` needs a log to put them in; add `log="requests.jsonl"`.')
-    settings = ProxySettings(
-        api_key=api_key or os.environ.get("THINKCLOCK_API_KEY"),
-        max_body_bytes=int(max_body_mib * MIB),
-        client_timeout_s=parse_duration(client_timeout, "`client_timeout`"),
-        log=None if log is None else Path(log),
-        log_bodies=log_bodies,
-    )
-    shared = ServedModel(
-        base_url=base_url,
-        deadline=deadline,
-        api_key_env=api_key_env,
-        control=control,
-        budget_field=budget_field,
-        precision=precision,
-        hedge=hedge or fallback,
-        slots=slots,
-        max_in_flight=max_in_flight,
-    )
-    served = _served_models(model, policy, config, shared)
+    with needs_extra("serve"):
+        from thinkclock.proxy.server import listen, run_until_interrupted, url_of
 
     # The socket comes first, so that a port that is taken is known before any weights are loaded.
     with listen(host, port, settings.api_key) as listener:
-        app = create_app([open_backend(each) for each in served], settings)
-        names = ", ".join(each.name or each.model for each in served)
+        app = _app(served, settings)
+        names = ", ".join(each.name or ModelSpec.of(each.model).model for each in served)
         _log.info("Serving %s at %s", names, url_of(host, listener))
         run_until_interrupted(app, listener, settings.client_timeout_s)
 
 
-def _served_models(
-    model: str | None,
-    policy: str | os.PathLike[str] | None,
-    config: str | os.PathLike[str] | None,
-    shared: ServedModel,
-) -> list[ServedModel]:
-    if config is not None:
-        if model is not None or policy is not None:
+def proxy_app(
+    model: str | Model | None = None, policy: PolicyLike | None = None, **settings: Any
+) -> "ProxyApp":
+    """The proxy as an ASGI app, to mount in FastAPI or to run under a server of your own.
+
+    It works as soon as it is mounted. Give its `lifespan` to the app around it, and it also
+    checks the server before the first request, and closes its connections at the end. Unlike
+    `serve`, it cannot know who can reach it: set `api_key`, unless your app guards it.
+
+    Args:
+        model: As for `serve`.
+        policy: As for `serve`.
+        **settings: The other arguments of `serve`, except `host` and `port`.
+
+    Raises:
+        InputError: A setting or a policy is bad.
+
+    Example:
+        proxy = thinkclock.proxy_app("vllm:qwen3", "policy.json", deadline="5s")
+        app = fastapi.FastAPI(lifespan=proxy.lifespan)
+        app.mount("/llm", proxy)
+    """
+    parameters = inspect.signature(serve).parameters
+    known = parameters.keys() - {"host", "port"}
+    for name in settings.keys() - known:
+        raise InputError(
+            f"proxy_app has no setting {quoted(name)}; it takes those of serve, except host and "
+            f"port.{suggestion(name, known)}"
+        )
+    arguments = {name: parameters[name].default for name in known}
+    return _app(*_checked(arguments | settings | {"model": model, "policy": policy}))
+
+
+def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
+    with needs_extra("serve"):
+        from thinkclock.proxy.app import ProxyApp
+        from thinkclock.proxy.backends import open_backend
+    return ProxyApp([open_backend(each) for each in served], settings)
+
+
+def _checked(arguments: dict[str, Any]) -> tuple[list[ServedModel], ProxySettings]:
+    """The arguments of `serve`, as the settings of each model and those of the whole proxy."""
+    log = arguments["log"]
+    check_range("`max_body_mib`", arguments["max_body_mib"], 0.001, 1024)
+    if arguments["log_bodies"] and log is None:
+        raise InputError('`log_bodies` needs a log to put them in; add `log="requests.jsonl"`.')
+    settings = ProxySettings(
+        api_key=arguments["api_key"] or os.environ.get("THINKCLOCK_API_KEY"),
+        max_body_bytes=int(arguments["max_body_mib"] * MIB),
+        client_timeout_s=parse_duration(arguments["client_timeout"], "`client_timeout`"),
+        log=None if log is None else Path(log),
+        log_bodies=arguments["log_bodies"],
+    )
+
+    names = {field.name for field in fields(ServedModel)} & arguments.keys()
+    served = ServedModel(**{name: arguments[name] for name in names})
+    served = replace(served, hedge=served.hedge or arguments["fallback"])
+    given = [arguments["model"] is not None, arguments["policy"] is not None]
+    if arguments["config"] is not None:
+        if any(given):
             raise InputError("`config` names each model and policy; drop `model` and `policy`.")
-        return read_config(Path(config), shared)
-    if model is None or policy is None:
+        return read_config(Path(arguments["config"]), served), settings
+    if not all(given):
         raise InputError('Give `model` and `policy`; or for several models, `config="serve.toml"`.')
-    return [replace(shared, model=model, policy=Path(policy))]
+    return [served], settings

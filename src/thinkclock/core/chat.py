@@ -17,6 +17,9 @@ UNREADABLE_CALLS = (
     'has "tool_calls" that cannot be read; write a list of {"id": ..., "type": "function", '
     '"function": {"name": ..., "arguments": ...}}'
 )
+_MOST_SEQUENCES = 256
+_LONGEST_SEQUENCE = 256
+"""Every chunk of an answer is searched for each stop sequence, on the loop that all requests share."""
 MEGABYTE = 1_000_000
 
 MAX_DEPTH = 100
@@ -250,6 +253,19 @@ class Request:
             return self.messages.parsed
         return _WrittenMessages(self.messages).parsed
 
+    @property
+    def stop_sequences(self) -> list[str]:
+        """Its `stop`, which may be one text or several. Raises InputError for anything else."""
+        stop = self.extra.get("stop") or []
+        sequences = list(stop) if isinstance(stop, list | tuple) else [stop]
+        fit = all(isinstance(each, str) and len(each) <= _LONGEST_SEQUENCE for each in sequences)
+        if not fit or len(sequences) > _MOST_SEQUENCES:
+            raise InputError(
+                f'"stop" must be a text of at most {_LONGEST_SEQUENCE} characters, or a list of at '
+                f"most {_MOST_SEQUENCES} of them."
+            )
+        return [each for each in sequences if each]
+
     @classmethod
     def of_prompt(cls, prompt: str, earlier: Sequence[Json] = ()) -> "Request":
         """A user's one message, after any earlier ones such as worked examples."""
@@ -327,6 +343,17 @@ class Request:
     def characters(self) -> int:
         """The length of all the text in its messages."""
         return sum(len(message.text) for message in self.chat)
+
+
+def check_request(request: Request) -> None:
+    """Read now what would be read later, so that a fault is its sender's. Raises InputError."""
+    try:
+        messages = request.chat
+    except MessageError as error:
+        raise InputError(f'"messages": {error}.') from None
+    if not messages:
+        raise InputError('"messages" must be a list of one or more messages.')
+    _ = request.stop_sequences
 
 
 def parse_strictly(text: str | bytes) -> Any:

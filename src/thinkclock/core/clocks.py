@@ -256,7 +256,7 @@ class Speed(NamedTuple):
 
 
 @dataclass(frozen=True)
-class Crowding:
+class BatchSlowdown:
     """The time for a token, as a straight line in the number of streams.
 
     A batched step reads the weights once, and then does about as much work for each stream.
@@ -270,14 +270,14 @@ class Crowding:
     per_stream_s: float = 0.0
 
     @classmethod
-    def fit(cls, points: Sequence[tuple[float, float]]) -> "Crowding | None":
+    def fit(cls, points: Sequence[tuple[float, float]]) -> "BatchSlowdown | None":
         """The line through pairs of streams and seconds a token; None if their loads are alike.
 
         It takes the median of the slopes between pairs (Theil and Sen), which one odd load
         cannot move far.
 
-        >>> Crowding.fit([(1, 2.0), (5, 4.0), (9, 6.0)])
-        Crowding(alone_s=2.0, per_stream_s=0.5)
+        >>> BatchSlowdown.fit([(1, 2.0), (5, 4.0), (9, 6.0)])
+        BatchSlowdown(alone_s=2.0, per_stream_s=0.5)
         """
         slopes = [
             (more_s - fewer_s) / (more - fewer)

@@ -30,7 +30,7 @@ async def for_each(
 
 def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:
     """Block until a coroutine has ended, even in a notebook, whose own event loop is running."""
-    if not _is_event_loop_running():
+    if not is_event_loop_running():
         # On this thread, Ctrl-C cancels the work cleanly and a user's code may set signals.
         return asyncio.run(work)
     with start_blocking_portal() as portal:
@@ -38,7 +38,8 @@ def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:
         return result
 
 
-def _is_event_loop_running() -> bool:
+def is_event_loop_running() -> bool:
+    """Whether this thread is running an event loop, which a blocking call would hold up."""
     try:
         asyncio.get_running_loop()
     except RuntimeError:

@@ -1,11 +1,12 @@
 """A policy: from time left and scenario to a budget, with any fitted stop rules."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from enum import StrEnum
 
 from thinkclock.core.budgets import LINE_PREFIX, Budget, Ending
 from thinkclock.core.clocks import ModelledWall
+from thinkclock.core.probes import Probe
 from thinkclock.core.time import TOLERANCE_S, DeadlineFor
 
 UNNAMED_SCENARIO = "(none)"
@@ -28,6 +29,10 @@ class FittedRule:
     threshold: float | None
     success: float
     mean_tokens: float
+
+    def is_sure(self, probes: Sequence[Probe], /) -> bool:
+        """As a StopRule: whether the last probe's confidence is above the threshold."""
+        return self.threshold is not None and probes[-1].confidence > self.threshold
 
     def __str__(self) -> str:
         if self.threshold is None:

@@ -2,8 +2,14 @@
 
 from dataclasses import dataclass
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 from thinkclock.core import defaults
+
+if TYPE_CHECKING:
+    from thinkclock.core.probes import StopRule
+    from thinkclock.formats.policies import PolicyLike
+    from thinkclock.models.protocol import Model
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -17,8 +23,8 @@ class ServedModel:
 
     name: str | None = None
     place: str | None = None
-    model: str = ""
-    policy: Path = Path()
+    model: "str | Model" = ""
+    policy: "PolicyLike" = Path()
     base_url: str | None = None
     deadline: str | None = None
     api_key_env: str | None = None
@@ -28,3 +34,4 @@ class ServedModel:
     hedge: bool = False
     slots: int | None = None
     max_in_flight: int = defaults.MAX_IN_FLIGHT
+    stop_rule: "StopRule | None" = None

@@ -13,18 +13,18 @@ from thinkclock.core.reply import Trace
 from thinkclock.core.time import TOLERANCE_S, DeadlineFor
 from thinkclock.govern.frontier import FrontierPosition
 from thinkclock.govern.latency import AnswerTime, Forecast, Traffic
-from thinkclock.govern.outcome import Terms
-from thinkclock.govern.queue import Place
+from thinkclock.govern.outcome import Slo
+from thinkclock.govern.queue import QueueEntry
 from thinkclock.models.protocol import Control, Model, Prefill
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, StopRule
+from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, Cutoff
 
 _LEAST_ANSWER_SHARE = 0.25
 """The part of a caller's `max_tokens` that is always kept for the answer."""
 _FEW_TOKENS = 16
-"""A second call that takes no longer than this many tokens is always worth a watched stream."""
-_DEAR_SHARE = 0.5
-"""One that takes more than this share of the time to think in is avoided."""
+"""A forced call whose prefill takes no longer than this many tokens is never too slow."""
+_MOST_FORCING_SHARE = 0.5
+"""One whose prefill takes more than this share of the thinking time is avoided."""
 
 _LOOK_S = 0.05
 """While a stream stalls its speed keeps falling, so near the end it is looked at this often."""
@@ -35,7 +35,7 @@ _LEAST_CHUNKS = 4
 _LEAST_WINDOW = 16
 
 _SHARE_FOR_LONG_ANSWERS = 0.02
-"""A brief answer that runs long is still only a few tokens, so this part of the time saves it."""
+"""The share of the deadline that is reserved for a brief answer that runs longer than usual."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -44,27 +44,27 @@ class Admission:
 
     Attributes:
         request: What the caller sent.
-        terms: Its deadline.
+        slo: Its deadline.
         ceiling: The caller's own limit on thinking, if there is one.
         traffic: Its kind.
-        place: Its place among the requests that run.
-        forecast: The pace that it can expect.
+        entry: Its entry in the queue.
+        forecast: The latency that it can expect.
         deadline_for: The moment of its reply that has to come by the deadline.
         step: The policy's step for its time left.
         budget: That step's budget, fitted to the live speed and the caller's own limit.
         limited_by: What holds that budget down, to be given as the reason if it is spent.
         cut: Whether the governor enforces the budget itself, and not the server.
         forcing: How its answer is forced then.
-        latest_prefill: Gives the way to hand its thought over, which a running check may change.
+        latest_prefill: Gives the prefill to force with, which a running check may change.
         avoids_second_call: Whether it makes one call because a second is thought too slow.
-        fallback_step: A cheaper step to start as well, if the call looks like being late.
+        hedge_step: A cheaper step to start as well, if the call looks like being late.
     """
 
     request: Request
-    terms: Terms
+    slo: Slo
     ceiling: Budget | None
     traffic: Traffic
-    place: Place
+    entry: QueueEntry
     forecast: Forecast
     deadline_for: DeadlineFor
     step: Step
@@ -74,7 +74,7 @@ class Admission:
     forcing: Forcing
     latest_prefill: Callable[[], Prefill]
     avoids_second_call: bool
-    fallback_step: Step | None
+    hedge_step: Step | None
 
 
 class Choice(NamedTuple):
@@ -102,7 +102,7 @@ class Budgeting:
         control: How that is held to budgets.
         request: What the caller sent.
         ceiling: The caller's own limit on thinking, if there is one.
-        forecast: The pace that it can expect.
+        forecast: The latency that it can expect.
         steps: The policy's steps for its scenario.
         max_thinking: A run's own cap on an unlimited budget, if an agent is playing.
     """
@@ -121,39 +121,39 @@ class Budgeting:
             return Choice(self._effort(step), cut=False)
         at_ease = self._within(step.budget, math.inf)
         is_cut = self.control is Control.CUT
-        is_dear = is_cut and self._is_second_call_too_dear(step, time_left_s)
+        is_too_slow = is_cut and self._forcing_is_too_slow(step, time_left_s)
         can_send = (
             Control.BUDGET in self.model.capabilities.controls
             and step.budget.ending is not Ending.BRIEF
         )
-        if not is_cut or (is_dear and can_send):
+        if not is_cut or (is_too_slow and can_send):
             budget = self._to_send(step, time_left_s, cap)
-            return Choice(budget, False, budget < at_ease, avoids_second_call=is_dear)
+            return Choice(budget, False, budget < at_ease, avoids_second_call=is_too_slow)
         # A cut follows a cap that moves with the load, so that cap is no part of its budget.
         budget = self._to_cut_at(step, time_left_s)
-        return Choice(budget, True, budget < at_ease, is_dear and budget.is_off)
+        return Choice(budget, True, budget < at_ease, is_too_slow and budget.is_off)
 
     def _effort(self, step: Step) -> Budget:
         if self.ceiling is None:
             return step.budget
         return effort_within(step.budget, self.ceiling)
 
-    def _is_second_call_too_dear(self, step: Step, time_left_s: float) -> bool:
-        """Whether it would take much of the thinking away, as when there is no prefix cache."""
+    def _forcing_is_too_slow(self, step: Step, time_left_s: float) -> bool:
+        """Whether a forced call's prefill would cost much thinking, as with no prefix cache."""
         forecast = self.forecast
         if forecast.forcing_s is None:
             return False
         cost_in_tokens = forecast.forcing_s / forecast.token_s
         in_one_call = forecast.tokens_in_one_call(time_left_s, step.budget.ending)
-        if cost_in_tokens <= max(_FEW_TOKENS, _DEAR_SHARE * in_one_call):
+        if cost_in_tokens <= max(_FEW_TOKENS, _MOST_FORCING_SHARE * in_one_call):
             return False
         return step.budget.tokens is None or step.budget.tokens > in_one_call - cost_in_tokens
 
     def _to_cut_at(self, step: Step, time_left_s: float) -> Budget:
-        """The budget of a stream that is watched.
+        """The budget of a stream that the governor cuts itself.
 
         It aims at the next step up: the time between two steps is then used and not wasted,
-        and the stop rule still ends the thinking in time.
+        and the cutoff still ends the thinking in time.
         """
         ending = step.budget.ending
         aim = self.steps[min(self.steps.index(step) + 1, len(self.steps) - 1)].budget
@@ -194,10 +194,10 @@ class Budgeting:
         return Budget(int(tokens), ending=budget.ending)
 
 
-def spare_grant_s(
+def spare_time_s(
     trace: Trace, elapsed_s: float, time_left_s: float, answer_time: AnswerTime
 ) -> float:
-    """A stop rule's grant: STOP once the time left is what a forced answer would need.
+    """How long to wait for the next chunk; STOP once a forced answer needs all the time left.
 
     Args:
         trace: The thinking so far, whose own speed the answer is expected to have.
@@ -229,11 +229,11 @@ def _token_s(trace: Trace, elapsed_s: float, answer_time: AnswerTime) -> float:
     return max(so_far_s, if_next_came_now_s)
 
 
-class GovernedRule(StopRule):
+class DeadlineCutoff(Cutoff):
     """Stops at the budget, in time for the answer, or to make room for others.
 
     Args:
-        admission: The request, with its budget, deadline and place in the line.
+        admission: The request, with its budget, deadline and entry in the queue.
         position: The rule that the load calls for, if the policy has a frontier.
         started_s: When its call is made, on the event loop's clock.
 
@@ -250,13 +250,13 @@ class GovernedRule(StopRule):
         self._answer_time = admission.forecast.answer_time(admission.budget.ending)
         if admission.budget.ending is Ending.BRIEF and self._answer_time.tokens:
             spare_tokens = (
-                _SHARE_FOR_LONG_ANSWERS * admission.terms.share_s / admission.forecast.token_s
+                _SHARE_FOR_LONG_ANSWERS * admission.slo.share_s / admission.forecast.token_s
             )
             tokens = max(self._answer_time.tokens, int(min(spare_tokens, PROBE_TOKENS)))
             self._answer_time = replace(self._answer_time, tokens=tokens)
         self.reason: StopReason | None = None
 
-    def grant_s(self, trace: Trace, elapsed_s: float) -> float:
+    def wait_s(self, trace: Trace, elapsed_s: float) -> float:
         admission = self._admission
         budget_tokens = admission.budget.tokens
         if budget_tokens is not None and trace.tokens >= budget_tokens:
@@ -264,14 +264,14 @@ class GovernedRule(StopRule):
         if self._position is not None and trace.tokens >= self._position.rule().cap:
             return self._stop(StopReason.LOAD if self._position.is_lowered else StopReason.BUDGET)
 
-        end_by_s = min(admission.terms.aim_s, admission.place.leave_by_s)
+        end_by_s = min(admission.slo.aim_s, admission.entry.leave_by_s)
         if end_by_s == math.inf:
             return UNTIL_NEXT_CHUNK
-        grant_s = spare_grant_s(trace, elapsed_s, end_by_s - self._started_s, self._answer_time)
-        if grant_s <= STOP:
-            is_due = end_by_s == admission.terms.aim_s
+        wait_s = spare_time_s(trace, elapsed_s, end_by_s - self._started_s, self._answer_time)
+        if wait_s <= STOP:
+            is_due = end_by_s == admission.slo.aim_s
             return self._stop(StopReason.DEADLINE if is_due else StopReason.LOAD)
-        return grant_s
+        return wait_s
 
     def _stop(self, reason: StopReason) -> float:
         self.reason = reason

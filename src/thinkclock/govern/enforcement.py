@@ -1,8 +1,4 @@
-"""How a policy's budgets are enforced on one server, and the background checks behind that.
-
-Once second calls are thought too slow, none is made, and so none could show that the server has
-a prefix cache again. Trying one on a real request would make that request late.
-"""
+"""How a policy's budgets are enforced on one server, and the background checks behind that."""
 
 import asyncio
 import logging
@@ -23,14 +19,12 @@ from thinkclock.models.protocol import (
     usable_controls,
 )
 from thinkclock.thinking.calls import LiveStream
-from thinkclock.thinking.check import UNVERIFIED, find_prefill, has_switch
+from thinkclock.thinking.check import UNVERIFIED, Finding, check_forcing
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Limits
 
 _RECHECK_S = 5.0
 """While every request fails for want of forcing, the server is checked again this often."""
-
-
 _RETRY_S = 2.0
 """A server that is down is tried this often, so that it is checked before traffic reaches it."""
 _SEARCHES_AFTER_ERRORS = 3
@@ -55,7 +49,7 @@ class Enforcement:
 
     Attributes:
         control: The control in use.
-        obstacle: Why no request can be served, if that is so.
+        failure: Why no request can be served, if that is so.
     """
 
     def __init__(
@@ -66,7 +60,7 @@ class Enforcement:
         self._asked = asked
         self._limits = limits
         self.control = _choose_control(model, policy, asked)
-        self.obstacle: str | None = None
+        self.failure: str | None = None
         self._check = ForcingCheck(model, policy, self._take_finding)
         self._recheck_at_s = math.inf
 
@@ -99,7 +93,7 @@ class Enforcement:
         return self.control is Control.CUT and self._limits is None
 
     def prefill(self) -> Prefill:
-        """The way to hand a thought over, as far as is known now."""
+        """The prefill to force with, as far as is known now."""
         return self.forcing().prefill
 
     async def aclose(self) -> None:
@@ -123,15 +117,15 @@ class Enforcement:
             server_may_stop=not measured_by_forcing,
         )
 
-    def _take_finding(self, obstacle: str | None) -> None:
-        if obstacle is None:
-            self.obstacle = None
+    def _take_finding(self, failure: str | None) -> None:
+        if failure is None:
+            self.failure = None
         else:
-            self._do_without_forcing(obstacle)
+            self._do_without_forcing(failure)
 
-    def _do_without_forcing(self, obstacle: str) -> None:
-        """Turn to the server's own budget; or else fail, and not serve what was never measured."""
-        problem = f"Forcing an answer is unsupported on this server: {obstacle}."
+    def _do_without_forcing(self, failure: str) -> None:
+        """Use the server's own budget. If it has none, fail: other answers were never measured."""
+        problem = f"Forcing an answer is unsupported on this server: {failure}."
         has_brief = any(budget.ending is Ending.BRIEF for budget in self._policy.budgets)
         # Without a number of tokens to send, a server needs no budget of its own.
         has_numbers = any(budget.tokens is not None for budget in self._policy.budgets)
@@ -144,7 +138,7 @@ class Enforcement:
             self.control = other_control
             _log.warning("%s Its own budget is used, which a deadline cannot cut short.", problem)
         else:
-            self.obstacle = problem
+            self.failure = problem
             self._recheck_at_s = asyncio.get_running_loop().time() + _RECHECK_S
             remedy = "plan without brief endings" if has_brief else "choose another control"
             _log.error("%s This policy cannot be served; mend the server, or %s.", problem, remedy)
@@ -167,11 +161,11 @@ class ForcingCheck:
 
     Args:
         model: The model that is served.
-        policy: Its policy, whose own way is tried first, and used until the check has ended.
-        on_finding: Is told why no way works; or None, if one does.
+        policy: Its policy, whose own prefill is tried first, and used until the check has ended.
+        on_finding: Is told why no prefill works; or None, if one does.
 
     Attributes:
-        prefill: The way to use.
+        prefill: The prefill to force with.
         has_switch: Whether to turn thinking off by the model's own switch.
         is_settled: Whether it has reached a finding.
     """
@@ -182,12 +176,11 @@ class ForcingCheck:
         self._model = model
         self._policy = policy
         self._on_finding = on_finding
-        self._measured = next(
-            (way for way in model.capabilities.prefills if way == policy.prefill), None
-        )
+        prefills = model.capabilities.prefills
+        self._measured = next((each for each in prefills if each == policy.prefill), None)
         self.has_switch = policy.has_switch
         self.prefill = self._measured or Prefill.CONTENT
-        self.is_settled = not model.capabilities.prefills and not policy.has_switch
+        self.is_settled = not prefills and not policy.has_switch
         self._has_failed = False
         self._failed_searches = 0
         self._running: asyncio.Task[None] | None = None
@@ -235,10 +228,11 @@ class ForcingCheck:
 
     async def _run(self) -> None:
         try:
-            if self._model.capabilities.prefills:
-                await self._check_prefill()
-            if self.has_switch:
-                await self._check_switch()
+            switch_prefix = self._policy.brief_prefix if self._policy.has_switch else None
+            finding = await check_forcing(
+                self._model, self._prefixes, first=self._measured, switch_prefix=switch_prefix
+            )
+            self._take(finding)
         except ModelError as error:
             if not is_bad_request(error):
                 self._try_again_later(error)
@@ -255,23 +249,20 @@ class ForcingCheck:
         if error.retryable:
             self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self.start)
 
-    async def _check_prefill(self) -> None:
-        finding = await find_prefill(self._model, self._prefixes, self._measured)
-        if finding.prefill is None:
+    def _take(self, finding: Finding) -> None:
+        if finding.failure is not None:
             self._failed_searches += 1
             if finding.saw_server_error and self._failed_searches < _SEARCHES_AFTER_ERRORS:
-                raise ModelError(finding.obstacle, 500)
+                raise ModelError(finding.failure, 500)
             self._has_failed = True
-            self._on_finding(finding.obstacle)
-            return
-        self.prefill = finding.prefill
-        self._on_finding(None)
+        else:
+            self.prefill = next(iter(finding.capabilities.prefills), self.prefill)
+            self.has_switch = self._policy.has_switch and finding.capabilities.has_switch
+        self._on_finding(finding.failure)
+
         if not finding.is_verified:
             _log.warning(UNVERIFIED)
-
-    async def _check_switch(self) -> None:
-        self.has_switch = await has_switch(self._model, self._policy.brief_prefix)
-        if not self.has_switch:
+        if self._policy.has_switch and not self.has_switch:
             _log.warning(
                 "The policy's budget of 0 was measured with the model's own switch, which does "
                 "not work on this server. An empty thought stands in, and may answer otherwise."
@@ -279,7 +270,11 @@ class ForcingCheck:
 
 
 class SecondCallCheck:
-    """Now and then makes the call that a request has avoided, for one token, after its reply."""
+    """Now and then makes the call that a request has avoided, for one token, after its reply.
+
+    Once forced calls are thought too slow, none is made, and so none could show that the server
+    has a prefix cache again. Trying one on a real request would make that request late.
+    """
 
     def __init__(self, model: Model) -> None:
         self._model = model

@@ -1,8 +1,9 @@
 """Which stop rule of a policy's frontier suits the present load.
 
 A token that one request writes slows all the others, and so takes tokens from those that their
-deadlines will cut. That loss is its price. A dearer rule is worth using while the success that
-its extra tokens add is above their price. On an idle server, or with time to spare, that is 0.
+deadlines will cut. That loss is its price. A more expensive rule is worth using while the
+success that its extra tokens add is above their price. On an idle server, or with time to spare,
+the price is 0.
 """
 
 import asyncio
@@ -12,12 +13,13 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from thinkclock.core.clocks import Crowding
+from thinkclock.core.clocks import BatchSlowdown
 from thinkclock.core.policy import FittedRule
+from thinkclock.core.probes import StopRule
 from thinkclock.core.reply import Floats
-from thinkclock.govern.latency import RECENT, TAIL, Pace, Window
-from thinkclock.govern.queue import Line
-from thinkclock.thinking.probing import Probe
+from thinkclock.govern.latency import RECENT, TAIL, LatencyModel, Window
+from thinkclock.govern.queue import DeadlineQueue
+from thinkclock.thinking.calls import ProbeCall
 
 _SLOWER = 1.1
 """The price is found by asking what a server this much slower would lose, and would carry."""
@@ -26,36 +28,36 @@ _log = logging.getLogger("thinkclock")
 
 
 def rule_for_load(
-    frontier: Sequence[FittedRule], crowding: Crowding, streams: int, deadlines_s: Floats
+    frontier: Sequence[FittedRule], batch_slowdown: BatchSlowdown, streams: int, deadlines_s: Floats
 ) -> FittedRule:
-    """The dearest rule that is worth its tokens.
+    """The most expensive rule that is worth its tokens.
 
     Args:
         frontier: The rules, cheapest first.
-        crowding: How the server slows.
+        batch_slowdown: How the server slows.
         streams: How many requests are running.
         deadlines_s: Those of the latest requests.
     """
-    if streams <= 1 or crowding.per_stream_s == 0:
+    if streams <= 1 or batch_slowdown.per_stream_s == 0:
         return frontier[-1]
     for count in range(len(frontier), 1, -1):
         cheaper, rule = frontier[count - 2 : count]
-        price = _token_price(frontier[:count], crowding, streams, deadlines_s)
+        price = _token_price(frontier[:count], batch_slowdown, streams, deadlines_s)
         if rule.success - cheaper.success >= price * (rule.mean_tokens - cheaper.mean_tokens):
             return rule
     return frontier[0]
 
 
 def _token_price(
-    rules: Sequence[FittedRule], crowding: Crowding, streams: int, deadlines_s: Floats
+    rules: Sequence[FittedRule], batch_slowdown: BatchSlowdown, streams: int, deadlines_s: Floats
 ) -> float:
     """The success that is lost for each token more, if every request follows the last rule."""
-    token_s = crowding.token_s(streams)
+    token_s = batch_slowdown.token_s(streams)
     success, tokens = _under_deadlines(rules, deadlines_s / token_s)
     slower_success, slower_tokens = _under_deadlines(rules, deadlines_s / (token_s * _SLOWER))
 
     # Little's law: the streams are the arrival rate, times a request's tokens, times token_s.
-    slower_streams = streams + token_s * (_SLOWER - 1) / crowding.per_stream_s
+    slower_streams = streams + token_s * (_SLOWER - 1) / batch_slowdown.per_stream_s
     tokens_carried = tokens * (slower_streams / streams) / _SLOWER
     room = tokens_carried - slower_tokens
     if room <= 0:
@@ -79,16 +81,17 @@ class FrontierPosition:
 
     Args:
         frontier: The policy's rules, cheapest first. There is at least one.
-        line: The governor's requests.
-        pace: The server's speed.
+        queue: The governor's requests.
+        latency: The server's speed.
     """
 
-    def __init__(self, frontier: Sequence[FittedRule], line: Line, pace: Pace) -> None:
+    def __init__(
+        self, frontier: Sequence[FittedRule], queue: DeadlineQueue, latency: LatencyModel
+    ) -> None:
         self._frontier = frontier
-        self._line = line
-        self._pace = pace
+        self._queue = queue
+        self._latency = latency
         self._deadlines_s: deque[float] = deque(maxlen=TAIL)
-        self._probes_worked: Window[bool] = Window()
         self._rule = frontier[-1]
         self._chosen_for_streams: int | None = 0
 
@@ -99,29 +102,41 @@ class FrontierPosition:
 
     def rule(self) -> FittedRule:
         """The rule for the present load. It is asked for at every chunk, and so is kept."""
-        streams = self._line.running
+        streams = self._queue.running
         if streams != self._chosen_for_streams:
-            crowding = self._pace.crowding(asyncio.get_running_loop().time())
+            batch_slowdown = self._latency.batch_slowdown(asyncio.get_running_loop().time())
             deadlines_s = np.array(self._deadlines_s)
-            self._rule = rule_for_load(self._frontier, crowding, streams, deadlines_s)
+            self._rule = rule_for_load(self._frontier, batch_slowdown, streams, deadlines_s)
             self._chosen_for_streams = streams
         return self._rule
 
     @property
     def is_lowered(self) -> bool:
-        """Whether the load has moved it off the policy's dearest rule."""
+        """Whether the load has moved it off the policy's most expensive rule."""
         return self.rule() is not self._frontier[-1]
 
+    def stop_rule(self) -> StopRule | None:
+        """That rule's test of a probe; None if it makes no probes."""
+        rule = self.rule()
+        return None if rule.threshold is None else rule.is_sure
+
+
+class ProbeHealth:
+    """Whether probes come back with a confidence. While they do not, none is made."""
+
+    def __init__(self) -> None:
+        self._probes_worked: Window[bool] = Window()
+
     def can_probe(self, now_s: float) -> bool:
-        """False while the latest probes all failed, or had no confidence. That expires too."""
+        """False while the latest probes all failed, or had no confidence. Those samples expire."""
         worked = self._probes_worked.values(now_s)
         return len(worked) < RECENT or any(worked)
 
-    def saw_probes(self, probes: Sequence[Probe], now_s: float) -> None:
+    def saw_probes(self, probes: Sequence[ProbeCall], now_s: float) -> None:
         """Learn from a request's probes whether the server gives a confidence."""
         could_probe = self.can_probe(now_s)
         for probe in probes:
-            if probe.transcript.end is not None or probe.error is not None:
+            if probe.has_ended:
                 self._probes_worked.add(probe.confidence is not None, now_s)
         if could_probe and not self.can_probe(now_s):
             errors = [probe.error for probe in probes if probe.error is not None]

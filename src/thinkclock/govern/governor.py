@@ -4,32 +4,39 @@ import asyncio
 import logging
 import math
 from collections import Counter, deque
-from collections.abc import AsyncIterator, Callable
+from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from enum import StrEnum
 from numbers import Integral
-from pathlib import Path
 
 from thinkclock.core.budgets import Budget, most_tokens, take_ceiling
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError, check_range
 from thinkclock.core.policy import Policy, StopReason
+from thinkclock.core.probes import StopRule, check_stop_rule
 from thinkclock.core.reply import NO_THINKING_REMEDY
 from thinkclock.core.time import format_duration
-from thinkclock.formats.policies import read_policy
-from thinkclock.govern.attempt import GovernedAttempt
+from thinkclock.formats.policies import PolicyLike, policy_of
+from thinkclock.govern.attempt import Chunks, GovernedAttempt
 from thinkclock.govern.decide import Admission, Budgeting
 from thinkclock.govern.enforcement import Enforcement, SecondCallCheck
-from thinkclock.govern.frontier import FrontierPosition
-from thinkclock.govern.latency import Forecast, Lesson, Pace, Traffic, length_class
-from thinkclock.govern.outcome import DeadlineError, GovernedReply, OverloadedError, Terms
-from thinkclock.govern.queue import Line, Place
+from thinkclock.govern.frontier import FrontierPosition, ProbeHealth
+from thinkclock.govern.latency import Forecast, LatencyModel, LatencySample, Traffic, length_class
+from thinkclock.govern.outcome import (
+    DeadlineError,
+    GovernedReply,
+    Outcome,
+    OverloadedError,
+    Slo,
+    Status,
+)
+from thinkclock.govern.queue import DeadlineQueue, QueueEntry
 from thinkclock.models import signed_thinking
-from thinkclock.models.protocol import Call, Control, Model, ModelError
+from thinkclock.models.protocol import Answer, Call, Control, Model, ModelError, Thinking
 from thinkclock.models.providers import ModelSpec
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.loop import Limits, Listener
+from thinkclock.thinking.loop import Limits
+from thinkclock.thinking.probing import CurrentRule
 
 DRIFT = 1.5
 """A server that is this many times slower or faster than the policy's trials has drifted."""
@@ -46,19 +53,6 @@ _MOST_AT_ONCE = 1000
 _log = logging.getLogger("thinkclock")
 
 
-class Outcome(StrEnum):
-    """How a request ended."""
-
-    ON_TIME = "on_time"
-    LATE = "late"
-    """Its answer began in time, but had to end by the deadline too, and did not."""
-    MISSED = "missed"
-    """It got no answer in time."""
-    REFUSED = "refused"
-    """It was not sent, because no answer could have come in time."""
-    ERROR = "error"
-
-
 class AsyncGovernor:
     """Holds the requests of one event loop to their deadlines.
 
@@ -66,10 +60,11 @@ class AsyncGovernor:
         model: The model to call.
         policy: The budgets to give it.
         control: How to enforce them, if not as the policy's trials did.
-        fallback: Whether to start a cheaper call when one that is not cut looks like being late.
+        hedge: Whether to start a cheaper call when one that is not cut looks like being late.
         limits: A run's own caps and answer prefix, for an agent that plays under this governor.
         slots: How many calls the server runs at once, if it queues the others.
         max_in_flight: How many requests may run at once. As many more may wait.
+        stop_rule: A user's own, which takes the place of the policy's threshold.
     """
 
     def __init__(
@@ -77,24 +72,33 @@ class AsyncGovernor:
         model: Model,
         policy: Policy,
         control: Control | None = None,
-        fallback: bool = False,
+        hedge: bool = False,
         limits: Limits | None = None,
         *,
         slots: int | None = None,
         max_in_flight: int | None = None,
+        stop_rule: StopRule | None = None,
     ) -> None:
         self.model = model
         self.policy = policy
-        self.pace = Pace(policy)
+        self.latency = LatencyModel(policy)
         self._enforcement = Enforcement(model, policy, control, limits)
+        if stop_rule is not None and self.control is not Control.CUT:
+            raise InputError(
+                f"`stop_rule` needs probes, and so the control cut; this model has {self.control}."
+            )
+        self._own_stop_rule = stop_rule
+        self._probe_health = ProbeHealth()
         self._slots = slots
         self._max_in_flight = max_in_flight
         most_present = None if max_in_flight is None else 2 * max_in_flight
-        self.line = Line(self._most_running(), most_present, shares_time=slots is not None)
+        self.queue = DeadlineQueue(
+            self._most_running(), most_present, shares_time=slots is not None
+        )
         self._position = self._position_on_frontier()
-        self.outcomes: Counter[Outcome] = Counter()
+        self.outcomes: Counter[Status] = Counter()
         self.drifted = False
-        self._fallback = fallback
+        self._hedge = hedge
         self._limits = limits
         self._second_call_check = SecondCallCheck(model)
         self._skipped_thinking: deque[bool] = deque(maxlen=_LATEST_THOUGHTS)
@@ -117,17 +121,17 @@ class AsyncGovernor:
         earlier = self._enforcement
         successor = earlier.for_policy(policy)
         await successor.wait_for_check(_WAIT_FOR_NEW_POLICY_S)
-        if successor.obstacle is not None and earlier.obstacle is None:
+        if successor.failure is not None and earlier.failure is None:
             await successor.aclose()
-            raise InputError(successor.obstacle)
+            raise InputError(successor.failure)
         if successor.control is not earlier.control:
             _log.warning("The control changes from %s to %s.", earlier.control, successor.control)
         self._enforcement = successor
         self.policy = policy
-        self.pace.adopt(policy)
+        self.latency.adopt(policy)
         self.drifted = False
         self._position = self._position_on_frontier()
-        self.line.resize(self._most_running())
+        self.queue.resize(self._most_running())
         await earlier.aclose()
 
     async def aclose(self) -> None:
@@ -142,9 +146,9 @@ class AsyncGovernor:
         return self._enforcement.control
 
     @property
-    def obstacle(self) -> str | None:
+    def failure(self) -> str | None:
         """Why it can serve no request, if that is so."""
-        return self._enforcement.obstacle
+        return self._enforcement.failure
 
     @property
     def is_checking(self) -> bool:
@@ -154,117 +158,129 @@ class AsyncGovernor:
     @property
     def misses(self) -> int:
         """How many requests that ran did not meet their deadlines."""
-        return self.outcomes[Outcome.LATE] + self.outcomes[Outcome.MISSED]
+        return self.outcomes[Status.LATE] + self.outcomes[Status.MISSED]
 
     @property
     def miss_rate(self) -> float | None:
         """Their share of the requests that ran; None before the first."""
-        ran = self.misses + self.outcomes[Outcome.ON_TIME]
+        ran = self.misses + self.outcomes[Status.ON_TIME]
         return self.misses / ran if ran else None
 
     def estimates(self) -> Json:
         """What it believes of the server and the load now, for a person to read."""
         rule = None if self._position is None else self._position.rule()
-        return self.pace.estimates(_now_s()) | {
+        return self.latency.estimates(_now_s()) | {
             "rule": None if rule is None else {"cap": rule.cap, "threshold": rule.threshold}
         }
 
     async def ask(
-        self,
-        request: Request,
-        deadline_s: float,
-        scenario: str | None = None,
-        arrived_s: float | None = None,
-        listener: Listener | None = None,
-        calls_left: int = 1,
+        self, request: Request, deadline_s: float, scenario: str | None = None, calls_left: int = 1
     ) -> GovernedReply:
-        """Admit a request and answer it. By default it has only just arrived. See `Terms`."""
-        terms = Terms(
-            arrived_s=_now_s() if arrived_s is None else arrived_s,
-            deadline_s=deadline_s,
-            scenario=scenario,
-            calls_left=calls_left,
+        """Answer a request that has only just arrived. `Slo` describes the arguments."""
+        slo = Slo(
+            arrived_s=_now_s(), deadline_s=deadline_s, scenario=scenario, calls_left=calls_left
         )
-        async with self.admit(request, terms) as admission:
-            return await self.answer(admission, listener)
+        return await self.answer(Outcome(slo=slo, request=request))
 
-    @asynccontextmanager
-    async def admit(self, request: Request, terms: Terms) -> AsyncIterator[Admission]:
-        """Wait for a slot, pick the request's budget, and keep the slot within the block.
+    async def answer(self, outcome: Outcome, chunks: Chunks | None = None) -> GovernedReply:
+        """Queue a request, answer it, and fill in its outcome. Cancelling this hangs up.
 
         Raises:
-            DeadlineError: The queue is full, the deadline passed in it, or nothing could meet it.
-        """
-        traffic = Traffic(terms.scenario, length_class(request))
-        async with AsyncExitStack() as held:
-            try:
-                self._refuse_if_hopeless(traffic, terms.due_s)  # before any other makes way for it
-                place = await held.enter_async_context(self.line.hold(terms.due_s))
-                self._refuse_if_hopeless(traffic, terms.due_s)
-            except DeadlineError as error:
-                self.outcomes[Outcome.REFUSED if error.refused else Outcome.MISSED] += 1
-                if not isinstance(error, OverloadedError):
-                    self.pace.learn(traffic, Lesson(), _now_s())
-                raise
-            self._enforcement.start_check()
-            if self._must_foresee_load and terms.aim_s < math.inf:
-                await self.line.let_burst_arrive(terms.aim_s)
-            yield self._admission(request, terms, traffic, place)
-
-    async def answer(
-        self,
-        admission: Admission,
-        listener: Listener | None = None,
-        on_lesson: Callable[[Lesson], None] | None = None,
-    ) -> GovernedReply:
-        """Get an admitted request's reply, and count how it ended.
-
-        Args:
-            admission: What `admit` gave.
-            listener: Is told each chunk.
-            on_lesson: Is told what the calls showed of the server's speed.
+            DeadlineError: The queue is full, or no answer came in time, or none could have.
+            ModelError: The server failed, or gave an empty answer.
         """
         try:
-            if self.obstacle is not None:
-                raise ModelError(self.obstacle, 502)
-            reply = await self._run(admission, listener, on_lesson)
-            _refuse_empty(reply, admission.forcing)
-        except DeadlineError:
-            self.outcomes[Outcome.MISSED] += 1
+            async with self._admitted(outcome) as admission:
+                outcome.reply = await self._run(admission, outcome, chunks)
+            return outcome.reply
+        except (DeadlineError, ModelError) as error:
+            outcome.error = error
             raise
-        except ModelError:
-            self.outcomes[Outcome.ERROR] += 1
-            raise
-        self.outcomes[Outcome.LATE if reply.late else Outcome.ON_TIME] += 1
-        return reply
+        finally:
+            outcome.ended_s = _now_s()
+            if outcome.status is not None:
+                self.outcomes[outcome.status] += 1
+
+    async def stream(self, outcome: Outcome) -> AsyncGenerator[list[Thinking | Answer], None]:
+        """As `answer`, but yields the reply's chunks: each time, all those that are waiting.
+
+        The request runs in a task of its own, so a slow reader holds no slot of the model.
+        Closing this hangs up.
+        """
+        chunks: Chunks = asyncio.Queue()
+        answering = asyncio.create_task(self.answer(outcome, chunks))
+        answering.add_done_callback(lambda _: chunks.put_nowait(None))
+        try:
+            has_ended = False
+            while not has_ended:
+                waiting = [await chunks.get()]
+                waiting += [chunks.get_nowait() for _ in range(chunks.qsize())]
+                has_ended = waiting[-1] is None
+                if batch := [chunk for chunk in waiting if chunk is not None]:
+                    yield batch
+            answering.result()  # raises what the request raised
+        finally:
+            answering.cancel()
+            await asyncio.gather(answering, return_exceptions=True)
+
+    @asynccontextmanager
+    async def _admitted(self, outcome: Outcome) -> AsyncIterator[Admission]:
+        """Wait for a slot, pick the request's budget, and keep the slot within the block."""
+        slo = outcome.slo
+        traffic = Traffic(slo.scenario, length_class(outcome.request))
+        async with AsyncExitStack() as held:
+            try:
+                # Before it is queued too, since queueing it would cut running requests short.
+                self._refuse_if_hopeless(traffic, slo.due_s)
+                entry = await held.enter_async_context(self.queue.hold(slo.due_s))
+                self._refuse_if_hopeless(traffic, slo.due_s)
+            except DeadlineError as error:
+                if not isinstance(error, OverloadedError):
+                    self.latency.learn(traffic, LatencySample(), _now_s())
+                raise
+            self._enforcement.start_check()
+            if self._must_foresee_load and slo.aim_s < math.inf:
+                await self.queue.let_burst_arrive(slo.aim_s)
+            admission = self._admission(outcome.request, slo, traffic, entry)
+            outcome.admitted_s = _now_s()
+            outcome.step = admission.step
+            outcome.budget = admission.budget
+            outcome.ceiling = admission.ceiling
+            yield admission
 
     async def _run(
-        self,
-        admission: Admission,
-        listener: Listener | None,
-        on_lesson: Callable[[Lesson], None] | None,
+        self, admission: Admission, outcome: Outcome, chunks: Chunks | None
     ) -> GovernedReply:
         """Make a request's calls, and learn from them unless they failed or their caller left."""
-        attempt = GovernedAttempt(self.model, admission, self._position, listener)
+        if self.failure is not None:
+            raise ModelError(self.failure, 502)
+        attempt = GovernedAttempt(
+            self.model,
+            admission,
+            outcome,
+            position=self._position,
+            stop_rule=self._stop_rule(),
+            chunks=chunks,
+        )
         policy = self.policy
         started_s = _now_s()
-        stream_seconds_before = self.line.stream_seconds()
+        stream_seconds_before = self.queue.stream_seconds()
 
         def learn() -> None:
             now_s = _now_s()
-            streams = float(self.line.running)
+            streams = float(self.queue.running)
             if now_s > started_s:
-                streams = (self.line.stream_seconds() - stream_seconds_before) / (now_s - started_s)
-            lesson = attempt.lesson(max(1.0, streams), compares_tokens=self.pace.compares_tokens)
+                stream_seconds = self.queue.stream_seconds() - stream_seconds_before
+                streams = stream_seconds / (now_s - started_s)
+            sample = attempt.sample(max(1.0, streams), compares_tokens=self.latency.compares_tokens)
             if policy is not self.policy:
-                lesson = replace(lesson, slowdown=None)  # it is against a step that is gone
-            self.pace.learn(admission.traffic, lesson, now_s)
-            if self._position is not None:
-                self._position.saw_probes(attempt.probes, now_s)
+                sample = replace(sample, slowdown=None)  # it is against a step that is gone
+            outcome.sample = sample
+            self.latency.learn(admission.traffic, sample, now_s)
+            if attempt.probes:
+                self._probe_health.saw_probes(attempt.probes, now_s)
             self._watch_drift()
             self._watch_thinking(attempt.skipped_thinking)
-            if on_lesson is not None:
-                on_lesson(lesson)
 
         try:
             reply = await attempt.run()
@@ -275,16 +291,29 @@ class AsyncGovernor:
         if admission.avoids_second_call:
             second_call = admission.forcing.call(admission.request, reply.thinking, 0)
             self._note_avoided(admission, second_call)
+        _refuse_empty(reply, admission.forcing)
         return reply
+
+    def _stop_rule(self) -> CurrentRule | None:
+        """What gives the rule for a request's probes: the user's own, or else the policy's."""
+        if not self._makes_probes or not self._probe_health.can_probe(_now_s()):
+            return None
+        if self._own_stop_rule is None and self._position is not None:
+            return self._position.stop_rule
+        return lambda: self._own_stop_rule
+
+    @property
+    def _makes_probes(self) -> bool:
+        return self.policy.stops_when_sure or self._own_stop_rule is not None
 
     def _note_avoided(self, admission: Admission, second_call: Call) -> None:
         def on_timed(wait_s: float) -> None:
-            self.pace.waits.checked_forcing(admission.traffic.length, wait_s, _now_s())
+            self.latency.waits.checked_forcing(admission.traffic.length, wait_s, _now_s())
 
         self._second_call_check.avoided(second_call, on_timed)
 
     def _admission(
-        self, request: Request, terms: Terms, traffic: Traffic, place: Place
+        self, request: Request, slo: Slo, traffic: Traffic, entry: QueueEntry
     ) -> Admission:
         """Pick the budget of a request that may now run."""
         request, ceiling = take_ceiling(request)
@@ -294,34 +323,34 @@ class AsyncGovernor:
             control=self.control,
             request=request,
             ceiling=ceiling,
-            forecast=self._forecast(traffic, terms),
+            forecast=self._forecast(traffic, slo),
             steps=steps,
             max_thinking=math.inf if self._limits is None else self._limits.max_thinking,
         )
         cap = math.inf
         if self._position is not None:
-            self._position.saw_deadline(terms.share_s)
+            self._position.saw_deadline(slo.share_s)
             cap = self._position.rule().cap
 
-        time_left_s = min(terms.aim_s, place.leave_by_s) - _now_s()
+        time_left_s = min(slo.aim_s, entry.leave_by_s) - _now_s()
         step = self.policy.step(budgeting.forecast.policy_time_s(time_left_s), traffic.scenario)
         budget, cut, is_lowered, avoids_second_call = budgeting.choose(step, time_left_s, cap)
         limited_by = StopReason.BUDGET
         if is_lowered:
-            is_crowded = place.leave_by_s < terms.aim_s or budget.tokens == cap
+            is_crowded = entry.leave_by_s < slo.aim_s or budget.tokens == cap
             limited_by = StopReason.LOAD if is_crowded else StopReason.DEADLINE
 
         has_cheaper = step != steps[0]
         if ceiling is not None and most_tokens(ceiling) <= most_tokens(steps[0].budget):
             has_cheaper = False
-        may_fall_back = self._fallback and not cut and has_cheaper and terms.due_s < math.inf
+        may_hedge = self._hedge and not cut and has_cheaper and slo.due_s < math.inf
         forcing = self._enforcement.forcing()
         return Admission(
             request=self._with_output_cap(request, budget),
-            terms=terms,
+            slo=slo,
             ceiling=ceiling,
             traffic=traffic,
-            place=place,
+            entry=entry,
             forecast=budgeting.forecast,
             deadline_for=self.policy.deadline_for,
             step=step,
@@ -331,29 +360,29 @@ class AsyncGovernor:
             forcing=replace(forcing, brief_prefix=self.policy.brief_prefix, ending=budget.ending),
             latest_prefill=self._enforcement.prefill,
             avoids_second_call=avoids_second_call,
-            fallback_step=steps[0] if may_fall_back else None,
+            hedge_step=steps[0] if may_hedge else None,
         )
 
-    def _forecast(self, traffic: Traffic, terms: Terms) -> Forecast:
-        streams = self.line.running
-        forecast = self.pace.forecast(traffic, streams, _now_s())
-        if terms.calls_left > 1:
+    def _forecast(self, traffic: Traffic, slo: Slo) -> Forecast:
+        streams = self.queue.running
+        forecast = self.latency.forecast(traffic, streams, _now_s())
+        if slo.calls_left > 1:
             # The next call cannot start until this answer has ended.
             forecast = replace(forecast, times_whole_answer=True)
         # A user who gives the slots says that the server can run that many.
         if self._must_foresee_load and self._slots is None:
-            return forecast.slowed(self.pace.feared_slowdown(streams, _now_s()))
+            return forecast.slowed(self.latency.worst_case_slowdown(streams, _now_s()))
         return forecast
 
     @property
     def _must_foresee_load(self) -> bool:
-        """Whether a budget cannot be taken back once other requests turn out to slow it."""
+        """Whether load must be predicted, since a budget that is sent cannot be lowered later."""
         return self.control is not Control.CUT and not self.model.capabilities.is_hosted
 
     def _most_running(self) -> int | None:
-        """What keeps requests out of the server's own queue, where nothing can reach them."""
+        """The limit on running requests. It keeps them out of the server's own, hidden queue."""
         slots = self._slots
-        if slots is not None and slots > 1 and self.policy.stops_when_sure:
+        if slots is not None and slots > 1 and self._makes_probes:
             slots -= math.ceil(slots * _SLOTS_FOR_PROBES)
         limits = [limit for limit in (slots, self._max_in_flight) if limit is not None]
         return min(limits, default=None)
@@ -361,12 +390,12 @@ class AsyncGovernor:
     def _position_on_frontier(self) -> FrontierPosition | None:
         if not self.policy.frontier:
             return None
-        return FrontierPosition(self.policy.frontier, self.line, self.pace)
+        return FrontierPosition(self.policy.frontier, self.queue, self.latency)
 
     def _refuse_if_hopeless(self, traffic: Traffic, due_s: float) -> None:
         time_left_s = due_s - _now_s()
         by_labels = self.control is Control.EFFORT
-        quickest_s = self.pace.quickest_reply_s(traffic, _now_s(), by_labels=by_labels)
+        quickest_s = self.latency.quickest_reply_s(traffic, _now_s(), by_labels=by_labels)
         if time_left_s < quickest_s:
             raise DeadlineError(
                 f"{format_duration(max(0, time_left_s))} is left, and the quickest reply takes "
@@ -398,10 +427,10 @@ class AsyncGovernor:
 
     def _watch_drift(self) -> None:
         """Note whether the live speed has left the policy's, and warn when it first does."""
-        slowdown = self.pace.slowdown
+        slowdown = self.latency.slowdown
         # It clears nearer to the policy's speed than it trips, so that it does not flap.
         limit = math.sqrt(DRIFT) if self.drifted else DRIFT
-        drifted = self.pace.settled and not 1 / limit <= slowdown <= limit
+        drifted = self.latency.settled and not 1 / limit <= slowdown <= limit
         if drifted and not self.drifted:
             _log.warning(
                 "Live speed has drifted: calls take %.2g times as long as the policy's trials. "
@@ -430,27 +459,36 @@ def _refuse_empty(reply: GovernedReply, forcing: Forcing) -> None:
 
 def open_governor(
     spec: ModelSpec,
-    policy_path: Path,
+    policy: PolicyLike,
     control: Control | None,
-    fallback: bool,
     *,
+    hedge: bool,
     slots: int | None,
     max_in_flight: int | None,
+    stop_rule: StopRule | None,
 ) -> AsyncGovernor:
-    """Read the policy and open the model. See `AsyncGovernor` for the other arguments."""
+    """Check a user's settings, and open the model. `AsyncGovernor` describes the arguments."""
     for name, count in (("`slots`", slots), ("`max_in_flight`", max_in_flight)):
         if count is not None and not isinstance(count, Integral):
             raise InputError(f"{name} is {count!r}; give a whole number, such as 4.")
         check_range(name, count, 1, _MOST_AT_ONCE)
-    policy = policy_for(spec, policy_path)
+    if stop_rule is not None:
+        check_stop_rule(stop_rule, "`stop_rule`")
+    checked_policy = policy_for(spec, policy)
     return AsyncGovernor(
-        spec.open(), policy, control, fallback, slots=slots, max_in_flight=max_in_flight
+        spec.open(),
+        checked_policy,
+        control,
+        hedge,
+        slots=slots,
+        max_in_flight=max_in_flight,
+        stop_rule=stop_rule,
     )
 
 
-def policy_for(spec: ModelSpec, path: Path) -> Policy:
-    """The policy in a file, with a warning if it was fitted to another model."""
-    policy = read_policy(path)
+def policy_for(spec: ModelSpec, given: PolicyLike) -> Policy:
+    """The policy that a user gives, with a warning if it was fitted to another model."""
+    policy = policy_of(given)
     # The provider may differ: a policy measured on one server can be served from another.
     if policy.model and not policy.model.endswith(spec.name):
         _log.warning("The policy was fitted to %r, not %r.", policy.model, spec.model)

@@ -11,11 +11,10 @@ import numpy as np
 
 from thinkclock.core.budgets import Ending
 from thinkclock.core.chat import Json, Request
-from thinkclock.core.clocks import Crowding, ModelledWall
+from thinkclock.core.clocks import BatchSlowdown, ModelledWall
 from thinkclock.core.policy import Policy
 from thinkclock.core.time import DeadlineFor
-from thinkclock.thinking.calls import Transcript
-from thinkclock.thinking.probing import Probe
+from thinkclock.thinking.calls import ProbeCall, Transcript
 
 Value = TypeVar("Value")
 
@@ -46,7 +45,7 @@ _CALLS_TO_REFUSE_ON = 3
 MOST_SCENARIOS = 64
 """Callers name the scenarios, so only this many of the latest keep estimates of their own."""
 
-_CROWDING_LIFETIME_S = 3600.0
+_BATCH_SLOWDOWN_LIFETIME_S = 3600.0
 """How speed falls with streams outlasts a slow spell, and only a burst can show it again."""
 _SHARED_STREAMS = 1.5
 """A call with more streams than this, on average, has shared the server."""
@@ -93,10 +92,12 @@ class Window(Generic[Value]):
         return [value for at_s, value in self._entries if now_s - at_s < self._lifetime_s]
 
 
-def high_end(values: Sequence[float]) -> float:
-    """The 95th percentile by nearest rank, of the values that are like the latest ones.
+def recent_p95(values: Sequence[float]) -> float:
+    """The 95th percentile by nearest rank, without outliers from a slow spell that is over.
 
-    >>> high_end([1, 2, 500]), high_end([500, 1, 2, 1, 2, 1, 2, 1, 2])
+    A sample is dropped if it is over 1.5 times the largest of the last 8.
+
+    >>> recent_p95([1, 2, 500]), recent_p95([500, 1, 2, 1, 2, 1, 2, 1, 2])
     (500, 2)
     """
     ceiling = _OTHER_REGIME * max(values[-(PATIENCE + 1) :])
@@ -145,7 +146,7 @@ class AnswerTime:
 
 @dataclass(frozen=True, kw_only=True)
 class Forecast:
-    """The server's pace, for one request under the present load.
+    """The server's latency, for one request under the present load.
 
     Attributes:
         first_token_s: The usual wait for a prompt of its length.
@@ -203,7 +204,7 @@ def length_class(request: Request) -> int:
     return 1 << round(math.log2(max(request.characters, _SHORT_PROMPT)))
 
 
-class Waits:
+class FirstTokenWaits:
     """The waits for the first token of a request's first call, and of its forced answer.
 
     Args:
@@ -224,7 +225,7 @@ class Waits:
         self._forcing_s[length].add(forcing_s, now_s)
 
     def checked_forcing(self, length: int, forcing_s: float, now_s: float) -> None:
-        """Put the wait that a check has just timed in place of all the earlier ones."""
+        """Replace the samples of a forced call's wait by the one that a check has just timed."""
         self._forcing_s.pop(length, None)
         self.saw_forcing(length, forcing_s, now_s)
 
@@ -234,7 +235,7 @@ class Waits:
         return {length: median(waits_s) for length, waits_s in seen.items() if waits_s}
 
     def first_s(self, length: int, now_s: float) -> float:
-        """The usual first wait. For a new length, it lies on the line through the others."""
+        """The median time to first token. For a new length, it is interpolated from the others."""
         known = self.by_length(now_s)
         if length in known:
             return known[length]
@@ -249,7 +250,7 @@ class Waits:
         return waits_s[-1] + per_character_s * (length - lengths[-1])
 
     def least_first_s(self, length: int, now_s: float) -> float:
-        """The shortest first wait to hope for. It takes several calls to raise the policy's."""
+        """The best case for the time to first token. It exceeds the policy's only after 3 calls."""
         waits_s = self._first_s[length].values(now_s)
         if len(waits_s) < _CALLS_TO_REFUSE_ON:
             waits_s.append(self.expected_s)
@@ -258,11 +259,11 @@ class Waits:
     def forcing_s(self, length: int, now_s: float) -> float | None:
         """The wait that a forced answer is unlikely to pass; None if the server has shown none."""
         waits_s = self._forcing_s[length].values(now_s)
-        return high_end(waits_s) if waits_s else None
+        return recent_p95(waits_s) if waits_s else None
 
 
 @dataclass(frozen=True, kw_only=True)
-class Lesson:
+class LatencySample:
     """What one request showed of the server. What it did not show is None.
 
     Attributes:
@@ -303,8 +304,8 @@ class _Scenario:
     slowdowns: Window[_AtLoad] = field(default_factory=Window)
 
 
-class Pace:
-    """A running estimate of one server's speed, from the calls that the governor makes.
+class LatencyModel:
+    """A running estimate of one server's latency. The policy is its prior, and calls correct it.
 
     Times are passed in, on the event loop's clock.
 
@@ -317,12 +318,12 @@ class Pace:
     def __init__(self, policy: Policy) -> None:
         self._policy = policy
         self._policy_speed = policy.speed or _UNKNOWN_SPEED
-        self.waits = Waits(self._policy_speed.first_token_s)
+        self.waits = FirstTokenWaits(self._policy_speed.first_token_s)
         self._token_s: Window[_AtLoad] = Window()
         self._token_s_by_load: defaultdict[int, Window[_AtLoad]] = defaultdict(
-            lambda: Window(lifetime_s=_CROWDING_LIFETIME_S)
+            lambda: Window(lifetime_s=_BATCH_SLOWDOWN_LIFETIME_S)
         )
-        self._shared_calls: Window[bool] = Window(TAIL, _CROWDING_LIFETIME_S)
+        self._shared_calls: Window[bool] = Window(TAIL, _BATCH_SLOWDOWN_LIFETIME_S)
         """For each call that shared the server, whether it showed a speed."""
         self._slowdowns: Window[_AtLoad] = Window()
         self._scenarios: dict[str | None, _Scenario] = {}
@@ -349,45 +350,46 @@ class Pace:
         """Whether the policy has a speed per token. If not, only whole times can be compared."""
         return self._policy.speed is not None
 
-    def learn(self, traffic: Traffic, lesson: Lesson, now_s: float) -> None:
+    def learn(self, traffic: Traffic, sample: LatencySample, now_s: float) -> None:
         """Take in what a request showed. One that showed nothing still ages the estimates."""
-        self.waits.saw_first(traffic.length, lesson.first_token_s, now_s)
-        if not lesson.avoided_forcing:  # a check of its own corrects that belief
-            self.waits.saw_forcing(traffic.length, lesson.forcing_s, now_s)
+        self.waits.saw_first(traffic.length, sample.first_token_s, now_s)
+        if not sample.avoided_forcing:  # a check of its own corrects that belief
+            self.waits.saw_forcing(traffic.length, sample.forcing_s, now_s)
         answers = self._scenario(traffic.scenario).answer_tokens
-        for ending in {lesson.ending, *answers}:
-            answers[ending].add(lesson.answer_tokens if ending is lesson.ending else None, now_s)
-        if lesson.streams > _SHARED_STREAMS:
-            shows_speed = lesson.token_s is not None or lesson.slowdown is not None
+        for ending in {sample.ending, *answers}:
+            answers[ending].add(sample.answer_tokens if ending is sample.ending else None, now_s)
+        if sample.streams > _SHARED_STREAMS:
+            shows_speed = sample.token_s is not None or sample.slowdown is not None
             self._shared_calls.add(shows_speed, now_s)
 
-        slowdown = lesson.slowdown
+        slowdown = sample.slowdown
         speed = None
-        if lesson.token_s is not None:
-            speed = _AtLoad(lesson.streams, max(lesson.token_s, _TINY))
+        if sample.token_s is not None:
+            speed = _AtLoad(sample.streams, max(sample.token_s, _TINY))
             if slowdown is None and self.compares_tokens:
                 slowdown = speed.value / self._policy_speed.latency_s
         self._token_s.add(speed, now_s)
         # Two classes to each doubling, so that a long steady load does not erase the others.
-        self._token_s_by_load[round(2 * math.log2(lesson.streams))].add(speed, now_s)
+        self._token_s_by_load[round(2 * math.log2(sample.streams))].add(speed, now_s)
 
         slowdowns = self._slowdowns_of(traffic.scenario)
-        slowdowns.add(None if slowdown is None else _AtLoad(lesson.streams, slowdown), now_s)
+        slowdowns.add(None if slowdown is None else _AtLoad(sample.streams, slowdown), now_s)
         latest = [each.value for each in slowdowns.values(now_s)]
         self.slowdown = max(median(latest or [1.0]), _TINY)
         self.settled = len(latest) == RECENT
 
-    def crowding(self, now_s: float) -> Crowding:
-        """The time for a token under any load: its shape from an hour, its level from just now."""
+    def batch_slowdown(self, now_s: float) -> BatchSlowdown:
+        """Time per token against concurrency: an hour's fit, scaled to match the latest calls."""
         shape = self._shape(now_s)
         level = median(self._levels(shape, now_s))
-        return Crowding(shape.alone_s * level, shape.per_stream_s * level)
+        return BatchSlowdown(shape.alone_s * level, shape.per_stream_s * level)
 
-    def feared_slowdown(self, streams: int, now_s: float) -> float:
-        """What to allow for so many streams, until the server has shown how it takes a load.
+    def worst_case_slowdown(self, streams: int, now_s: float) -> float:
+        """The slowdown to assume under load, until a call has measured the real one.
 
-        At worst they get turns. If that has left requests too little thinking to show a speed,
-        the next ones are allowed more.
+        Assume the worst case: n concurrent streams each run n times slower. That can leave
+        requests too little thinking to measure a speed from. So once it has, assume the square
+        root of n: the geometric mean of the worst case and of no slowdown at all.
         """
         showed_speed = self._shared_calls.values(now_s)
         if any(showed_speed):
@@ -438,7 +440,7 @@ class Pace:
 
     def estimates(self, now_s: float) -> Json:
         """The figures that budgets rest on now, for a person to read."""
-        crowding = self.crowding(now_s)
+        batch_slowdown = self.batch_slowdown(now_s)
         scenarios = [
             {
                 "scenario": name,
@@ -459,35 +461,35 @@ class Pace:
             for length, first_token_s in self.waits.by_length(now_s).items()
         ]
         return {
-            "token_s": crowding.alone_s,
-            "per_stream_s": crowding.per_stream_s,
+            "token_s": batch_slowdown.alone_s,
+            "per_stream_s": batch_slowdown.per_stream_s,
             "calls_seen": len(self._token_s.values(now_s)),
             "prompts": prompts,
             "scenarios": scenarios,
         }
 
-    def _shape(self, now_s: float) -> Crowding:
-        """The line through the usual speed at each load that has been seen."""
+    def _shape(self, now_s: float) -> BatchSlowdown:
+        """A line fitted to the median time per token at each concurrency that has been seen."""
         points = []
         for window in self._token_s_by_load.values():
             seen = window.values(now_s)
             if seen:
                 streams, times_s = zip(*seen, strict=True)
                 points.append((median(streams), median(times_s)))
-        fitted = Crowding.fit(points)
+        fitted = BatchSlowdown.fit(points)
         if fitted is None and self.compares_tokens:
-            fitted = Crowding.fit([(1.0, self._policy_speed.latency_s), *points])
-        return fitted or Crowding(self._policy_speed.latency_s)
+            fitted = BatchSlowdown.fit([(1.0, self._policy_speed.latency_s), *points])
+        return fitted or BatchSlowdown(self._policy_speed.latency_s)
 
-    def _levels(self, shape: Crowding, now_s: float) -> list[float]:
-        """How many times slower than the line each of the latest calls was."""
+    def _levels(self, shape: BatchSlowdown, now_s: float) -> list[float]:
+        """For each of the latest calls, its time per token over what the fitted line predicts."""
         levels = [each.value / shape.token_s(each.streams) for each in self._token_s.values(now_s)]
         if not levels or (len(levels) < RECENT and self.compares_tokens):
             levels.append(self._policy_speed.latency_s / shape.alone_s)
         return levels
 
     def _slowdowns_of(self, scenario: str | None) -> Window[_AtLoad]:
-        """A speed per token is the server's. A whole time depends on what was asked."""
+        """Slowdown per token is shared by all scenarios; that of whole calls is each one's own."""
         return self._slowdowns if self.compares_tokens else self._scenario(scenario).slowdowns
 
     def _answer_tokens(self, scenario: str | None, ending: Ending | None, now_s: float) -> int:
@@ -496,7 +498,7 @@ class Pace:
         lengths = known.answer_tokens[ending].values(now_s)
         if len(lengths) < RECENT:
             lengths.append(self._policy.answer_tokens_of(ending) or _UNKNOWN_ANSWER_TOKENS)
-        return int(high_end(lengths))
+        return int(recent_p95(lengths))
 
     def _scenario(self, name: str | None) -> _Scenario:
         """A scenario's estimates. If it is new, it may push out the least recently used."""
@@ -530,7 +532,7 @@ def token_s(call: Transcript, *, is_cut: bool) -> float | None:
 
 
 def forcing_s(
-    calls: Sequence[Transcript], probes: Sequence[Probe], elapsed_s: float
+    calls: Sequence[Transcript], probes: Sequence[ProbeCall], elapsed_s: float
 ) -> float | None:
     """How long the server took to begin on a thought that it was handed back.
 

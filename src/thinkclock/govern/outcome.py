@@ -3,11 +3,16 @@
 import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from enum import StrEnum
 from typing import Any
 
-from thinkclock.core.chat import ToolCall
+from thinkclock.core.budgets import Budget
+from thinkclock.core.chat import Request, ToolCall
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.policy import Step
 from thinkclock.core.reply import Usage
+from thinkclock.govern.latency import LatencySample
+from thinkclock.models.protocol import ModelError
 
 MOST_CALLS_LEFT = 1000
 
@@ -41,7 +46,7 @@ class GovernedReply:
         thinking: The thinking, as far as the server showed it.
         budget: The budget that the request was given: a number of tokens, or a word.
         forced: Whether the governor ended the thinking.
-        fallback: Whether the answer is that of the cheaper call, started when the first lagged.
+        fallback: Whether the answer is that of the hedge: a cheaper call, made as the first lagged.
         late: Whether the answer ended after the deadline; or began after it, if the policy's
             deadline is for the first answer token.
         seconds: The time from the request's arrival to the end of the answer.
@@ -57,6 +62,7 @@ class GovernedReply:
         fields: The rest of the assistant's message, as Chat Completions writes it.
         ending: `brief` or `full`, if the policy's step has an ending.
         stopped_by: Why the thinking ended: `model`, `budget`, `deadline`, `sure` or `load`.
+            A stop rule of your own gives `sure`.
         probes: How many of the calls were probes.
         probe_tokens: The tokens that those wrote.
         confidence: That of the probe which stopped the thinking, if one did.
@@ -89,8 +95,8 @@ class GovernedReply:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Terms:
-    """The time that a request has, and the class of traffic that it belongs to.
+class Slo:
+    """A request's service-level objective: its deadline, and the class of traffic that it is in.
 
     Attributes:
         arrived_s: When it came, on the event loop's clock. The time since is already spent.
@@ -111,12 +117,12 @@ class Terms:
 
     @property
     def share_s(self) -> float:
-        """This call's part of the time. Thinking gains less the longer it is, so all get alike."""
+        """This call's equal share of the time, since thinking has diminishing returns."""
         return self.deadline_s / self.calls_left
 
     @property
     def aim_s(self) -> float:
-        """When that part ends. The thinking is fitted to it, but only `due_s` makes a call late."""
+        """When that share ends. Thinking is fitted to it, but only `due_s` makes a call late."""
         return self.arrived_s + self.share_s
 
 
@@ -130,3 +136,71 @@ def parse_calls_left(written: object, where: str) -> int:
             "which counts this call too."
         )
     return int(text)
+
+
+class Status(StrEnum):
+    """How a request ended."""
+
+    ON_TIME = "on_time"
+    LATE = "late"
+    """Its answer began in time, but had to end by the deadline too, and did not."""
+    MISSED = "missed"
+    """It got no answer in time."""
+    REFUSED = "refused"
+    """It was not sent, because no answer could have come in time."""
+    ERROR = "error"
+
+
+@dataclass(kw_only=True)
+class Outcome:
+    """All that happens to one request. The governor fills it in as it goes.
+
+    The reply on the wire, the line in the log and the metrics are views of it. What has not come
+    about is None, and its moments are on the event loop's clock.
+
+    Attributes:
+        slo: Its deadline.
+        request: What the caller sent.
+        step: The policy's step for the time that it had when it got a slot.
+        budget: That step's budget, fitted to the live speed and the caller's own limit.
+        ceiling: That limit.
+        admitted_s: When it got its budget.
+        first_token_s: When its first token came.
+        first_answer_s: When its answer began.
+        ended_s: When its answer ended, or it failed.
+        sample: What it showed of the server's latency.
+        reply: Its answer.
+        error: Why it has none.
+    """
+
+    slo: Slo
+    request: Request = field(default_factory=lambda: Request([]))
+    step: Step | None = None
+    budget: Budget | None = None
+    ceiling: Budget | None = None
+    admitted_s: float | None = None
+    first_token_s: float | None = None
+    first_answer_s: float | None = None
+    ended_s: float | None = None
+    sample: LatencySample | None = None
+    reply: GovernedReply | None = None
+    error: DeadlineError | ModelError | None = None
+
+    @property
+    def status(self) -> Status | None:
+        """How it ended; None if it has not, or if its caller left."""
+        if self.reply is not None:
+            return Status.LATE if self.reply.late else Status.ON_TIME
+        if isinstance(self.error, DeadlineError):
+            return Status.REFUSED if self.error.refused else Status.MISSED
+        return None if self.error is None else Status.ERROR
+
+    @property
+    def answered(self) -> GovernedReply:
+        """The reply of a request that is known to have one."""
+        assert self.reply is not None
+        return self.reply
+
+    def since_arrival(self, moment_s: float | None) -> float | None:
+        """How long after it came one of its moments was, to the microsecond."""
+        return None if moment_s is None else round(moment_s - self.slo.arrived_s, 6)

@@ -16,13 +16,13 @@ _SHARE_FOR_GATHERING = 0.05
 
 
 @dataclass(eq=False)
-class Place:
-    """One request's place. Its moments are on the event loop's clock.
+class QueueEntry:
+    """One request in the queue. Its moments are on the event loop's clock.
 
     Attributes:
         due_s: When its deadline falls.
         started_s: When it got a slot.
-        leave_by_s: When it has to give that up, so that those who wait get as long as it had.
+        leave_by_s: When it must free the slot, so that queued requests get as long as it had.
         has_slot: Is set once it may run.
     """
 
@@ -32,22 +32,22 @@ class Place:
     has_slot: asyncio.Event = field(default_factory=asyncio.Event)
 
 
-class Line:
+class DeadlineQueue:
     """Lets some requests run at once, and gives each free slot to the one that is due first.
 
     Args:
         slots: How many may run; any number, if None.
         most_present: How many may run and wait together.
-        shares_time: Whether those that run make way in time for those that wait.
+        shares_time: Whether running requests are cut short, to leave time for queued ones.
     """
 
     def __init__(self, slots: int | None, most_present: int | None, *, shares_time: bool) -> None:
         self._slots = slots
         self._most_present = most_present
         self._shares_time = shares_time
-        self._running: list[Place] = []
+        self._running: list[QueueEntry] = []
         """In the order in which they started."""
-        self._waiting: list[Place] = []
+        self._waiting: list[QueueEntry] = []
         """In the order in which they are due."""
         self._last_arrival_s = -math.inf
         self._stream_seconds = 0.0
@@ -66,31 +66,31 @@ class Line:
     def resize(self, slots: int | None) -> None:
         """Change how many may run. Any that are running past that number finish."""
         self._slots = slots
-        self._start_those_waiting()
+        self._fill_free_slots()
 
     def stream_seconds(self) -> float:
-        """The time that all requests have run so far. It grows by `running` each second."""
+        """The running time of all requests so far: the integral of `running` over time."""
         now_s = asyncio.get_running_loop().time()
         self._stream_seconds += self.running * (now_s - self._counted_until_s)
         self._counted_until_s = now_s
         return self._stream_seconds
 
     @asynccontextmanager
-    async def hold(self, due_s: float) -> AsyncIterator[Place]:
+    async def hold(self, due_s: float) -> AsyncIterator[QueueEntry]:
         """Wait for a slot until `due_s`, and keep it within the block."""
         if self._most_present is not None and self.running + self.waiting >= self._most_present:
             raise OverloadedError
-        place = Place(due_s)
+        entry = QueueEntry(due_s)
         self._last_arrival_s = asyncio.get_running_loop().time()
-        insort(self._waiting, place, key=lambda each: each.due_s)
+        insort(self._waiting, entry, key=lambda each: each.due_s)
         try:
-            self._start_those_waiting()
-            await _wait_for_slot(place)
-            yield place
+            self._fill_free_slots()
+            await _wait_for_slot(entry)
+            yield entry
         finally:
             self.stream_seconds()
-            (self._running if place.has_slot.is_set() else self._waiting).remove(place)
-            self._start_those_waiting()
+            (self._running if entry.has_slot.is_set() else self._waiting).remove(entry)
+            self._fill_free_slots()
 
     async def let_burst_arrive(self, due_s: float) -> None:
         """Wait a moment for requests that were sent together with this one."""
@@ -103,32 +103,34 @@ class Line:
             if now() >= latest_s:
                 return
 
-    def _start_those_waiting(self) -> None:
+    def _fill_free_slots(self) -> None:
         self.stream_seconds()
         while self._waiting and (self._slots is None or self.running < self._slots):
-            place = self._waiting.pop(0)
-            place.started_s = asyncio.get_running_loop().time()
-            place.has_slot.set()
-            self._running.append(place)
+            entry = self._waiting.pop(0)
+            entry.started_s = asyncio.get_running_loop().time()
+            entry.has_slot.set()
+            self._running.append(entry)
         if self._slots is not None and self._shares_time:
-            self._share_out_slots(self._slots)
+            self._set_leave_times(self._slots)
 
-    def _share_out_slots(self, slots: int) -> None:
-        """Deal those who wait to the slots in turn, and split each slot's time evenly.
+    def _set_leave_times(self, slots: int) -> None:
+        """Assign queued requests to slots, round robin, and split each slot's time equally.
 
-        The request that has run longest is dealt the one that is due first.
+        The longest-running request is followed by the one that is due first. Each running request
+        must leave early enough for every request behind it to get as long a turn before its own
+        deadline.
         """
-        for rank, place in enumerate(self._running):
+        for rank, entry in enumerate(self._running):
             turns_s = [
-                (successor.due_s - place.started_s) / turns
+                (successor.due_s - entry.started_s) / turns
                 for turns, successor in enumerate(self._waiting[rank::slots], start=2)
             ]
-            place.leave_by_s = place.started_s + min(turns_s, default=math.inf)
+            entry.leave_by_s = entry.started_s + min(turns_s, default=math.inf)
 
 
-async def _wait_for_slot(place: Place) -> None:
+async def _wait_for_slot(entry: QueueEntry) -> None:
     try:
-        async with asyncio.timeout_at(place.due_s if place.due_s < math.inf else None):
-            await place.has_slot.wait()
+        async with asyncio.timeout_at(entry.due_s if entry.due_s < math.inf else None):
+            await entry.has_slot.wait()
     except TimeoutError:
         raise DeadlineError("The deadline passed in the queue for a slot.") from None

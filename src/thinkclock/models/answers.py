@@ -14,18 +14,11 @@ from typing import Any
 
 from thinkclock.core.chat import Json, Request, ToolCall
 from thinkclock.core.reply import End
-from thinkclock.models.protocol import Answer, Events, ModelError
-from thinkclock.models.tags import Tags, partial_tag_length
+from thinkclock.models.protocol import Answer, Events
+from thinkclock.models.tags import CALL_TAGS, partial_tag_length
 
 _SENT_IN_PIECES = ("tool_calls", "function_call", "refusal", "audio")
 """The fields that OpenAI's API streams, so that their pieces have to be joined."""
-
-CALL_TAGS = Tags("<tool_call>", "</tool_call>")
-"""The form that Hermes began, and that Qwen3 and SmolLM3 use."""
-
-_MOST_SEQUENCES = 256
-_LONGEST_SEQUENCE = 256
-"""Every chunk of an answer is searched for each of them, on the loop that all requests share."""
 
 
 def tool_call_delta(index: int, call: ToolCall) -> Json:
@@ -199,20 +192,6 @@ class CallReader:
         index = self.calls
         self.calls += 1
         return Answer("", 0, tool_call_delta(index, ToolCall(name, arguments)))
-
-
-def stop_sequences(request: Request) -> list[str]:
-    """The request's `stop`, which may be one text or several. Raises ModelError for any other."""
-    stop = request.extra.get("stop") or []
-    sequences = list(stop) if isinstance(stop, list | tuple) else [stop]
-    are_texts = all(isinstance(each, str) and len(each) <= _LONGEST_SEQUENCE for each in sequences)
-    if not are_texts or len(sequences) > _MOST_SEQUENCES:
-        raise ModelError(
-            f'"stop" must be a text of at most {_LONGEST_SEQUENCE} characters, or a list of at '
-            f"most {_MOST_SEQUENCES} of them.",
-            400,
-        )
-    return [each for each in sequences if each]
 
 
 async def until_stop_sequence(events: Events, sequences: list[str]) -> Events:

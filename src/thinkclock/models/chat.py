@@ -12,10 +12,9 @@ import openai
 
 from thinkclock.core import defaults
 from thinkclock.core.chat import Json, Request
-from thinkclock.models.answers import stop_sequences, until_stop_sequence, with_tool_calls
+from thinkclock.models.answers import until_stop_sequence, with_tool_calls
 from thinkclock.models.chat_stream import ChunkReader
 from thinkclock.models.keys import OPENAI_KEY, key_for
-from thinkclock.models.prefills import SERVER_PREFILLS, THINKING_OFF, prefilled_message, raw_prompt
 from thinkclock.models.protocol import (
     TIMEOUT_S,
     Call,
@@ -27,6 +26,7 @@ from thinkclock.models.protocol import (
     Prefill,
     from_sdk_error,
 )
+from thinkclock.models.tags import SERVER_PREFILLS, THINKING_OFF, prefilled_message, raw_prompt
 
 _RUNNING_COUNT = "continuous_usage_stats"
 """Asks vLLM and SGLang to count every chunk, which under speculative decoding has many tokens."""
@@ -314,7 +314,7 @@ class OpenAIChat(Model):
     def _stops_to_enforce(self, call: Call) -> list[str]:
         """The stop sequences that the server is not sent, lest they end its thinking."""
         if call.may_think and not self.capabilities.is_hosted:
-            return stop_sequences(call.request)
+            return call.request.stop_sequences
         return []
 
     async def _events(self, call: Call) -> Events:

@@ -10,7 +10,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import MEGABYTE, Json, Picture, ToolCall
 from thinkclock.core.reply import End
 from thinkclock.models import signed_thinking
-from thinkclock.models.answers import arguments_delta, stop_sequences, tool_call_delta
+from thinkclock.models.answers import arguments_delta, tool_call_delta
 from thinkclock.models.conversation import (
     ChatTurn,
     Conversation,
@@ -196,7 +196,7 @@ def messages_body(model: str, call: Call) -> Json:
         "tool_choice": tool_choice,
         "thinking": None if call.default_thinking else _thinking(call.budget),
         "output_config": _output_config(conversation, call.budget),
-        "stop_sequences": stop_sequences(request),
+        "stop_sequences": request.stop_sequences,
         "max_tokens": max_tokens,
         "stream": True,
     }

@@ -17,7 +17,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json, Picture, ToolCall
 from thinkclock.core.reply import End
 from thinkclock.models import signed_thinking
-from thinkclock.models.answers import stop_sequences, tool_call_delta
+from thinkclock.models.answers import tool_call_delta
 from thinkclock.models.conversation import (
     ChatTurn,
     Conversation,
@@ -197,7 +197,7 @@ def contents_and_config(call: Call) -> tuple[list[types.Content], types.Generate
         temperature=request.temperature,
         seed=request.seed,
         top_p=request.extra.get("top_p"),
-        stop_sequences=stop_sequences(request) or None,
+        stop_sequences=request.stop_sequences or None,
         automatic_function_calling=types.AutomaticFunctionCallingConfig(disable=True),
     )
     return _contents(conversation.turns), config

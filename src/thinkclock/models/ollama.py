@@ -14,7 +14,6 @@ import httpx2
 from thinkclock.core.chat import Json, Picture, ToolCall
 from thinkclock.core.reply import End
 from thinkclock.models.answers import (
-    stop_sequences,
     tool_call_delta,
     until_stop_sequence,
     with_tool_calls,
@@ -24,7 +23,6 @@ from thinkclock.models.conversation import (
     arguments_of,
     conversation_of,
 )
-from thinkclock.models.prefills import SERVER_PREFILLS, prefilled_message, raw_prompt
 from thinkclock.models.protocol import (
     TIMEOUT_S,
     Answer,
@@ -42,7 +40,7 @@ from thinkclock.models.protocol import (
     from_sdk_error,
     with_counts,
 )
-from thinkclock.models.tags import Splitter
+from thinkclock.models.tags import SERVER_PREFILLS, Splitter, prefilled_message, raw_prompt
 
 _DEFAULT_URL = "http://127.0.0.1:11434"
 _SAMPLING_FIELDS = ("top_p", "top_k", "min_p", "presence_penalty", "frequency_penalty")
@@ -75,7 +73,7 @@ class Ollama(Model):
     def stream(self, call: Call) -> Events:
         if call.is_raw:
             return with_tool_calls(self._events(call), call.request)
-        sequences = stop_sequences(call.request)
+        sequences = call.request.stop_sequences
         if sequences and call.may_think:
             return until_stop_sequence(self._events(call), sequences)
         return self._events(call)
@@ -127,7 +125,7 @@ class Ollama(Model):
         request = call.request
         options = {
             **{name: request.extra.get(name) for name in _SAMPLING_FIELDS},
-            "stop": None if call.may_think else stop_sequences(request) or None,
+            "stop": None if call.may_think else request.stop_sequences or None,
             "temperature": request.temperature,
             "seed": request.seed,
             "num_predict": request.max_tokens,

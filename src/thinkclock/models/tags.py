@@ -1,12 +1,18 @@
-"""Thinking that arrives inline, between tags."""
+"""Think tags: reading the thinking out of them, and writing a thought into them as a prefill."""
 
 import re
 from dataclasses import dataclass
 from enum import Enum, auto
 
-from thinkclock.models.protocol import Answer, Thinking
+from thinkclock.core.chat import Json, Request
+from thinkclock.models.protocol import Answer, Call, ModelError, Prefill, Thinking
 
 _AFTER_A_WORD = re.compile(r"[ .,;:!?)]|\Z")
+
+SERVER_PREFILLS = (Prefill.FIELD, Prefill.CONTENT, Prefill.SPACED, Prefill.RAW)
+"""The ways to try on a server that renders a chat template, best first."""
+THINKING_OFF = {"enable_thinking": False, "thinking": False}
+"""The switch of a chat template. DeepSeek's reads the second name, and most others the first."""
 
 
 @dataclass(frozen=True)
@@ -42,6 +48,8 @@ class Tags:
 
 
 THINK = Tags()
+CALL_TAGS = Tags("<tool_call>", "</tool_call>")
+"""The form that Hermes began, and that Qwen3 and SmolLM3 use."""
 _HARMONY = Tags(
     "<|channel|>analysis<|message|>",
     "<|end|><|start|>assistant<|channel|>final<|message|>",
@@ -200,3 +208,58 @@ def _is_mentioned(tags: Tags, before: str, after: str) -> bool:
     is_a_word = before.endswith((" ", "(")) and _AFTER_A_WORD.match(after) is not None
     is_one_of_a_pair = tags.open in before.lstrip()[1:]
     return is_in_code or is_quoted or is_a_word or is_one_of_a_pair
+
+
+def prefilled_message(call: Call, thought_fields: tuple[str, ...]) -> Json | None:
+    """The assistant's message that the server is to go on with, if the call needs one.
+
+    Args:
+        call: Any call.
+        thought_fields: The names under which this server may read a thought that is given apart.
+    """
+    thought = call.thought
+    if thought is None or call.is_raw:
+        return None
+    if call.prefill is Prefill.SWITCH:
+        # The template writes whatever stands for no thinking.
+        return {"role": "assistant", "content": call.answer_prefix} if call.answer_prefix else None
+    if call.prefill is Prefill.FIELD:
+        # llama.cpp drops a message that is empty in both, and the assistant's turn with it.
+        apart = dict.fromkeys(thought_fields, thought or "\n")
+        return {"role": "assistant", "content": call.answer_prefix, **apart}
+    if call.prefill is Prefill.SPACED:
+        block = f"{THINK.opening}{thought.strip()}\n{THINK.close}\n\n"
+    else:
+        block = f"{THINK.opening}{thought}{THINK.closing(thought)}"
+    return {"role": "assistant", "content": block + call.answer_prefix}
+
+
+def raw_prompt(rendered: str, call: Call) -> str:
+    """A prompt as the server rendered it, and after it the thought, closed in the model's marks."""
+    _refuse_what_text_cannot_carry(rendered, call)
+    tags = _tags_in(rendered, call.request)
+    thought = call.thought or ""
+    return tags.opened(rendered) + thought + tags.closing(thought) + call.answer_prefix
+
+
+def _tags_in(rendered: str, request: Request) -> Tags:
+    """The marks that the template's own part of a prompt shows. A user may write of any."""
+    for text in sorted((each.text.strip() for each in request.chat), key=len, reverse=True):
+        if tags_of(text) is not THINK:
+            rendered = rendered.replace(text, "")
+    return tags_of(rendered)
+
+
+def _refuse_what_text_cannot_carry(rendered: str, call: Call) -> None:
+    """A raw completion has no pictures, and its server reads no tool calls out of it."""
+    request = call.request
+    parts = [part for message in request.chat for part in message.parts]
+    lost = None
+    if any(part.kind != "text" for part in parts):
+        lost = "pictures"
+    elif request.tools and request.tool_choice not in (None, "auto", "none"):
+        lost = "a required tool call"
+    elif request.tools and CALL_TAGS.open not in rendered:
+        lost = "tool calls in this model's form"
+    if lost is not None:
+        raise ModelError(f"An answer is forced here by a raw completion, which has no {lost}.", 400)

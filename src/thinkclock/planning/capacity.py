@@ -15,7 +15,7 @@ import numpy as np
 import polars as pl
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Crowding, Speed
+from thinkclock.core.clocks import BatchSlowdown, Speed
 from thinkclock.core.deadlines import Deadline
 from thinkclock.core.errors import InputError
 from thinkclock.core.reply import Floats
@@ -45,7 +45,7 @@ class Server:
         most_streams: The highest load that was measured, past which nothing is claimed.
     """
 
-    crowding: Crowding
+    crowding: BatchSlowdown
     first_token_s: float = 0.0
     most_streams: float = _MOST_STREAMS
 
@@ -54,7 +54,7 @@ class Server:
         """The line through a benchmark's loads. Those at which requests failed are left out."""
         sound = [speed for speed in speeds if speed.streams and speed.failed < 0.05]
         points = [(max(1.0, speed.streams or 0), speed.per_token.median_s) for speed in sound]
-        crowding = Crowding.fit(points)
+        crowding = BatchSlowdown.fit(points)
         if crowding is None:
             raise InputError(
                 "`capacity` needs the speed at two or more loads, and `speed` has no such pair; "

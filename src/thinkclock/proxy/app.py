@@ -1,96 +1,151 @@
-"""The proxy's routes, and what runs beside them."""
+"""The proxy's app: its routes, and a request's way through them from arrival to last byte."""
 
 import asyncio
-from collections.abc import AsyncIterator, Sequence
-from contextlib import asynccontextmanager
+import hmac
+import re
+import uuid
+from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from contextlib import aclosing, asynccontextmanager, suppress
+from dataclasses import replace
+from typing import Any
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
-from starlette.requests import Request
+from starlette.requests import ClientDisconnect, Request
+from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
 
-from thinkclock.core.chat import Json
-from thinkclock.govern.governor import Outcome
+from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
+from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.time import format_duration, parse_duration
+from thinkclock.govern.governor import AsyncGovernor
+from thinkclock.govern.outcome import Slo, Status, parse_calls_left
 from thinkclock.proxy.backends import STATUSES, Backend, backend_for
-from thinkclock.proxy.handler import Handler, check_key
-from thinkclock.proxy.recorder import Recorder
+from thinkclock.proxy.log import RequestLog
+from thinkclock.proxy.metrics import Metrics
 from thinkclock.proxy.settings import ProxySettings
 from thinkclock.proxy.wires import WIRES, wire_of
-from thinkclock.proxy.wires.base import Refusal
+from thinkclock.proxy.wires.base import (
+    HttpOutcome,
+    Refusal,
+    Wire,
+    Writer,
+    invalid,
+    refusal_for,
+    take,
+)
 from thinkclock.proxy.wires.responses import nothing_is_stored
 
+_FORWARDED = {
+    "x-request-id": re.compile(r"[!-~][ -~]{0,199}"),
+    "traceparent": re.compile(r"[0-9a-f]{2}-[0-9a-f]{32}-[0-9a-f]{16}-[0-9a-f]{2}[!-~]{0,100}"),
+    "tracestate": re.compile(r"[!-~][ -~]{0,511}"),
+}
+"""The headers that go on to the upstream server, if they have these forms."""
+_HEADERS = {"deadline": "X-Deadline", "scenario": "X-Scenario", "calls_left": "X-Calls-Left"}
+"""Each key of a body's `thinkclock` object, and the header that says the same."""
 
-def create_app(backends: Sequence[Backend], settings: ProxySettings) -> Starlette:
-    """The proxy as an ASGI app. It closes the models and the log when it shuts down."""
-    recorder = Recorder(backends, settings)
 
-    async def models(http: Request) -> Response:
-        check_key(http.headers, settings.api_key)
-        wire = wire_of(http.url.path, http.headers)
-        return JSONResponse(wire.model_list([backend.name for backend in backends]))
+class ProxyApp:
+    """The proxy as an ASGI app. `proxy_app` makes one.
 
-    async def one_model(http: Request) -> Response:
-        check_key(http.headers, settings.api_key)
-        backend = backend_for(http.path_params["name"], backends)
-        [model] = wire_of(http.url.path, http.headers).model_list([backend.name])["data"]
-        return JSONResponse(model)
+    It starts its background work with its lifespan; or, since a mounted app is given none, with
+    its first request.
+    """
 
-    async def stored_response(http: Request) -> Response:
-        check_key(http.headers, settings.api_key)
-        raise nothing_is_stored("a request about an earlier response")
+    def __init__(self, backends: Sequence[Backend], settings: ProxySettings) -> None:
+        self._backends = backends
+        self._api_key = settings.api_key
+        self._handler = Handler(backends, settings)
+        self._watching: list[asyncio.Task[None]] | None = None
+        routes = [
+            *(Route(wire.path, self._handler, methods=["POST"]) for wire in WIRES),
+            Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
+            Route("/v1/models", self._models),
+            Route("/v1/models/{name:path}", self._model),
+            Route("/metrics", self._metrics),
+            Route("/health", self._health),
+        ]
+        self._app = Starlette(
+            routes=routes,
+            exception_handlers={Refusal: _error_response, HTTPException: _error_response},
+            lifespan=self.lifespan,
+        )
 
-    async def scrape(http: Request) -> Response:
-        check_key(http.headers, settings.api_key)
-        return Response(recorder.metrics.text(), media_type=CONTENT_TYPE_LATEST)
-
-    async def health(_: Request) -> Response:
-        return JSONResponse(_health(backends, recorder))
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._start()
+        await self._app(scope, receive, send)
 
     @asynccontextmanager
-    async def lifespan(_: Starlette) -> AsyncIterator[None]:
-        for backend in backends:
+    async def lifespan(self, app: object) -> AsyncIterator[None]:
+        """Start the check of forcing at once, and at the end close the models and the log.
+
+        Args:
+            app: The app that mounts this one. Give this method as its `lifespan`.
+        """
+        self._start()
+        try:
+            yield
+        finally:
+            await self._close()
+
+    def _start(self) -> None:
+        if self._watching is not None:
+            return
+        self._watching = []
+        for backend in self._backends:
             backend.governor.start()
-        watching = [
-            asyncio.create_task(backend.watch.run(backend.name, backend.governor))
-            for backend in backends
-            if backend.watch is not None
-        ]
-        yield
+            if backend.watch is not None:
+                watching = backend.watch.run(backend.name, backend.governor)
+                self._watching.append(asyncio.create_task(watching))
+
+    async def _close(self) -> None:
+        watching = self._watching or []
         for task in watching:
             task.cancel()
         await asyncio.gather(*watching, return_exceptions=True)
-        recorder.close()
-        for backend in backends:
+        if self._handler.log is not None:
+            self._handler.log.file.close()
+        for backend in self._backends:
             await backend.governor.aclose()
 
-    routes = [
-        Route(wire.path, Handler(wire, backends, settings, recorder), methods=["POST"])
-        for wire in WIRES
-    ]
-    routes += [
-        Route("/v1/responses/{rest:path}", stored_response, methods=["GET", "POST", "DELETE"]),
-        Route("/v1/models", models),
-        Route("/v1/models/{name:path}", one_model),
-        Route("/metrics", scrape),
-        Route("/health", health),
-    ]
-    handlers = {Refusal: _error_response, HTTPException: _error_response}
-    return Starlette(routes=routes, exception_handlers=handlers, lifespan=lifespan)
+    async def _models(self, http: Request) -> Response:
+        check_key(http.headers, self._api_key)
+        wire = wire_of(http.url.path, http.headers)
+        return JSONResponse(wire.model_list([backend.name for backend in self._backends]))
+
+    async def _model(self, http: Request) -> Response:
+        check_key(http.headers, self._api_key)
+        backend = backend_for(http.path_params["name"], self._backends)
+        [model] = wire_of(http.url.path, http.headers).model_list([backend.name])["data"]
+        return JSONResponse(model)
+
+    async def _stored(self, http: Request) -> Response:
+        check_key(http.headers, self._api_key)
+        raise nothing_is_stored("a request about an earlier response")
+
+    async def _metrics(self, http: Request) -> Response:
+        check_key(http.headers, self._api_key)
+        return Response(self._handler.metrics.text(), media_type=CONTENT_TYPE_LATEST)
+
+    async def _health(self, _: Request) -> Response:
+        return JSONResponse(_health(self._backends, self._handler.log))
 
 
-def _health(backends: Sequence[Backend], recorder: Recorder) -> Json:
+def _health(backends: Sequence[Backend], log: RequestLog | None) -> Json:
     """The whole proxy's state, which is that of its worst model; and then each model's."""
     governors = [backend.governor for backend in backends]
     misses = sum(each.misses for each in governors)
-    ran = misses + sum(each.outcomes[Outcome.ON_TIME] for each in governors)
+    ran = misses + sum(each.outcomes[Status.ON_TIME] for each in governors)
     models = {backend.name: backend.record() for backend in backends}
     whole: Json = {
         "status": max((backend.status for backend in backends), key=STATUSES.index),
         "miss_rate": misses / ran if ran else None,
         "drifted": any(each.drifted for each in governors),
-        "log_lines_lost": None if recorder.log is None else recorder.log.lost_lines,
+        "log_lines_lost": None if log is None else log.file.lost_lines,
     }
     for count in ("refused", "running", "waiting", "upstream_failures"):
         whole[count] = sum(model[count] for model in models.values())
@@ -105,3 +160,254 @@ async def _error_response(http: Request, error: Exception) -> Response:
         error = Refusal(getattr(error, "status_code", 500), "unknown_route", str(error))
     wire = wire_of(http.url.path, http.headers)
     return JSONResponse(wire.error(error), error.status, error.headers)
+
+
+class Handler:
+    """Answers the requests of all three APIs.
+
+    Args:
+        backends: The models.
+        settings: The proxy's settings.
+
+    Attributes:
+        log: The request log, if one is kept.
+        metrics: What Prometheus scrapes.
+    """
+
+    def __init__(self, backends: Sequence[Backend], settings: ProxySettings) -> None:
+        self._backends = backends
+        self._settings = settings
+        self.log = None
+        if settings.log is not None:
+            keys = [settings.api_key, *(backend.key for backend in backends)]
+            self.log = RequestLog(settings.log, keys, with_bodies=settings.log_bodies)
+        self.metrics = Metrics(backends, self.log and self.log.file)
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """As a bare ASGI app, since it has to notice a client that leaves before any reply."""
+        http = HttpRequest(scope, receive)
+        wire = next(wire for wire in WIRES if scope["path"].endswith(wire.path))
+        forwarded = {
+            name: http.headers[name]
+            for name, form in _FORWARDED.items()
+            if form.fullmatch(http.headers.get(name, ""))
+        }
+        outcome = HttpOutcome(
+            slo=Slo(arrived_s=_now_s()),
+            api=wire.name,
+            id=forwarded.get("x-request-id") or uuid.uuid4().hex,
+            traceparent=forwarded.get("traceparent"),
+        )
+        try:
+            with suppress(ClientDisconnect):
+                await self._serve(http, wire, outcome, forwarded, send)
+        except Exception as error:  # even a fault of ours gets a reply and a line in the log
+            outcome.refusal = refusal_for(error)
+            headers = _headers(outcome) | outcome.refusal.headers
+            response = JSONResponse(wire.error(outcome.refusal), outcome.refusal.status, headers)
+            await response(scope, receive, send)
+        finally:
+            self._record(outcome)
+
+    async def _serve(
+        self,
+        http: HttpRequest,
+        wire: Wire,
+        outcome: HttpOutcome,
+        forwarded: dict[str, str],
+        send: Send,
+    ) -> None:
+        check_key(http.headers, self._settings.api_key)
+        body = await _read_body(http, self._settings)
+        backend = backend_for(take(body, "model", str), self._backends)
+        outcome.model = backend.name
+        outcome.slo = _take_slo(body, http.headers, backend.deadline_s, outcome.slo.arrived_s)
+        if outcome.slo.scenario is not None:
+            outcome.scenario_known = outcome.slo.scenario in backend.governor.policy.scenarios
+        is_streamed = take(body, "stream", bool)
+        request, writer = wire.read(body, backend.name)
+        outcome.request = replace(request, headers=forwarded)
+
+        if is_streamed:
+            replying = _send_stream(backend.governor, outcome, writer, send)
+        else:
+            replying = _send_whole(backend.governor, outcome, writer, http, send)
+        await _unless_client_leaves(replying, http.receive)
+
+    def _record(self, outcome: HttpOutcome) -> None:
+        if outcome.ended_s is None:
+            outcome.ended_s = _now_s()
+        self.metrics.count(outcome)
+        if outcome.model is not None:
+            backend_for(outcome.model, self._backends).health.note(outcome)
+        if self.log is not None:
+            self.log.add(outcome)
+
+
+async def _send_whole(
+    governor: AsyncGovernor, outcome: HttpOutcome, writer: Writer, http: HttpRequest, send: Send
+) -> None:
+    reply = await governor.answer(outcome)
+    # For a client that cannot reach unknown fields of a body.
+    headers = _headers(outcome) | {
+        "x-thinkclock-budget": str(reply.budget),
+        "x-thinkclock-forced": str(reply.forced).lower(),
+        "x-thinkclock-stopped-by": reply.stopped_by,
+    }
+    if reply.time_left_s is not None:
+        headers["x-thinkclock-time-left"] = f"{reply.time_left_s:.3f}s"
+    await JSONResponse(writer.whole(outcome), headers=headers)(http.scope, http.receive, send)
+
+
+async def _send_stream(
+    governor: AsyncGovernor, outcome: HttpOutcome, writer: Writer, send: Send
+) -> None:
+    async with aclosing(governor.stream(outcome)) as batches:
+        # The status waits for the first token, so that an early failure can still set it.
+        batch = await anext(batches, [])
+        await send(_stream_start(outcome))
+        try:
+            while batch:
+                body = b"".join(map(writer.chunk, batch))
+                await send({"type": "http.response.body", "body": body, "more_body": True})
+                batch = await anext(batches, [])
+            last_events = writer.last_chunks(outcome)
+        except Exception as error:  # the status has been sent, so a failure is an event too
+            outcome.refusal = refusal_for(error)
+            last_events = writer.failure(outcome.refusal)
+    await send({"type": "http.response.body", "body": last_events})
+
+
+def _stream_start(outcome: HttpOutcome) -> dict[str, Any]:
+    """The ASGI message with a stream's status and headers."""
+    assert outcome.budget is not None
+    headers = _headers(outcome) | {
+        "content-type": "text/event-stream",
+        "cache-control": "no-cache",
+        "x-accel-buffering": "no",  # or nginx holds the chunks back
+        "x-thinkclock-budget": str(outcome.budget.value),
+    }
+    raw = [(name.encode(), value.encode()) for name, value in headers.items()]
+    return {"type": "http.response.start", "status": 200, "headers": raw}
+
+
+def _headers(outcome: HttpOutcome) -> dict[str, str]:
+    """Those of every reply. OpenAI's SDK reads the first name for the id, Anthropic's the other."""
+    headers = {"x-request-id": outcome.id, "request-id": outcome.id}
+    if outcome.scenario_known is not None:
+        headers["x-thinkclock-scenario-known"] = str(outcome.scenario_known).lower()
+    return headers
+
+
+async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+    """Run the work, but cancel it, and so the upstream call, if the client hangs up."""
+    working = asyncio.create_task(work)
+    # Once the body is read, the only thing left to receive is that the client has gone.
+    client_gone = asyncio.ensure_future(receive())
+    try:
+        await asyncio.wait([working, client_gone], return_when=asyncio.FIRST_COMPLETED)
+    finally:
+        client_gone.cancel()
+        working.cancel()
+        await asyncio.wait([working])
+    if not working.cancelled():
+        working.result()  # raises what the work raised
+
+
+def _now_s() -> float:
+    return asyncio.get_running_loop().time()
+
+
+def check_key(headers: Mapping[str, str], api_key: str | None) -> None:
+    """Let in only callers with the key; with no key, all but web pages."""
+    if not api_key:
+        # Loopback is open to any page in the user's browser, which could spend the upstream's key.
+        if "origin" in headers:
+            raise Refusal(403, "origin_refused", "A web page needs a key; set THINKCLOCK_API_KEY.")
+        return
+    for name, expected in (("authorization", f"Bearer {api_key}"), ("x-api-key", api_key)):
+        if hmac.compare_digest(headers.get(name, "").encode("latin-1"), expected.encode()):
+            return
+    raise Refusal(401, "invalid_api_key", "Send the proxy's key as a bearer token, or x-api-key.")
+
+
+async def _read_body(http: HttpRequest, settings: ProxySettings) -> Json:
+    """A request's body, as a JSON object that can be sent on upstream."""
+    try:
+        content = await _receive(http, settings)
+    except TimeoutError:
+        silence = format_duration(settings.client_timeout_s)
+        raise Refusal(408, "request_timeout", f"The body stopped coming for {silence}.") from None
+    try:
+        body = parse_strictly(content)
+    except ValueError:
+        body = None
+    if not isinstance(body, dict):
+        raise invalid(f"The body must be a JSON object in UTF-8, at most {MAX_DEPTH} levels deep.")
+    return body
+
+
+def _take_slo(
+    body: Json, headers: Mapping[str, str], default_deadline_s: float, arrived_s: float
+) -> Slo:
+    """A request's deadline, from its body or else its headers. The body loses that part."""
+    # A client that wraps it for LiteLLM's sake may also call the proxy directly.
+    wrapper = body.get("extra_body")
+    if isinstance(wrapper, dict) and "thinkclock" in wrapper:
+        body.setdefault("thinkclock", wrapper.pop("thinkclock"))
+        if not wrapper:
+            del body["extra_body"]
+    ours = take(body, "thinkclock", dict) or {}
+    for name in ours.keys() - _HEADERS.keys():
+        raise invalid(
+            f'"thinkclock" has no key {quoted(name)}; use {listed(_HEADERS)}.'
+            + suggestion(name, _HEADERS)
+        )
+
+    def given(name: str) -> tuple[object, str]:
+        """A value, or None; and where it was given, for an error."""
+        if ours.get(name) is not None:
+            return ours[name], f"thinkclock.{name}"
+        return _header(headers, _HEADERS[name]), _HEADERS[name]
+
+    scenario, where = given("scenario")
+    if not isinstance(scenario, str | None):
+        raise invalid(f"{where} must be a text.")
+    deadline_s = default_deadline_s
+    calls_left = 1
+    try:
+        written, where = given("deadline")
+        if written is not None:
+            deadline_s = parse_duration(str(written), where)
+        written, where = given("calls_left")
+        if written is not None:
+            calls_left = parse_calls_left(written, where)
+    except InputError as error:
+        raise Refusal(400, "invalid_deadline", str(error)) from None
+    return Slo(
+        arrived_s=arrived_s, deadline_s=deadline_s, scenario=scenario or None, calls_left=calls_left
+    )
+
+
+async def _receive(http: HttpRequest, settings: ProxySettings) -> bytes:
+    """The body's bytes, refused as soon as they are known to be too many."""
+    limit = settings.max_body_bytes
+    too_large = Refusal(413, "body_too_large", f"The body is past the limit of {limit} bytes.")
+    if int(http.headers.get("content-length", 0)) > limit:
+        raise too_large
+    body = bytearray()
+    async with asyncio.timeout(settings.client_timeout_s) as patience:
+        async for chunk in http.stream():
+            body += chunk
+            if len(body) > limit:
+                raise too_large
+            patience.reschedule(asyncio.get_running_loop().time() + settings.client_timeout_s)
+    return bytes(body)
+
+
+def _header(headers: Mapping[str, str], name: str) -> str | None:
+    """Starlette reads headers as Latin-1, but clients write UTF-8."""
+    text = headers.get(name)
+    if text is None:
+        return None
+    return text.encode("latin-1").decode(errors="replace")

@@ -3,6 +3,7 @@
 import asyncio
 import logging
 import math
+import os
 import re
 import time
 from collections import deque
@@ -13,12 +14,14 @@ from pathlib import Path
 
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.records import INVALID
 from thinkclock.core.served import ServedModel
 from thinkclock.core.time import parse_duration
-from thinkclock.govern.governor import AsyncGovernor, Outcome, open_governor, policy_for
+from thinkclock.govern.governor import AsyncGovernor, open_governor, policy_for
+from thinkclock.govern.outcome import Status
 from thinkclock.models.protocol import ModelError, parse_control
 from thinkclock.models.providers import ModelSpec
-from thinkclock.proxy.wires.base import Refusal
+from thinkclock.proxy.wires.base import HttpOutcome, Refusal
 
 OK = "ok"
 DEGRADED = "degraded"
@@ -57,14 +60,21 @@ class UpstreamHealth:
             return FAILING
         return DEGRADED if any(self._failed) else OK
 
-    def answered(self) -> None:
-        """Note that a request got its answer."""
-        if self.status == FAILING:
-            _log.info("%s: the upstream server answers again.", self._name)
-        self._failed.append(False)
+    def note(self, outcome: HttpOutcome) -> None:
+        """Take in a request that has ended. One that its caller got wrong shows nothing."""
+        if outcome.admitted_s is None or outcome.label == INVALID:
+            return
+        if outcome.reply is not None:
+            if self.status == FAILING:
+                _log.info("%s: the upstream server answers again.", self._name)
+            self._failed.append(False)
+        elif isinstance(outcome.error, ModelError):
+            self._note_failure(without_quotes(outcome.error))
+        elif outcome.status is Status.MISSED and outcome.first_token_s is None:
+            self._note_failure("The server sent nothing before the deadline.")
 
-    def failed(self, cause: str) -> None:
-        """Note that one did not. The cause is shown to anyone, so it must not quote a prompt."""
+    def _note_failure(self, cause: str) -> None:
+        """The cause is shown to anyone, so it must not quote a prompt."""
         self._failed.append(True)
         self._failures += 1
         self._last_error = cause
@@ -171,7 +181,7 @@ class Backend:
     @property
     def status(self) -> str:
         """`ok`, `degraded` or `failing`."""
-        if self.governor.obstacle is not None:
+        if self.governor.failure is not None:
             return FAILING
         if self.health.status == OK and self.watch is not None and self.watch.is_broken:
             return DEGRADED
@@ -186,9 +196,9 @@ class Backend:
             "miss_rate": governor.miss_rate,
             "drifted": governor.drifted,
             "checking": governor.is_checking,
-            "refused": governor.outcomes[Outcome.REFUSED],
-            "running": governor.line.running,
-            "waiting": governor.line.waiting,
+            "refused": governor.outcomes[Status.REFUSED],
+            "running": governor.queue.running,
+            "waiting": governor.queue.waiting,
             "policy": None if self.watch is None else self.watch.record(),
             "estimates": governor.estimates(),
         }
@@ -197,16 +207,19 @@ class Backend:
 def open_backend(served: ServedModel) -> Backend:
     """Check a model's settings, read its policy and open it. No call is made yet."""
     with _naming_the_table(served):
-        spec = ModelSpec(
+        spec = ModelSpec.of(
             served.model, served.base_url, served.budget_field, served.precision, served.api_key_env
         )
         deadline_s = parse_duration(served.deadline, "`deadline`") if served.deadline else math.inf
-        watch = PolicyWatch(served.policy, spec)
+        watch = None
+        if isinstance(served.policy, str | os.PathLike):
+            watch = PolicyWatch(Path(served.policy), spec)
         governor = open_governor(
             spec,
             served.policy,
             parse_control(served.control),
-            served.hedge,
+            hedge=served.hedge,
+            stop_rule=served.stop_rule,
             slots=served.slots,
             max_in_flight=served.max_in_flight,
         )

@@ -1,12 +1,30 @@
 """The request log, which is written behind the requests so that it never holds one up."""
 
+import atexit
 import logging
+import math
 import os
 import queue
 import threading
+from collections.abc import Iterable
 from pathlib import Path
 
+import msgspec
+
 from thinkclock.core.errors import InputError
+from thinkclock.core.records import LoggedRequest, LoggedSpeed
+from thinkclock.govern.latency import LatencySample
+from thinkclock.models.protocol import ModelError
+from thinkclock.proxy.backends import without_quotes
+from thinkclock.proxy.wires.base import HttpOutcome
+
+_KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
+"""How the names of the variables that hold keys end."""
+_CALLERS_TEXT = ("id", "scenario", "upstream_error", "request", "reply")
+"""The fields of a line that a caller's words can reach."""
+_SHORTEST_KEY = 8
+"""A shorter one is a placeholder such as "none", and to blot that out would spoil other text."""
+_LONGEST_SCENARIO = 200
 
 _MOST_WAITING_BYTES = 64 * 1024**2
 _GATHER_S = 0.05
@@ -15,6 +33,102 @@ _LONGEST_CLOSE_S = 3.0
 _OWNER_ONLY = 0o600
 
 _log = logging.getLogger("thinkclock")
+
+
+class RequestLog:
+    """Writes a line for each request, with every known key blotted out.
+
+    Args:
+        path: The file.
+        keys: Keys that must not reach it, beside those in the environment.
+        with_bodies: Whether the lines hold prompts and replies.
+
+    Attributes:
+        file: Where the lines go.
+    """
+
+    def __init__(self, path: Path, keys: Iterable[str | None], *, with_bodies: bool) -> None:
+        self.file = LogFile(path)
+        self._with_bodies = with_bodies
+        from_environment = [key for name, key in os.environ.items() if name.endswith(_KEY_NAMES)]
+        stripped = [key.strip() for key in (*keys, *from_environment) if key]
+        self._keys = [key for key in stripped if len(key) >= _SHORTEST_KEY]
+
+    def add(self, outcome: HttpOutcome) -> None:
+        """Have the line of a request that has ended written soon."""
+        line = _line_of(outcome, with_bodies=self._with_bodies)
+        for name in _CALLERS_TEXT:
+            setattr(line, name, self._without_keys(getattr(line, name)))
+        self.file.add(msgspec.json.encode(line))
+
+    def _without_keys(self, value: object) -> object:
+        """JSON with any known key blotted out of its texts. One may be pasted into a prompt."""
+        if isinstance(value, dict):
+            return {name: self._without_keys(each) for name, each in value.items()}
+        if isinstance(value, list):
+            return [self._without_keys(each) for each in value]
+        if isinstance(value, str):
+            for key in self._keys:
+                value = value.replace(key, "[key]")
+        return value
+
+
+def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
+    slo = outcome.slo
+    line = LoggedRequest(
+        id=outcome.id,
+        time=outcome.time.isoformat(timespec="milliseconds"),
+        trace_id=outcome.traceparent and outcome.traceparent.split("-")[1],
+        api=outcome.api,
+        model=outcome.model,
+        scenario=slo.scenario and slo.scenario[:_LONGEST_SCENARIO],
+        deadline_s=slo.deadline_s if slo.deadline_s < math.inf else None,
+        calls_left=slo.calls_left,
+        ceiling=outcome.ceiling and outcome.ceiling.value,
+        budget=outcome.budget and outcome.budget.value,
+        ending=outcome.budget and outcome.budget.ending_name,
+        queued_s=outcome.since_arrival(outcome.admitted_s),
+        first_token_s=outcome.since_arrival(outcome.first_token_s),
+        first_answer_s=outcome.since_arrival(outcome.first_answer_s),
+        seconds=outcome.since_arrival(outcome.ended_s) or 0.0,
+        speed=_speed_of(outcome.sample),
+        outcome=outcome.label,
+    )
+    reply = outcome.reply
+    if reply is not None:
+        line.status = 200
+        line.budget = reply.budget
+        line.stopped_by = reply.stopped_by
+        line.prompt_tokens = reply.prompt_tokens
+        line.cached_tokens = reply.usage.cached_tokens
+        line.thinking_tokens = reply.thinking_tokens
+        line.output_tokens = reply.output_tokens
+        line.usage_estimated = reply.usage_estimated
+    if outcome.refusal is not None:
+        line.status = outcome.refusal.status
+        line.error = outcome.refusal.code
+    if isinstance(outcome.error, ModelError):
+        line.upstream_error = str(outcome.error) if with_bodies else without_quotes(outcome.error)
+
+    request = outcome.request
+    if with_bodies and request.messages:
+        # Other fields are left out: a client may have put a key in one.
+        line.request = {"messages": request.messages, **request.answer_fields}
+    if with_bodies and reply is not None:
+        line.reply = {"content": reply.answer, "reasoning_content": reply.thinking}
+        if reply.tool_calls:
+            line.reply["tool_calls"] = reply.fields["tool_calls"]
+    return line
+
+
+def _speed_of(sample: LatencySample | None) -> LoggedSpeed | None:
+    if sample is None or sample.first_token_s is None or sample.token_s is None:
+        return None
+    return LoggedSpeed(
+        first_token_s=round(sample.first_token_s, 6),
+        token_s=round(sample.token_s, 6),
+        streams=round(sample.streams, 2),
+    )
 
 
 class LogFile:
@@ -45,6 +159,8 @@ class LogFile:
         self._lines_failed = 0
         self._thread = threading.Thread(target=self._run, name="request log", daemon=True)
         self._thread.start()
+        # An app that mounts the proxy may never close it.
+        atexit.register(self.close)
 
     @property
     def lost_lines(self) -> int:
@@ -61,6 +177,7 @@ class LogFile:
 
     def close(self) -> None:
         """Write what is waiting, unless the disk has stalled."""
+        atexit.unregister(self.close)
         self._closing.set()
         self._thread.join(_LONGEST_CLOSE_S)
 

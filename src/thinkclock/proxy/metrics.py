@@ -7,11 +7,10 @@ from prometheus_client import CollectorRegistry, Counter, Histogram, generate_la
 from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 from prometheus_client.registry import Collector
 
-from thinkclock.govern.governor import Outcome
-from thinkclock.govern.outcome import GovernedReply
+from thinkclock.govern.outcome import Status
 from thinkclock.proxy.backends import Backend
-from thinkclock.proxy.exchange import Exchange
 from thinkclock.proxy.log import LogFile
+from thinkclock.proxy.wires.base import HttpOutcome
 
 _TOKEN_BUCKETS = [0, *(2**power for power in range(4, 17))]
 """No thinking, and then 16 to 65,536 tokens."""
@@ -49,47 +48,44 @@ class Metrics(Collector):
             "thinking_tokens", "Thinking spent.", labels, buckets=_TOKEN_BUCKETS, **ours
         )
 
-    def count(self, exchange: Exchange) -> None:
+    def count(self, outcome: HttpOutcome) -> None:
         """Count a request that has ended."""
-        model = "" if exchange.backend is None else exchange.backend.name
+        model = outcome.model or ""
         scenario = ""
-        if exchange.scenario_known is False:
+        if outcome.scenario_known:
+            scenario = outcome.slo.scenario or ""
+        elif outcome.slo.scenario is not None:
             scenario = _UNKNOWN_SCENARIO
             self._unknown.labels(model).inc()
-        elif exchange.terms is not None:
-            scenario = exchange.terms.scenario or ""
-        self._outcomes.labels(model, scenario, exchange.outcome).inc()
-        if exchange.reply is not None:
-            self._count_answer(exchange, exchange.reply, (model, scenario))
+        self._outcomes.labels(model, scenario, outcome.label).inc()
 
-    def _count_answer(
-        self, exchange: Exchange, reply: GovernedReply, labels: tuple[str, str]
-    ) -> None:
-        assert exchange.admission is not None
+        reply = outcome.reply
+        if reply is None or outcome.step is None:
+            return
         if reply.forced:
             self._forced.inc()
         self._stops.labels(reply.stopped_by).inc()
-        self._steps.labels(str(exchange.admission.step.budget)).inc()
+        self._steps.labels(str(outcome.step.budget)).inc()
         if isinstance(reply.budget, int):
             self._budgets.observe(reply.budget)
-        self._seconds.labels(*labels).observe(reply.seconds)
-        self._thinking.labels(*labels).observe(reply.thinking_tokens)
-        first_answer_s = exchange.since_arrival(exchange.first_answer_s)
+        self._seconds.labels(model, scenario).observe(reply.seconds)
+        self._thinking.labels(model, scenario).observe(reply.thinking_tokens)
+        first_answer_s = outcome.since_arrival(outcome.first_answer_s)
         if first_answer_s is not None:
-            self._first_answer.labels(*labels).observe(first_answer_s)
+            self._first_answer.labels(model, scenario).observe(first_answer_s)
 
     def collect(self) -> Iterator[Metric]:
         """The figures that the governors and the log keep themselves, read at each scrape."""
         governors = self._governors
         requests = CounterMetricFamily("thinkclock_requests", "By outcome.", labels=["outcome"])
-        for outcome in Outcome:
-            requests.add_metric([outcome.value], sum(each.outcomes[outcome] for each in governors))
+        for status in Status:
+            requests.add_metric([status.value], sum(each.outcomes[status] for each in governors))
         yield requests
-        present = sum(each.line.running + each.line.waiting for each in governors)
+        present = sum(each.queue.running + each.queue.waiting for each in governors)
         yield GaugeMetricFamily("thinkclock_in_flight", "Running or queued.", present)
         misses = sum(each.misses for each in governors)
         yield CounterMetricFamily("thinkclock_deadline_misses", "Late or unanswered.", misses)
-        slowdown = max(each.pace.slowdown for each in governors)
+        slowdown = max(each.latency.slowdown for each in governors)
         yield GaugeMetricFamily("thinkclock_slowdown", "Live time over the policy's.", slowdown)
         if self._log is not None:
             lost = self._log.lost_lines

@@ -7,7 +7,7 @@ from contextlib import suppress
 from typing import Any
 
 import uvicorn
-from starlette.applications import Starlette
+from starlette.types import ASGIApp
 from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from thinkclock.core.errors import InputError
@@ -44,7 +44,7 @@ def url_of(host: str, listener: socket.socket) -> str:
     return f"http://{host}:{port}/v1"
 
 
-def run_until_interrupted(app: Starlette, listener: socket.socket, client_timeout_s: float) -> None:
+def run_until_interrupted(app: ASGIApp, listener: socket.socket, client_timeout_s: float) -> None:
     """Serve until a signal comes, and then until the running requests have ended."""
 
     class Http(_DropsStalledClients):

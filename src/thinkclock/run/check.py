@@ -19,10 +19,10 @@ from thinkclock.models.protocol import (
     usable_controls,
 )
 from thinkclock.run.failures import Retries, Retrying
-from thinkclock.thinking.calls import Transcript
-from thinkclock.thinking.check import UNVERIFIED, find_prefill, has_switch
-from thinkclock.thinking.loop import Limits, Restraint, ThinkingLoop
-from thinkclock.thinking.probing import obstacle_to_probing
+from thinkclock.thinking.calls import Calls, Transcript
+from thinkclock.thinking.check import UNVERIFIED, check_forcing
+from thinkclock.thinking.loop import Limits, LoopSettings, ThinkingLoop
+from thinkclock.thinking.probing import why_probes_fail
 
 SHORT_TOKENS = 16
 """The length of the calls that only have to show that something works."""
@@ -70,13 +70,13 @@ class Check:
 
     async def run(self, model: Model) -> AsyncIterator[CheckRecord]:
         controls = usable_controls(model.capabilities.controls, self.budgets, self.asked)
-        calls = _Calls(self, model)
+        checker = _Checker(self, model)
         control = controls[0]
         can_probe = control is Control.CUT
         if self.makes_calls:
             try:
-                control = await calls.working_control(controls)
-                can_probe = self.wants_probes and await calls.can_probe(control)
+                control = await checker.working_control(controls)
+                can_probe = self.wants_probes and await checker.can_probe(control)
             except ModelError as error:
                 cause = f"answered HTTP {error.status}" if error.status else "did not answer"
                 raise InputError(
@@ -87,16 +87,16 @@ class Check:
         yield CheckRecord(
             control=control.value,
             budgets=list(dict.fromkeys(budget.value for budget in self.budgets)),
-            warnings=calls.warnings,
-            prefill=calls.prefill,
+            warnings=checker.warnings,
+            prefill=checker.prefill,
             endings=self.endings,
             brief_prefix=self.limits.brief_prefix if keeps_prefix else None,
-            has_switch=calls.has_switch,
+            has_switch=checker.has_switch,
             can_probe=can_probe if self.wants_probes else None,
         )
 
 
-class _Calls:
+class _Checker:
     """Makes the calls of one check, and gathers its warnings."""
 
     def __init__(self, check: Check, model: Model) -> None:
@@ -112,9 +112,6 @@ class _Calls:
         control = controls[0]
         if control is Control.CUT:
             control = await self._cut_or_next(controls)
-        if control is Control.CUT and self._check.has_brief_answers and not self._check.had_endings:
-            brief_prefix = self._check.limits.brief_prefix
-            self.has_switch = await has_switch(Retrying(self._model), brief_prefix)
         if control is Control.BUDGET:
             await self._try_numbers()
 
@@ -135,13 +132,13 @@ class _Calls:
 
     async def can_probe(self, control: Control) -> bool:
         """Whether a probe comes back with a confidence. If not, a warning says why."""
-        obstacle: str | None = "no answer is forced here from a prefilled thought"
+        failure: str | None = "no answer is forced here from a prefilled thought"
         if control is Control.CUT:
             forcing = replace(self._check.limits.forcing, prefill=self.prefill or Prefill.CONTENT)
-            obstacle = await obstacle_to_probing(Retrying(self._model), forcing)
-        if obstacle is not None:
-            self.warnings.append(f"No probes are made, since {obstacle}. Budgets remain as caps.")
-        return obstacle is None
+            failure = await why_probes_fail(Retrying(self._model), forcing)
+        if failure is not None:
+            self.warnings.append(f"No probes are made, since {failure}. Budgets remain as caps.")
+        return failure is None
 
     async def _try_accepted(self, budget: Budget) -> None:
         """See that the server takes a budget."""
@@ -153,10 +150,10 @@ class _Calls:
 
     async def _cut_or_next(self, controls: list[Control]) -> Control:
         """CUT if an answer can be forced; or else the next control, with a warning."""
-        obstacle = await self._obstacle_to_forcing()
-        if obstacle is None:
+        failure = await self._why_forcing_fails()
+        if failure is None:
             return Control.CUT
-        problem = f"Forcing an answer is unsupported on this server: {obstacle}."
+        problem = f"Forcing an answer is unsupported on this server: {failure}."
         if Ending.BRIEF in self._check.endings:
             raise InputError(f"{problem} A brief answer needs that; leave it out of `endings`.")
         if len(controls) == 1:
@@ -170,9 +167,10 @@ class _Calls:
             "nears."
         )
         self.prefill = None
+        self.has_switch = self._check.limits.has_switch
         return controls[1]
 
-    async def _obstacle_to_forcing(self) -> str | None:
+    async def _why_forcing_fails(self) -> str | None:
         """Cut a short thought and force its answer. Returns why that failed, if it did."""
         limits = replace(self._check.limits, control=Control.CUT, answer_tokens=SHORT_TOKENS)
 
@@ -184,17 +182,17 @@ class _Calls:
         trace = first_call.trace
         if not trace.chunks and not first_call.skipped_thinking:
             return "it streams no thinking to cut"
-        obstacle = await self._choose_prefill()
-        if obstacle is not None:
-            return obstacle
+        failure = await self._choose_prefill()
+        if failure is not None:
+            return failure
         if trace.estimated:
             await self._try_counting_chunks()
 
         async def thinks_again() -> bool:
-            loop = short_loop()
+            calls = Calls()
             # Without the answer that the model may have given by itself, so that one is forced.
-            self._replies.append(await loop.run(replay=Trace(trace.chunks)))
-            return bool(loop.transcripts[-1].trace.chunks)
+            self._replies.append(await short_loop().run(Trace(trace.chunks), calls))
+            return bool(calls.transcripts[-1].trace.chunks)
 
         try:
             if await Retries().run(thinks_again):
@@ -210,9 +208,9 @@ class _Calls:
 
         async def think(seed: int | None) -> Transcript:
             request = replace(self._check.request, seed=seed)
-            loop = limits.loop(self._model, request, Budget(SHORT_TOKENS))
-            await loop.record()
-            return loop.transcripts[0]
+            calls = Calls()
+            await limits.loop(self._model, request, Budget(SHORT_TOKENS)).record(calls)
+            return calls.transcripts[0]
 
         for seed in (self._check.request.seed, *range(1, _TRIES_AT_THINKING)):
             call = await Retries().run(partial(think, seed))
@@ -229,32 +227,40 @@ class _Calls:
             )
 
     async def _choose_prefill(self) -> str | None:
-        """Find how the server takes a thought. Returns why it takes none, if so."""
-        if not self._model.capabilities.prefills:
-            return None
-        earlier = self._check.earlier_prefill
-        prefixes = [self._check.limits.answer_prefix]
-        if self._check.has_brief_answers:
-            prefixes.append(self._check.limits.brief_prefix)
-        finding = await find_prefill(Retrying(self._model), prefixes, earlier)
-        if finding.prefill is None:
-            return finding.obstacle
-        self.prefill = finding.prefill
+        """Try the prefills, and any switch. Returns why no prefill works, if so."""
+        check = self._check
+        earlier = check.earlier_prefill
+        prefixes = [check.limits.answer_prefix]
+        if check.has_brief_answers:
+            prefixes.append(check.limits.brief_prefix)
+        # A run that has had endings keeps what it found of the switch then.
+        tries_switch = check.has_brief_answers and not check.had_endings
+        finding = await check_forcing(
+            Retrying(self._model),
+            prefixes,
+            first=earlier,
+            switch_prefix=check.limits.brief_prefix if tries_switch else None,
+        )
+        if finding.failure is not None:
+            return finding.failure
+        self.prefill = next(iter(finding.capabilities.prefills), earlier)
+        if tries_switch:
+            self.has_switch = finding.capabilities.has_switch
         if not finding.is_verified:
             self.warnings.append(UNVERIFIED)
-        if earlier not in (None, finding.prefill):
+        if earlier not in (None, self.prefill):
             self.warnings.append(
                 f"The earlier trials were forced with the thought as {earlier}, which does not "
-                f"work here; new ones have it as {finding.prefill}. Measure afresh to compare them."
+                f"work here; new ones have it as {self.prefill}. Measure afresh to compare them."
             )
         return None
 
     async def _try_counting_chunks(self) -> None:
         """Where a cut has to count chunks, see that a chunk really is about one token."""
         request = replace(self._check.request, max_tokens=2 * SHORT_TOKENS)
-        loop = ThinkingLoop(Retrying(self._model), request, Restraint())
-        await loop.run()
-        [transcript] = loop.transcripts
+        calls = Calls()
+        await ThinkingLoop(Retrying(self._model), request, LoopSettings()).run(calls=calls)
+        [transcript] = calls.transcripts
         tokens_a_chunk = transcript.output_tokens / max(1, transcript.streamed_tokens)
         if tokens_a_chunk >= _MISCOUNT:
             self.warnings.append(
@@ -318,7 +324,7 @@ class _Calls:
     async def _call(self, budget: Budget, max_tokens: int) -> Reply:
         """One call, with a budget for the server to enforce."""
         request = replace(self._check.request, max_tokens=max_tokens)
-        restraint = Restraint(server_budget=budget)
-        reply = await Retries().run(lambda: ThinkingLoop(self._model, request, restraint).run())
+        settings = LoopSettings(server_budget=budget)
+        reply = await Retries().run(lambda: ThinkingLoop(self._model, request, settings).run())
         self._replies.append(reply)
         return reply

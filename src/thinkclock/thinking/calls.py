@@ -3,15 +3,16 @@
 import asyncio
 import math
 from collections import deque
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import Any, NamedTuple, Protocol
+from typing import Any, NamedTuple, Protocol, TypeAlias
 
 from thinkclock.core.chat import Json
 from thinkclock.core.reply import (
     End,
     PromptCounts,
+    Reply,
     Sequel,
     Trace,
     Usage,
@@ -19,8 +20,10 @@ from thinkclock.core.reply import (
     split_into_lines,
 )
 from thinkclock.models.answers import whole_fields
-from thinkclock.models.protocol import Answer, Call, Event, Model, Thinking, ended_early
+from thinkclock.models.protocol import Answer, Call, Event, Model, ModelError, Thinking, ended_early
 
+_CANCEL_AGAIN_S = 0.25
+"""Long enough for a call that did take its cancellation to close its connection."""
 _CHUNKS_PER_TURN = 64
 """A replay hands the event loop back this often, so that it holds up no call that is timed."""
 
@@ -65,7 +68,8 @@ class LiveStream(Stream):
         self._arrivals: deque[Arrival] = deque()
         self._wake = asyncio.Event()
         self._reader = asyncio.create_task(self._read(model, call))
-        self._reader.add_done_callback(lambda _: self._wake.set())
+        self._reader.add_done_callback(self._on_reader_done)
+        self._next_cancel: asyncio.TimerHandle | None = None
 
     @property
     def elapsed_s(self) -> float:
@@ -82,10 +86,20 @@ class LiveStream(Stream):
         return None
 
     async def aclose(self) -> None:
-        if not self._reader.cancelling():
-            self._reader.cancel()
+        if self._next_cancel is None:
+            self._cancel_reader()
         # A failure after the reader of this stream has lost interest is of no concern.
         await asyncio.gather(self._reader, return_exceptions=True)
+
+    def _cancel_reader(self) -> None:
+        """Cancel until that takes. HTTP clients lose a cancellation that lands as they connect."""
+        if self._reader.cancel():
+            self._next_cancel = self._event_loop.call_later(_CANCEL_AGAIN_S, self._cancel_reader)
+
+    def _on_reader_done(self, _: object) -> None:
+        self._wake.set()
+        if self._next_cancel is not None:
+            self._next_cancel.cancel()
 
     async def _wait(self, patience_s: float) -> None:
         """Sleep until an event arrives, the call fails, or the time is up."""
@@ -102,11 +116,13 @@ class LiveStream(Stream):
     async def _read(self, model: Model, call: Call) -> None:
         async with aclosing(model.stream(call)) as events:
             async for event in events:
+                if self._next_cancel is not None:
+                    return
                 self._arrivals.extend(_line_by_line(event, self.elapsed_s))
                 self._wake.set()
 
 
-class Replay(Stream):
+class ReplayStream(Stream):
     """Gives a trace's events again, at once, each with the time at which it first came."""
 
     def __init__(self, trace: Trace) -> None:
@@ -307,82 +323,155 @@ class Transcript:
 
 
 @dataclass
-class Aside:
-    """A call that was handed some of the thinking, and whose answer is not the reply's.
+class ProbeCall:
+    """A call that asks for a brief answer after some of the thinking, while that goes on.
 
     Attributes:
         thinking_tokens: How much thinking it was given.
         transcript: The call, as far as it has got.
+        confidence: How sure the model is; None until the call has ended, or if the server gives
+            no logprobs.
+        error: How the call failed, if it did.
     """
 
     thinking_tokens: int
     transcript: Transcript
+    confidence: float | None = None
+    error: ModelError | None = None
+
+    @property
+    def answer(self) -> str:
+        """The brief answer, with its prefix."""
+        return "".join(self.transcript.answer_parts)
+
+    @property
+    def has_ended(self) -> bool:
+        """Whether its call has ended, well or not."""
+        return self.transcript.end is not None or self.error is not None
 
 
-def usage_of(
-    transcripts: Sequence[Transcript], asides: Sequence[Aside] = (), given_tokens: int = 0
-) -> Usage:
-    """The usage of a reply.
+class CallStarted(NamedTuple):
+    """The loop has made a call. Its transcript grows as the call goes on."""
 
-    Args:
-        transcripts: Its calls, with the one that gave the answer last.
-        asides: Any others that were made beside them.
-        given_tokens: The thinking that the last call was handed.
+    transcript: Transcript
+
+
+class ProbeStarted(NamedTuple):
+    """The loop has started a probe beside the thinking."""
+
+    probe: ProbeCall
+
+
+class StoppedAtProbe(NamedTuple):
+    """The stop rule has ended the thinking at a probe's step.
+
+    Attributes:
+        probe: That probe.
+        is_answer: Whether its answer is the reply's. If so, it is also the next CallStarted.
     """
-    every_call = [*transcripts, *(aside.transcript for aside in asides)]
-    last = transcripts[-1]
-    first_tokens_s = [
-        each.started_s + each.first_token_s
-        for each in transcripts
-        if each.first_token_s is not None
-    ]
-    first_answer_s = None
-    if last.first_answer_s is not None:
-        first_answer_s = last.started_s + last.first_answer_s
-    # A call that was hung up on never reports, so its chunks have to do. But a server that
-    # reports nothing for a whole call may hide tokens too, and then the total is unknown.
-    output_tokens = None
-    if last.counted:
-        output_tokens = sum(each.output_tokens for each in every_call)
-    return Usage(
-        prompt_tokens=_prompt_tokens(transcripts, asides, given_tokens),
-        cached_tokens=_cached_tokens(every_call),
-        thinking_tokens=_thinking_tokens(transcripts),
-        output_tokens=output_tokens,
-        thinking_estimated=any(each.thinking_estimated for each in transcripts),
-        first_token_s=min(first_tokens_s, default=None),
-        first_answer_s=first_answer_s,
-        seconds=last.started_s + last.latest_s,
-    )
+
+    probe: ProbeCall
+    is_answer: bool
 
 
-def _thinking_tokens(transcripts: Sequence[Transcript]) -> int | None:
-    counts = [each.thinking_tokens for each in transcripts if each.thinking_tokens is not None]
-    was_forced = transcripts[-1].call.thought is not None
-    if counts or was_forced:
-        return sum(counts)
-    return None
+LoopEvent: TypeAlias = Thinking | Answer | CallStarted | ProbeStarted | StoppedAtProbe | Reply
+"""What the thinking loop yields. The Reply comes last."""
 
 
-def _cached_tokens(calls: Sequence[Transcript]) -> int | None:
-    """The sum over the calls whose server said. One that was hung up on may not have heard."""
-    counts = [each.prompt.cached_tokens for each in calls]
+@dataclass
+class Calls:
+    """All the calls of one reply, gathered from its loop's events.
+
+    Attributes:
+        transcripts: Those that make the reply, with the one that gives the answer last.
+        probes: Those that were started beside the thinking.
+        stop: The probe at which the thinking stopped, if it did.
+    """
+
+    transcripts: list[Transcript] = field(default_factory=list)
+    probes: list[ProbeCall] = field(default_factory=list)
+    stop: StoppedAtProbe | None = None
+
+    def add(self, event: LoopEvent) -> None:
+        """Take in the loop's next event."""
+        if isinstance(event, CallStarted):
+            self.transcripts.append(event.transcript)
+        elif isinstance(event, ProbeStarted):
+            self.probes.append(event.probe)
+        elif isinstance(event, StoppedAtProbe):
+            self.stop = event
+
+    @property
+    def is_answered_by_probe(self) -> bool:
+        """Whether the last of `transcripts` is a probe's answer, and took no call of its own."""
+        return self.stop is not None and self.stop.is_answer
+
+    @property
+    def thinking(self) -> Trace:
+        """What the first call has thought, or has replayed; nothing if it was not made."""
+        if not self.transcripts or not self.transcripts[0].call.may_think:
+            return Trace()
+        return self.transcripts[0].trace
+
+    @property
+    def every_call(self) -> list[Transcript]:
+        """The transcript of each call that the server got, probes included."""
+        return [*self.transcripts, *(probe.transcript for probe in self._other_probes)]
+
+    def usage(self) -> Usage:
+        """The tokens and the time of them all together."""
+        last = self.transcripts[-1]
+        first_tokens_s = [
+            each.started_s + each.first_token_s
+            for each in self.transcripts
+            if each.first_token_s is not None
+        ]
+        first_answer_s = None
+        if last.first_answer_s is not None:
+            first_answer_s = last.started_s + last.first_answer_s
+        # A call that was hung up on never reports, so its chunks have to do. But a server that
+        # reports nothing for a whole call may hide tokens too, and then the total is unknown.
+        output_tokens = None
+        if last.counted:
+            output_tokens = sum(each.output_tokens for each in self.every_call)
+        thinking_tokens = _sum_of_known(each.thinking_tokens for each in self.transcripts)
+        if thinking_tokens is None and not last.call.may_think:
+            thinking_tokens = 0
+        return Usage(
+            prompt_tokens=self._prompt_tokens(),
+            cached_tokens=_sum_of_known(each.prompt.cached_tokens for each in self.every_call),
+            thinking_tokens=thinking_tokens,
+            output_tokens=output_tokens,
+            thinking_estimated=any(each.thinking_estimated for each in self.transcripts),
+            first_token_s=min(first_tokens_s, default=None),
+            first_answer_s=first_answer_s,
+            seconds=last.started_s + last.latest_s,
+        )
+
+    @property
+    def _other_probes(self) -> list[ProbeCall]:
+        """The probes that are not among `transcripts`."""
+        answering = self.stop.probe if self.stop and self.stop.is_answer else None
+        return [probe for probe in self.probes if probe is not answering]
+
+    def _prompt_tokens(self) -> int | None:
+        """The tokens that all the calls read. A call that never said is inferred from the last."""
+        *earlier, last = self.transcripts
+        total = last.prompt.tokens
+        if total is None:
+            return None
+        # Each read the same prompt, apart from the thinking that a forced call is given.
+        given_tokens = self.thinking.tokens if last.call.thought else 0
+        if self.stop is not None:
+            given_tokens = self.stop.probe.thinking_tokens
+        without_thinking = max(0, total - given_tokens)
+        for call in earlier:
+            total += call.prompt.tokens or without_thinking
+        for probe in self._other_probes:
+            total += probe.transcript.prompt.tokens or without_thinking + probe.thinking_tokens
+        return total
+
+
+def _sum_of_known(counts: Iterable[int | None]) -> int | None:
     known = [count for count in counts if count is not None]
     return sum(known) if known else None
-
-
-def _prompt_tokens(
-    transcripts: Sequence[Transcript], asides: Sequence[Aside], given_tokens: int
-) -> int | None:
-    """The tokens that all the calls read. A call that never said is inferred from the last."""
-    *earlier, last = transcripts
-    total = last.prompt.tokens
-    if total is None:
-        return None
-    # Each read the same prompt, apart from the thinking that a forced call is given.
-    without_thinking = max(0, total - given_tokens)
-    for call in earlier:
-        total += call.prompt.tokens or without_thinking
-    for aside in asides:
-        total += aside.transcript.prompt.tokens or without_thinking + aside.thinking_tokens
-    return total

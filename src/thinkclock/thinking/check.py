@@ -1,7 +1,7 @@
-"""The check of forcing: finding a way that works on one server with one chat template.
+"""The check of forcing, which `measure` and the governor share: what works on this server.
 
-A template may delete a thought that it is given, respace it, or put a second one before it, and
-the server may answer all the same. So each way is tried, and believed only on evidence.
+A chat template may delete a thought that it is given, respace it, or put a second one before it,
+and the server may answer all the same. So each prefill is tried, and believed only on evidence.
 """
 
 from collections.abc import Sequence
@@ -14,6 +14,7 @@ from thinkclock.core.reply import End
 from thinkclock.models.protocol import (
     Answer,
     Call,
+    Capabilities,
     Event,
     Model,
     ModelError,
@@ -43,22 +44,22 @@ UNVERIFIED = (
 
 @dataclass(frozen=True)
 class Finding:
-    """What a search found.
+    """What the check found.
 
     Attributes:
-        prefill: The way that works; None if none does.
+        capabilities: The model's, with only the prefill that works, and with its switch tried.
+        failure: If no prefill works, why each fails.
         is_verified: Whether the server gave evidence that the thought reached the model.
-        obstacle: If none works, why each does not.
-        saw_server_error: Whether a way failed with a 500, which a passing fault gives too.
+        saw_server_error: Whether a prefill failed with a 500, which a passing fault gives too.
     """
 
-    prefill: Prefill | None
+    capabilities: Capabilities
+    failure: str | None = None
     is_verified: bool = True
-    obstacle: str = ""
     saw_server_error: bool = False
 
 
-class _Outcome(NamedTuple):
+class _TrialReply(NamedTuple):
     """What one short call gave."""
 
     has_thought: bool
@@ -66,15 +67,31 @@ class _Outcome(NamedTuple):
     prompt_tokens: int | None
 
 
-async def find_prefill(model: Model, prefixes: Sequence[str], first: Prefill | None) -> Finding:
-    """Try the model's ways, `first` before the others, with each of the answer prefixes.
+async def check_forcing(
+    model: Model,
+    prefixes: Sequence[str],
+    *,
+    first: Prefill | None = None,
+    switch_prefix: str | None = None,
+) -> Finding:
+    """Find how a server takes a thought. One that is down raises ModelError.
 
-    A server that is down raises ModelError.
+    Args:
+        model: The model to try.
+        prefixes: The answer prefixes that the prefill has to work with.
+        first: A prefill to try before the others.
+        switch_prefix: If the model's thinking switch is to be tried too, the brief prefix.
     """
-    return await _Search(model, prefixes).run(first)
+    finding = Finding(model.capabilities)
+    if model.capabilities.prefills:
+        finding = await _Search(model, prefixes).run(first)
+    if finding.failure is not None or switch_prefix is None:
+        return finding
+    has_switch = await _switch_works(model, switch_prefix)
+    return replace(finding, capabilities=replace(finding.capabilities, has_switch=has_switch))
 
 
-async def has_switch(model: Model, brief_prefix: str) -> bool:
+async def _switch_works(model: Model, brief_prefix: str) -> bool:
     """Whether the model's own switch turns its thinking off, with and without an answer prefix."""
     plain = await _try(model, Call(_REQUEST))
     if not plain.has_thought:
@@ -82,14 +99,14 @@ async def has_switch(model: Model, brief_prefix: str) -> bool:
     for prefix in ("", brief_prefix):
         call = Call(_REQUEST, thought="", answer_prefix=prefix, prefill=Prefill.SWITCH)
         try:
-            outcome = await _try(model, call)
+            reply = await _try(model, call)
             rendered = await model.render(call)
         except ModelError as error:
             if _is_refusal(error):
                 return False
             raise
         is_continued = rendered is None or rendered.rstrip().endswith(prefix.strip())
-        if outcome.has_thought or not outcome.has_answered or not is_continued:
+        if reply.has_thought or not reply.has_answered or not is_continued:
             return False
     return True
 
@@ -115,15 +132,14 @@ class _Search:
             self._counts_prompts = await self._are_prompts_counted()
         has_evidence = self._plain_prompt is not None or self._counts_prompts
 
-        obstacles = []
-        for prefill in sorted(
-            self._model.capabilities.prefills, key=lambda each: each is not first
-        ):
-            obstacle = await self._obstacle_to(prefill)
-            if obstacle is None:
-                return Finding(prefill, is_verified=has_evidence)
-            obstacles.append(f"as {prefill}, {obstacle}")
-        return Finding(None, obstacle="; ".join(obstacles), saw_server_error=self._saw_server_error)
+        declared = self._model.capabilities
+        failures = []
+        for prefill in sorted(declared.prefills, key=lambda each: each is not first):
+            failure = await self._why_prefill_fails(prefill)
+            if failure is None:
+                return Finding(replace(declared, prefills=(prefill,)), is_verified=has_evidence)
+            failures.append(f"as {prefill}, {failure}")
+        return Finding(declared, "; ".join(failures), saw_server_error=self._saw_server_error)
 
     async def _are_prompts_counted(self) -> bool:
         """Whether the server's count of prompt tokens really follows the prompt."""
@@ -132,8 +148,8 @@ class _Search:
         without_thought = await _try(self._model, Call(_REQUEST), to_the_end=True)
         return _holds_thought(with_thought, without_thought)
 
-    async def _obstacle_to(self, prefill: Prefill) -> str | None:
-        """Why a way does not work; None if it does."""
+    async def _why_prefill_fails(self, prefill: Prefill) -> str | None:
+        """Why a prefill does not work; None if it does."""
         calls = [replace(call, prefill=prefill) for call in self._calls]
         try:
             return await self._fault_in_prompts(calls) or await self._fault_in_replies(calls)
@@ -155,7 +171,7 @@ class _Search:
         return None
 
     def _fault_unseen(self, prefill: Prefill) -> str | None:
-        """Why a way cannot be trusted on a server that does not show its prompts."""
+        """Why a prefill cannot be trusted on a server that does not show its prompts."""
         if prefill is Prefill.RAW:
             return "it does not show the prompt to continue"
         if prefill is Prefill.FIELD and not self._counts_prompts:
@@ -165,21 +181,21 @@ class _Search:
         return None
 
     async def _fault_in_replies(self, calls: list[Call]) -> str | None:
-        outcomes = []
+        replies = []
         for call in calls:
-            outcome = await _try(self._model, call, to_the_end=self._counts_prompts)
-            if outcome.has_thought:
+            reply = await _try(self._model, call, to_the_end=self._counts_prompts)
+            if reply.has_thought:
                 return "it starts to think again"
-            if not outcome.has_answered:
+            if not reply.has_answered:
                 return "it gives no answer"
-            outcomes.append(outcome)
-        with_thought, without_thought, *_ = outcomes
+            replies.append(reply)
+        with_thought, without_thought, *_ = replies
         if self._counts_prompts and not _holds_thought(with_thought, without_thought):
             return "the thought does not reach the model"
         return None
 
 
-async def _try(model: Model, call: Call, *, to_the_end: bool = False) -> _Outcome:
+async def _try(model: Model, call: Call, *, to_the_end: bool = False) -> _TrialReply:
     """Make a call. Its first words tell enough, unless its counts are wanted."""
     events: list[Event] = []
     async with aclosing(model.stream(call)) as stream:
@@ -189,7 +205,7 @@ async def _try(model: Model, call: Call, *, to_the_end: bool = False) -> _Outcom
             if events and not to_the_end:
                 break
     end = events[-1]
-    return _Outcome(
+    return _TrialReply(
         has_thought=any(isinstance(each, Thinking) for each in events),
         has_answered=any(isinstance(each, Answer) for each in events),
         prompt_tokens=end.prompt_tokens if isinstance(end, End) else None,
@@ -201,7 +217,7 @@ def _is_refusal(error: ModelError) -> bool:
     return is_bad_request(error) or error.status in (404, 500)
 
 
-def _holds_thought(longer: _Outcome, shorter: _Outcome) -> bool:
+def _holds_thought(longer: _TrialReply, shorter: _TrialReply) -> bool:
     if longer.prompt_tokens is None or shorter.prompt_tokens is None:
         return False
     return longer.prompt_tokens - shorter.prompt_tokens >= _LEAST_THOUGHT_TOKENS

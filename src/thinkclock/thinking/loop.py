@@ -1,16 +1,17 @@
 """The thinking loop: the one path from a request to a reply.
 
-`measure`, the governor and the agents all go through it, and differ only in the stop rule that
-they hand it. So the replies that a policy is fitted to are the replies that get served.
+`measure`, the governor and the agents all go through it, and differ only in the cutoff that they
+hand it. So the replies that a policy is fitted to are the replies that get served.
 
-    think until the rule stops it --> force an answer from the thinking so far --> reply
-                  |                                                                  ^
-                  +-- the model ends its thinking first --> read its own answer -----+
+    think until the cutoff --> force an answer from the thinking so far --> reply
+              |                                                               ^
+              +-- the model ends its thinking first --> read its own answer --+
 
-Probes may run beside the thinking. One that is sure stops it, and is itself a brief answer.
+Probes may run beside the thinking. A stop rule may end the thinking at one of them, and under a
+brief ending that probe is the answer.
 """
 
-from collections.abc import Callable
+from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
 from typing import TypeAlias
@@ -21,233 +22,217 @@ from thinkclock.core.chat import Request
 from thinkclock.core.reply import End, Reply, Trace
 from thinkclock.models.protocol import Answer, Call, Control, Model, Prefill, Thinking, ended_early
 from thinkclock.models.tags import split_off_deliberation
-from thinkclock.thinking.calls import Arrival, LiveStream, Replay, Stream, Transcript, usage_of
+from thinkclock.thinking.calls import (
+    Arrival,
+    Calls,
+    CallStarted,
+    LiveStream,
+    LoopEvent,
+    ProbeCall,
+    ProbeStarted,
+    ReplayStream,
+    StoppedAtProbe,
+    Stream,
+    Transcript,
+)
 from thinkclock.thinking.forcing import Forcing, as_end_of_thinking, closed_answer
-from thinkclock.thinking.probing import Probe, Threshold, WhenSure
-from thinkclock.thinking.rules import STOP, ChunksAfter, FirstOf, StopRule, TokenCap
+from thinkclock.thinking.probing import CurrentRule, Prober
+from thinkclock.thinking.rules import STOP, ChunksAfter, Cutoff, FirstOf, TokenCap
 
-Listener: TypeAlias = Callable[[Thinking | Answer], None]
-"""Is told each chunk of a reply as it arrives."""
+LoopEvents: TypeAlias = AsyncGenerator[LoopEvent, None]
 
 _CHUNKS_TO_OBEY = 8
 """A server that thinks on for this long after it agreed to stop is hung up on."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Restraint:
-    """How one reply's thinking is held in: by a stop rule here, or by the server.
+class LoopSettings:
+    """How one reply's thinking is limited: by a cutoff here, or by the server.
 
     Attributes:
-        rule: What cuts the thinking. With None, the reply is one call, read to its end.
-        forcing: What happens when that rule stops it.
-        latest_prefill: Gives the way to hand a thought over, if that may still be found out
-            while the model thinks. It then overrides the one in `forcing`.
-        sure: With a rule, the confidence of a probe at which to stop before that rule does.
+        cutoff: What cuts the thinking. With None, the reply is one call, read to its end.
+        forcing: How the answer is forced after a cut.
+        latest_prefill: Gives the prefill to force with, if that may still be found out while the
+            model thinks. It then overrides the one in `forcing`.
+        stop_rule: With a cutoff, gives the rule by which a probe may end the thinking sooner.
         server_budget: A budget for the server itself to enforce.
         default_thinking: Whether the server is told nothing of thinking, not even `unlimited`.
     """
 
-    rule: StopRule | None = None
+    cutoff: Cutoff | None = None
     forcing: Forcing = field(default_factory=Forcing)
     latest_prefill: Callable[[], Prefill] | None = None
-    sure: Threshold | None = None
+    stop_rule: CurrentRule | None = None
     server_budget: Budget = field(default_factory=Budget)
     default_thinking: bool = False
 
 
 class ThinkingLoop:
-    """Takes one request through its thinking to its answer. Each loop is run once.
+    """Takes one request through its thinking to its answer. Each loop is run once."""
 
-    Args:
-        model: The model to call.
-        request: The caller's request.
-        restraint: How the thinking is held in.
-        listener: Is told each chunk as it arrives, for a caller that streams.
-    """
-
-    def __init__(
-        self,
-        model: Model,
-        request: Request,
-        restraint: Restraint,
-        listener: Listener | None = None,
-    ) -> None:
+    def __init__(self, model: Model, request: Request, settings: LoopSettings) -> None:
         self._model = model
         self._request = request
-        self._restraint = restraint
-        self._forcing = restraint.forcing
-        self._listener = listener
+        self._settings = settings
+        self._forcing = settings.forcing
+        self._is_brief = settings.forcing.is_brief(request)
         self._open_streams = AsyncExitStack()
-        self._rule_stopped_it = False
+        self._calls = Calls()
+        self._was_cut = False
         self._thinking_s = 0.0
-        self.transcripts: list[Transcript] = []
-        """One for each call so far. They outlast a run that fails or is cancelled."""
-        self._when_sure: WhenSure | None = None
-        # A tool call or a schema has no brief answer to probe with.
-        if restraint.sure is not None and not request.is_structured:
-            self._when_sure = WhenSure(model, self._forcing, request, restraint.sure)
 
-    @property
-    def probes(self) -> list[Probe]:
-        """Those that were started beside the thinking."""
-        return [] if self._when_sure is None else self._when_sure.probes
-
-    @property
-    def sure_probe(self) -> Probe | None:
-        """The probe that stopped the thinking, if one did."""
-        return None if self._when_sure is None else self._when_sure.sure
-
-    @property
-    def answering_probe(self) -> Probe | None:
-        """That probe, if its answer is the reply's. It is then the last of `transcripts` too."""
-        return self.sure_probe if self._forcing.is_brief(self._request) else None
-
-    @property
-    def asides(self) -> list[Probe]:
-        """The probes that are not among `transcripts`."""
-        return [probe for probe in self.probes if probe is not self.answering_probe]
-
-    @property
-    def given_tokens(self) -> int:
-        """The thinking from which its answer was forced."""
-        if self.sure_probe is not None:
-            return self.sure_probe.thinking_tokens
-        was_forced = bool(self.transcripts) and bool(self.transcripts[-1].call.thought)
-        return self.thinking.tokens if was_forced else 0
-
-    @property
-    def thinking(self) -> Trace:
-        """What the first call has thought, or has replayed; nothing if it was not made."""
-        if not self.transcripts or self.transcripts[0].call.thought is not None:
-            return Trace()
-        return self.transcripts[0].trace
-
-    async def run(self, replay: Trace | None = None) -> Reply:
-        """Think and answer. Cancelling it hangs up.
+    async def events(self, replay: Trace | None = None, *, forces: bool = True) -> LoopEvents:
+        """Think and answer, and yield all that happens. Closing this hangs up.
 
         Args:
             replay: Thinking that was recorded for this request, to go through in place of a
                 first call. The reply's times are then that trace's, plus the forced answer's.
+            forces: With False, no answer is forced, and there is no Reply at the end.
         """
         async with self._open_streams:
-            needs_forcing = await self._think(replay)
-            if self.answering_probe is not None:
-                self._give_answer_of(self.answering_probe)
-            elif needs_forcing:
-                await self._force_answer()
-        return self._reply()
+            stages = [self._think(replay)]
+            if forces:
+                stages.append(self._force_answer())
+            for stage in stages:
+                async with aclosing(stage):
+                    async for event in stage:
+                        self._calls.add(event)
+                        yield event
+        if forces:
+            yield self._reply()
 
-    async def record(self) -> Trace:
-        """Think, and force nothing. The trace can be replayed under any stricter rule."""
-        async with self._open_streams:
-            await self._think(replay=None)
-        if not self.transcripts:
+    async def run(self, replay: Trace | None = None, calls: Calls | None = None) -> Reply:
+        """The reply alone. Its calls are added to `calls`, for a caller that wants those too."""
+        async for event in self.events(replay):
+            if calls is not None:
+                calls.add(event)
+        assert isinstance(event, Reply)
+        return event
+
+    async def record(self, calls: Calls | None = None) -> Trace:
+        """Think, and force nothing. The trace can be replayed under any stricter cutoff."""
+        calls = Calls() if calls is None else calls
+        async for event in self.events(forces=False):
+            calls.add(event)
+        if not calls.transcripts:
             return Trace()
-        transcript = self.transcripts[0]
-        return replace(transcript.trace, sequel=transcript.sequel())
+        return replace(calls.thinking, sequel=calls.transcripts[0].sequel())
 
-    async def _think(self, replay: Trace | None) -> bool:
-        """Read the first call, with any answer that it gives. Returns whether to force one."""
-        rule = self._restraint.rule
-        if rule is not None and rule.grant_s(Trace(), 0.0) <= STOP:
-            return True
-
+    async def _think(self, replay: Trace | None) -> LoopEvents:
+        """The first call, with any answer that the model goes on to give in it."""
+        settings = self._settings
+        cutoff = settings.cutoff
+        if cutoff is not None and cutoff.wait_s(Trace(), 0.0) <= STOP:
+            return
         call = Call(
             self._request,
-            self._restraint.server_budget,
+            settings.server_budget,
             stoppable=self._forcing.server_may_stop,
-            default_thinking=self._restraint.default_thinking,
+            default_thinking=settings.default_thinking,
         )
         stream, transcript = self._start(call, replay)
-        if rule is None:
-            await self._read_to_end(stream, transcript)
-            return False
+        yield CallStarted(transcript)
 
-        self._rule_stopped_it = await self._read_and_probe(stream, transcript, rule)
-        if self._rule_stopped_it:
-            await self._ask_server_to_stop(stream, transcript)
-        if transcript.answering:
-            await self._read_to_end(stream, transcript, self._forcing.answer_tokens)
-            return False
-        await stream.aclose()
-        self._thinking_s = stream.elapsed_s
-        return True
+        answer_cap = None
+        if cutoff is not None:
+            async with aclosing(self._read_and_probe(stream, transcript, cutoff)) as events:
+                async for event in events:
+                    yield event
+            self._was_cut = not transcript.answering and transcript.end is None
+            if self._was_cut and await self._server_agrees_to_stop(transcript):
+                grace = ChunksAfter(_CHUNKS_TO_OBEY, after_s=stream.elapsed_s)
+                async for chunk in self._read_thinking(stream, transcript, grace):
+                    yield chunk
+            if not transcript.answering:
+                await stream.aclose()
+                self._thinking_s = stream.elapsed_s
+                return
+            answer_cap = self._forcing.answer_tokens
+        async for chunk in self._read_to_end(stream, transcript, answer_cap):
+            yield chunk
 
-    async def _read_and_probe(self, stream: Stream, transcript: Transcript, rule: StopRule) -> bool:
-        """Read the thinking with any probes beside it. Returns whether a rule stopped it."""
-        if self._when_sure is None:
-            return await self._read_thinking(stream, transcript, rule)
-        async with aclosing(self._when_sure) as when_sure:
-            either = FirstOf((when_sure, rule))
-            return await self._read_thinking(stream, transcript, either, when_sure.probe_if_due)
+    async def _read_and_probe(
+        self, stream: Stream, transcript: Transcript, cutoff: Cutoff
+    ) -> LoopEvents:
+        """The thinking, with any probes beside it."""
+        stop_rule = self._settings.stop_rule
+        # A tool call or a schema has no brief answer to probe with.
+        if stop_rule is None or self._request.is_structured:
+            async for event in self._read_thinking(stream, transcript, cutoff):
+                yield event
+            return
+        prober = Prober(self._model, self._forcing, self._request, stop_rule)
+        async with aclosing(prober):
+            either = FirstOf((prober, cutoff))
+            async for event in self._read_thinking(stream, transcript, either, prober):
+                yield event
+        if prober.stopped_at is not None:
+            yield StoppedAtProbe(prober.stopped_at, is_answer=self._is_brief)
 
     async def _read_thinking(
-        self,
-        stream: Stream,
-        transcript: Transcript,
-        rule: StopRule,
-        before_more: Callable[[Trace], None] | None = None,
-    ) -> bool:
-        """Read until the answer begins or the call ends; or return True if the rule stops first."""
+        self, stream: Stream, transcript: Transcript, cutoff: Cutoff, prober: Prober | None = None
+    ) -> LoopEvents:
+        """Read until the answer begins, the call ends, or the cutoff says to stop."""
         while not transcript.answering and transcript.end is None:
-            patience_s = rule.grant_s(transcript.trace, stream.elapsed_s)
-            if patience_s <= STOP:
-                return True
-            if before_more is not None:
-                before_more(transcript.trace)
-            arrival = await stream.next(patience_s)
+            wait_s = cutoff.wait_s(transcript.trace, stream.elapsed_s)
+            if wait_s <= STOP:
+                return
+            if prober is not None and (probe := prober.probe_if_due(transcript.trace)):
+                yield ProbeStarted(probe)
+            arrival = await stream.next(wait_s)
             if arrival is None:
                 continue
-            if self._forcing.is_brief(self._request):
+            if self._is_brief:
                 arrival = as_end_of_thinking(arrival, transcript)
-            self._take(arrival, transcript)
-        return False
+            if chunk := _take(arrival, transcript):
+                yield chunk
 
-    async def _ask_server_to_stop(self, stream: Stream, transcript: Transcript) -> None:
-        """Where the server can close the thinking itself, have it do so, and await the answer."""
-        if transcript.handle is None:
+    async def _server_agrees_to_stop(self, transcript: Transcript) -> bool:
+        """Where the server can close the thinking itself, which saves a call, ask it to."""
+        return transcript.handle is not None and await self._model.stop_thinking(transcript.handle)
+
+    async def _force_answer(self) -> LoopEvents:
+        """Unless the first call has answered: hand its thinking back, closed, for an answer."""
+        calls = self._calls
+        first = next(iter(calls.transcripts), None)
+        if self._settings.cutoff is None or (first is not None and first.answering):
             return
-        agreed = await self._model.stop_thinking(transcript.handle)
-        if agreed:
-            grace = ChunksAfter(_CHUNKS_TO_OBEY, after_s=stream.elapsed_s)
-            await self._read_thinking(stream, transcript, grace)
+        if calls.stop is not None and calls.stop.is_answer:
+            for event in self._answer_of(calls.stop.probe):
+                yield event
+            return
 
-    async def _force_answer(self) -> None:
-        """Give the model its thinking so far, closed, and read what it goes on to write."""
-        thought = ""
-        spent_tokens = 0
-        if self.transcripts:
-            thought = self.transcripts[0].trace.text
-            spent_tokens = self.transcripts[0].output_tokens
-        if self.sure_probe is not None:
+        thought = calls.thinking.text
+        if calls.stop is not None:
             # The thinking went on for a few tokens while the probe ran, into half a sentence.
-            thought = self.sure_probe.transcript.call.thought or thought
-
+            thought = calls.stop.probe.transcript.call.thought or thought
         forcing = self._forcing
-        if self._restraint.latest_prefill is not None:
-            forcing = replace(forcing, prefill=self._restraint.latest_prefill())
+        if self._settings.latest_prefill is not None:
+            forcing = replace(forcing, prefill=self._settings.latest_prefill())
+        spent_tokens = 0 if first is None else first.output_tokens
         stream, transcript = self._start(forcing.call(self._request, thought, spent_tokens))
-        await self._read_to_end(stream, transcript)
+        yield CallStarted(transcript)
+        async for chunk in self._read_to_end(stream, transcript):
+            yield chunk
 
-    def _give_answer_of(self, probe: Probe) -> None:
-        """Make a probe's answer the reply's. It comes whole, at the moment the thinking stopped."""
+    def _answer_of(self, probe: ProbeCall) -> list[LoopEvent]:
+        """A probe's answer as the reply's. It comes whole, at the moment the thinking stopped."""
         probed = probe.transcript
-        assert probed.end is not None  # only a probe that has ended is sure
+        assert probed.end is not None  # a rule sees only probes that have ended
         transcript = Transcript(probed.call, started_s=self._thinking_s)
-        self.transcripts.append(transcript)
-        written = probe.answer.removeprefix(probed.call.answer_prefix)
-        self._take(Arrival(Answer(written, probed.answer_tokens), 0.0), transcript)
-        self._take(Arrival(probed.end, 0.0), transcript)
+        answer = Answer(probe.answer, probed.answer_tokens)
+        transcript.add(answer, 0.0)
+        transcript.add(probed.end, 0.0)
+        return [CallStarted(transcript), answer]
 
     def _start(self, call: Call, replay: Trace | None = None) -> tuple[Stream, Transcript]:
         """Make a call, or stand a replay in for it, and begin its transcript."""
         transcript = Transcript(call, started_s=self._thinking_s)
-        self.transcripts.append(transcript)
         stream: Stream
         if replay is None:
             stream = LiveStream(self._model, call)
         else:
-            stream = Replay(replay)
+            stream = ReplayStream(replay)
             transcript.trace.estimated = replay.estimated
             transcript.trace.prompt = replay.prompt
         self._open_streams.push_async_callback(stream.aclose)
@@ -255,7 +240,7 @@ class ThinkingLoop:
 
     async def _read_to_end(
         self, stream: Stream, transcript: Transcript, answer_cap: int | None = None
-    ) -> None:
+    ) -> LoopEvents:
         """Read the rest of a call, or end it here if its answer runs past `answer_cap`."""
         while transcript.end is None:
             arrival = await stream.next()
@@ -267,17 +252,12 @@ class ThinkingLoop:
                 end = End(finish="length", output_tokens=transcript.streamed_tokens)
                 arrival = Arrival(end, arrival.at_s)
             for each in closed_answer(arrival, transcript) or [arrival]:
-                self._take(each, transcript)
-
-    def _take(self, arrival: Arrival, transcript: Transcript) -> None:
-        """Write an event into its transcript, and pass it on to the listener."""
-        event = transcript.with_prefix(arrival.event)
-        transcript.add(event, arrival.at_s)
-        if self._listener is not None and not isinstance(event, End):
-            self._listener(event)
+                if chunk := _take(each, transcript):
+                    yield chunk
 
     def _reply(self) -> Reply:
-        last = self.transcripts[-1]
+        transcripts = self._calls.transcripts
+        last = transcripts[-1]
         if last.end is None:
             raise ended_early()
         deliberation = ""
@@ -287,14 +267,21 @@ class ThinkingLoop:
         if not last.trace.chunks and not self._model.capabilities.is_hosted:
             deliberation, answer = split_off_deliberation(answer)
         return Reply(
-            thinking="".join(each.trace.text for each in self.transcripts) + deliberation,
+            thinking="".join(each.trace.text for each in transcripts) + deliberation,
             answer=answer,
-            usage=usage_of(self.transcripts, self.asides, self.given_tokens),
+            usage=self._calls.usage(),
             finish=last.end.finish,
-            forced=self._rule_stopped_it or last.call.thought is not None,
+            forced=self._was_cut or not last.call.may_think,
             fields=last.answer_fields,
             logprobs=last.end.logprobs,
         )
+
+
+def _take(arrival: Arrival, transcript: Transcript) -> Thinking | Answer | None:
+    """Write an event into its transcript. Returns it as a chunk of the reply, unless it is End."""
+    event = transcript.with_prefix(arrival.event)
+    transcript.add(event, arrival.at_s)
+    return None if isinstance(event, End) else event
 
 
 @dataclass(frozen=True)
@@ -356,13 +343,11 @@ class Limits:
             has_switch=self.has_switch,
         )
 
-    def loop(
-        self, model: Model, request: Request, budget: Budget, listener: Listener | None = None
-    ) -> ThinkingLoop:
+    def loop(self, model: Model, request: Request, budget: Budget) -> ThinkingLoop:
         """The loop that answers a request under a budget."""
         if self.cuts(budget):
             forcing = replace(self.forcing, ending=budget.ending)
-            restraint = Restraint(rule=TokenCap(self.thinking_cap(budget)), forcing=forcing)
+            settings = LoopSettings(cutoff=TokenCap(self.thinking_cap(budget)), forcing=forcing)
         else:
-            restraint = Restraint(server_budget=budget)
-        return ThinkingLoop(model, self.capped(request, budget), restraint, listener)
+            settings = LoopSettings(server_budget=budget)
+        return ThinkingLoop(model, self.capped(request, budget), settings)

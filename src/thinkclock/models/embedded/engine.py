@@ -18,7 +18,7 @@ _SPARE_TOKENS = 256
 
 MAX_BATCH = 32
 _PREFILL_TOKENS = 256
-"""A prompt is read this many tokens a step, so that it holds up the other jobs only briefly."""
+"""A prompt is read this many tokens a step, so that it holds up the other calls only briefly."""
 _READER_TURNS = 3
 """The turns of the event loop that a reader gets after a step, to hang up or to follow up."""
 
@@ -70,7 +70,7 @@ class Feed(NamedTuple):
 
 
 @dataclass(eq=False)
-class Job:
+class Generation:
     """One request for tokens, and its progress.
 
     Attributes:
@@ -78,11 +78,11 @@ class Job:
         reusable: How many of the prompt's first tokens may come from the cache.
         max_tokens: How many more tokens may be generated.
         temperature: The temperature of sampling; 0 always takes the likeliest token.
-        rng: The job's own source of chance, so that the rest of the batch cannot affect it.
+        rng: The generation's own source of chance, so that the rest of the batch cannot affect it.
         logprobs: If it is a list, the logarithm of each new token's probability is added to it.
         picture_inputs: What a vision model's processor has made of the prompt's pictures.
         tokens: The way from the engine to the reader: each token, then None or an error.
-        done: Whether the job has ended, or its reader has hung up.
+        done: Whether the generation has ended, or its reader has hung up.
     """
 
     ids: list[int]
@@ -97,9 +97,9 @@ class Job:
 
 
 class Engine:
-    """Continuous batching: a job joins the batch at the next step, and leaves with its reader.
+    """Continuous batching: a call joins the batch at the next step, and leaves with its reader.
 
-    A slot keeps its cache after its job has left, so a later job with the same prefix reads only
+    A slot keeps its cache after its call has left, so a later call with the same prefix reads only
     what is new.
 
     Args:
@@ -109,7 +109,7 @@ class Engine:
 
     Attributes:
         network: The loaded network.
-        generated_tokens: How many tokens it has generated, for all jobs together.
+        generated_tokens: How many tokens it has generated, for all generations together.
     """
 
     def __init__(self, name: str, precision: str | None, sees_pictures: bool = False) -> None:
@@ -118,29 +118,29 @@ class Engine:
         self._thread = ThreadPoolExecutor(1)
         self.network = self._thread.submit(Network, name, precision, sees_pictures).result()
         self.generated_tokens = 0
-        self._waiting: list[Job] = []
-        self._running: dict[Job, Slot] = {}
+        self._waiting: list[Generation] = []
+        self._running: dict[Generation, Slot] = {}
         self._slots: list[Slot] = []
         self._driver: asyncio.Task[None] | None = None
 
-    async def generate(self, job: Job) -> AsyncGenerator[int, None]:
-        """The job's tokens as they come, with any end token. Closing this stops the job."""
-        self._waiting.append(job)
+    async def generate(self, generation: Generation) -> AsyncGenerator[int, None]:
+        """The call's tokens as they come, with any end token. Closing this stops the call."""
+        self._waiting.append(generation)
         if self._driver is None or self._driver.done():
             self._driver = asyncio.create_task(self._drive())
         try:
             while True:
-                token = await job.tokens.get()
+                token = await generation.tokens.get()
                 if token is None:
                     return
                 if isinstance(token, Exception):
                     raise token
                 yield token
         finally:
-            job.done = True
+            generation.done = True
 
     async def _drive(self) -> None:
-        """Step the network for as long as any job is running or waiting."""
+        """Step the network for as long as any generation is running or waiting."""
         while self._waiting or self._running:
             try:
                 self._admit()
@@ -154,63 +154,69 @@ class Engine:
 
     def _fail_all(self, error: Exception) -> None:
         """Hand an error to every reader, and drop the caches, which may be half written."""
-        for job in (*self._running, *self._waiting):
-            job.tokens.put_nowait(error)
+        for generation in (*self._running, *self._waiting):
+            generation.tokens.put_nowait(error)
         self._running = {}
         self._waiting = []
         self._slots = []
 
     def _admit(self) -> None:
-        """Let the jobs that are done leave the batch, and as many waiting ones join as fit."""
-        self._running = {job: slot for job, slot in self._running.items() if not job.done}
-        waiting = [job for job in self._waiting if not job.done]
+        """Let the calls that are done leave the batch, and as many waiting ones join as fit."""
+        self._running = {
+            generation: slot for generation, slot in self._running.items() if not generation.done
+        }
+        waiting = [generation for generation in self._waiting if not generation.done]
         room = MAX_BATCH - len(self._running)
         # Those with the least to read go first, so that a forced answer claims the slot with its
         # own trace before a new task can overwrite it.
-        for job in sorted(waiting[:room], key=lambda job: len(job.ids) - job.reusable):
-            self._running[job] = self._slot_for(job)
+        for generation in sorted(
+            waiting[:room], key=lambda generation: len(generation.ids) - generation.reusable
+        ):
+            self._running[generation] = self._slot_for(generation)
         self._waiting = waiting[room:]
 
-    def _slot_for(self, job: Job) -> Slot:
-        """An idle slot, filled with the longest prefix of the job's prompt that any slot holds."""
+    def _slot_for(self, generation: Generation) -> Slot:
+        """An idle slot, filled with the longest prefix of the call's prompt that any slot holds."""
         idle = [slot for slot in self._slots if slot not in self._running.values()]
         if idle:
-            slot = max(idle, key=lambda each: _cached_tokens(job, each))
+            slot = max(idle, key=lambda each: _cached_tokens(generation, each))
         else:
             slot = Slot()
             self._slots.append(slot)
         # The slot itself comes first and so wins a tie, since rewinding is cheaper than copying.
-        source = max([slot, *self._slots], key=lambda each: _cached_tokens(job, each))
-        self._thread.submit(self.network.adopt, slot, source, _cached_tokens(job, source)).result()
-        slot.picture_inputs = job.picture_inputs
+        source = max([slot, *self._slots], key=lambda each: _cached_tokens(generation, each))
+        self._thread.submit(
+            self.network.adopt, slot, source, _cached_tokens(generation, source)
+        ).result()
+        slot.picture_inputs = generation.picture_inputs
         return slot
 
     async def _step(self) -> None:
-        """Feed every running job its next tokens, and sample for each that has read them all."""
+        """Feed every running call its next tokens, and sample for each that has read them all."""
         feeds = []
-        for job, slot in self._running.items():
+        for generation, slot in self._running.items():
             start = len(slot.ids)
             # Pixels have to be read in one pass with all the tokens that stand for them.
             end = None if slot.picture_inputs else start + _PREFILL_TOKENS
-            feeds.append(Feed(slot, job.ids[start:end]))
+            feeds.append(Feed(slot, generation.ids[start:end]))
         logits = await asyncio.wrap_future(self._thread.submit(self.network.step, feeds))
-        for (job, slot), row in zip(self._running.items(), logits.numpy(), strict=True):
-            has_read_prompt = len(slot.ids) >= len(job.ids)
+        for (generation, slot), row in zip(self._running.items(), logits.numpy(), strict=True):
+            has_read_prompt = len(slot.ids) >= len(generation.ids)
             if has_read_prompt:
-                self._deliver(job, row)
+                self._deliver(generation, row)
 
-    def _deliver(self, job: Job, logits: NDArray[np.float32]) -> None:
-        """Draw a token and hand it to a job's reader, and end the job if that was its last."""
-        token = _sample(logits, job.temperature, job.rng)
-        if job.logprobs is not None:
-            job.logprobs.append(float(log_softmax(logits)[token]))
+    def _deliver(self, generation: Generation, logits: NDArray[np.float32]) -> None:
+        """Draw a token and hand it to a call's reader, and end the call if that was its last."""
+        token = _sample(logits, generation.temperature, generation.rng)
+        if generation.logprobs is not None:
+            generation.logprobs.append(float(log_softmax(logits)[token]))
         self.generated_tokens += 1
-        job.ids.append(token)
-        job.max_tokens -= 1
-        job.tokens.put_nowait(token)
-        if token in self.network.end_ids or job.max_tokens <= 0:
-            job.done = True
-            job.tokens.put_nowait(None)
+        generation.ids.append(token)
+        generation.max_tokens -= 1
+        generation.tokens.put_nowait(token)
+        if token in self.network.end_ids or generation.max_tokens <= 0:
+            generation.done = True
+            generation.tokens.put_nowait(None)
 
 
 def common_length(first: list[int], second: list[int]) -> int:
@@ -225,10 +231,12 @@ def common_length(first: list[int], second: list[int]) -> int:
     return min(len(first), len(second))
 
 
-def _cached_tokens(job: Job, slot: Slot) -> int:
-    """How many tokens of its prompt a job may take from a slot."""
+def _cached_tokens(generation: Generation, slot: Slot) -> int:
+    """How many tokens of its prompt a generation may take from a slot."""
     # The last token is always read, since the first new token is drawn from its logits.
-    return min(common_length(job.ids, slot.ids), job.reusable, len(job.ids) - 1)
+    return min(
+        common_length(generation.ids, slot.ids), generation.reusable, len(generation.ids) - 1
+    )
 
 
 def _sample(logits: NDArray[np.float32], temperature: float, rng: np.random.Generator) -> int:

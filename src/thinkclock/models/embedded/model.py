@@ -16,7 +16,7 @@ from torch import Tensor
 from thinkclock.core.chat import Json, Picture
 from thinkclock.core.reply import End
 from thinkclock.models.answers import with_tool_calls
-from thinkclock.models.embedded.engine import Engine, Job, common_length
+from thinkclock.models.embedded.engine import Engine, Generation, common_length
 from thinkclock.models.embedded.prompts import Chat, Prompts, loading
 from thinkclock.models.protocol import (
     Call,
@@ -61,20 +61,20 @@ class EmbeddedModel(Model):
 
     async def _text_events(self, call: Call) -> Events:
         """The thinking and the answer, in which any tool calls are still text."""
-        job = self._job(call)
-        prompt_tokens = len(job.ids)
+        generation = self._generation(call)
+        prompt_tokens = len(generation.ids)
         output_tokens = 0
         finish = "length"
 
         def so_far() -> End:
-            logprobs = tuple((job.logprobs or [])[:output_tokens])
+            logprobs = tuple((generation.logprobs or [])[:output_tokens])
             return End(prompt_tokens=prompt_tokens, output_tokens=output_tokens, logprobs=logprobs)
 
         decoder = DecodeStream(skip_special_tokens=False)
         # The prompt has opened the thinking, and for a forced answer has closed it too.
         splitter = Splitter(self._tags, Part.THINKING if call.thought is None else Part.ANSWER)
         try:
-            async with aclosing(self.engine.generate(job)) as tokens:
+            async with aclosing(self.engine.generate(generation)) as tokens:
                 async for token in tokens:
                     output_tokens += 1
                     if token in self._network.end_ids:
@@ -91,7 +91,7 @@ class EmbeddedModel(Model):
             yield event
         yield replace(so_far(), finish=finish)
 
-    def _job(self, call: Call) -> Job:
+    def _generation(self, call: Call) -> Generation:
         """A call as token ids and sampling settings for the engine."""
         request = call.request
         chat = self._prompts.chat_of(request)
@@ -113,7 +113,7 @@ class EmbeddedModel(Model):
         seed = None if request.seed is None else abs(request.seed)  # numpy takes none below 0
         logprobs: list[float] | None = [] if call.is_brief else None
         rng = np.random.default_rng(seed)
-        return Job(ids, reusable, max_tokens, temperature, rng, logprobs, picture_inputs)
+        return Generation(ids, reusable, max_tokens, temperature, rng, logprobs, picture_inputs)
 
     def _pieces(self, chat: Chat, call: Call) -> tuple[str, str, str]:
         """The text to read: the prompt, any thinking so far, and what leads into the answer."""

@@ -12,6 +12,7 @@ WIRES: tuple[Wire, ...] = (ChatCompletions(), Responses(), Messages())
 
 def wire_of(path: str, headers: Mapping[str, str]) -> Wire:
     """The API that a client speaks, for a route that belongs to none."""
-    if path.startswith(Messages.path) or "anthropic-version" in headers:
+    # An app that mounts the proxy puts a prefix of its own before the path.
+    if Messages.path in path or "anthropic-version" in headers:
         return Messages()
     return ChatCompletions()

@@ -5,19 +5,19 @@ import logging
 import math
 import traceback
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
+from datetime import UTC, datetime
 from typing import Any, Protocol
 
 from thinkclock.core.budgets import take_ceiling
-from thinkclock.core.chat import Json, MessageError, Request
+from thinkclock.core.chat import Json, Request, check_request
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.records import INVALID
-from thinkclock.govern.governor import Outcome
-from thinkclock.govern.outcome import DeadlineError, OverloadedError
+from thinkclock.core.records import ABANDONED, INVALID
+from thinkclock.govern.outcome import DeadlineError, Outcome, OverloadedError, Status
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, ModelError, Thinking, exceeds_context, is_bad_request
-from thinkclock.proxy.account import Account
 
+_CHARACTERS_A_TOKEN = 4
 _MOST_TOKENS = 2**63
 _TYPE_NAMES = {
     str: "a text",
@@ -53,6 +53,36 @@ class Refusal(Exception):
         self.headers = {} if retry else {"x-should-retry": "false"}
 
 
+@dataclass(kw_only=True)
+class HttpOutcome(Outcome):
+    """A request's outcome, with what only the proxy knows of it.
+
+    Attributes:
+        api: The API that it came by.
+        id: The caller's X-Request-Id, or else a new one.
+        traceparent: The header of that name.
+        time: When it came.
+        model: The name of the model that it is for.
+        scenario_known: Whether that one's policy has steps for its scenario; None if it names none.
+        refusal: The error that its client got.
+    """
+
+    api: str
+    id: str
+    traceparent: str | None
+    time: datetime = field(default_factory=lambda: datetime.now(UTC))
+    model: str | None = None
+    scenario_known: bool | None = None
+    refusal: Refusal | None = None
+
+    @property
+    def label(self) -> str:
+        """How it ended, in the words of the log: a Status, INVALID or ABANDONED."""
+        if self.refusal is not None:
+            return str(self.refusal.outcome)
+        return ABANDONED if self.reply is None else str(self.status)
+
+
 def invalid(message: str) -> Refusal:
     """The error for a request that is not as its API defines."""
     return Refusal(400, "invalid_request", message)
@@ -73,28 +103,26 @@ def refusal_for(error: Exception) -> Refusal:
         # The error's own message is left out, since it may quote the request.
         place = "".join(traceback.format_tb(error.__traceback__))
         _log.error("A request met a fault of the proxy's: %s at\n%s", type(error).__name__, place)
-        return Refusal(
-            500, "proxy_error", "The proxy failed; its output says where.", Outcome.ERROR
-        )
+        return Refusal(500, "proxy_error", "The proxy failed; its output says where.", Status.ERROR)
     if isinstance(error, OverloadedError):
-        return Refusal(429, "too_many_requests", "The proxy's queue is full.", Outcome.REFUSED)
+        return Refusal(429, "too_many_requests", "The proxy's queue is full.", Status.REFUSED)
     if error.refused:
-        return Refusal(422, "deadline_too_short", str(error), Outcome.REFUSED)
-    return Refusal(504, "deadline_exceeded", str(error), Outcome.MISSED)
+        return Refusal(422, "deadline_too_short", str(error), Status.REFUSED)
+    return Refusal(504, "deadline_exceeded", str(error), Status.MISSED)
 
 
 def _upstream_refusal(error: ModelError) -> Refusal:
     if error.denied:
         # A 401 would tell the client that its own key is wrong.
         message = "The upstream server refused the proxy's key."
-        return Refusal(502, "upstream_error", message, Outcome.ERROR)
+        return Refusal(502, "upstream_error", message, Status.ERROR)
     status = 502
     if error.status is not None and 400 <= error.status < 500:
         status = error.status
     code = error.code or "upstream_error"
     if exceeds_context(error):
         code = "context_length_exceeded"  # agents shorten their history on this word
-    outcome = INVALID if is_bad_request(error) else Outcome.ERROR
+    outcome = INVALID if is_bad_request(error) else Status.ERROR
     refusal = Refusal(status, code, str(error), outcome, retry=error.retryable)
     if error.retry_after_s is not None:
         refusal.headers["retry-after"] = str(math.ceil(error.retry_after_s))
@@ -105,7 +133,7 @@ def _upstream_refusal(error: ModelError) -> Refusal:
 class Writer(Protocol):
     """Writes one reply: either whole, or as chunks and then their end."""
 
-    def whole(self, account: Account) -> Json:
+    def whole(self, outcome: HttpOutcome) -> Json:
         """The body for a client that does not stream."""
         ...
 
@@ -113,7 +141,7 @@ class Writer(Protocol):
         """The server-sent events for one chunk of thinking or answer."""
         ...
 
-    def last_chunks(self, account: Account) -> bytes:
+    def last_chunks(self, outcome: HttpOutcome) -> bytes:
         """The events that end a stream."""
         ...
 
@@ -143,6 +171,37 @@ class Wire(Protocol):
     def model_list(self, names: Sequence[str]) -> Json:
         """The body of GET /v1/models."""
         ...
+
+
+def governor_facts(outcome: HttpOutcome) -> Json:
+    """What the governor did with an answered request: a reply's `thinkclock` object."""
+    reply = outcome.answered
+    return {
+        "budget": reply.budget,
+        "ceiling": reply.ceiling,
+        "ending": reply.ending,
+        "scenario_known": outcome.scenario_known,
+        "thinking_tokens": reply.thinking_tokens,
+        "stopped_by": reply.stopped_by,
+        "confidence": reply.confidence,
+        "probes": reply.probes,
+        "probe_tokens": reply.probe_tokens,
+        "forced": reply.forced,
+        "fallback": reply.fallback,
+        "late": reply.late,
+        "time_left_s": reply.time_left_s,
+        "calls": reply.calls,
+        "usage_estimated": reply.usage_estimated or reply.prompt_tokens is None,
+    }
+
+
+def prompt_tokens(outcome: HttpOutcome) -> int:
+    """The tokens that its calls read. Every API needs a number, so this may be a guess."""
+    reply = outcome.answered
+    if reply.prompt_tokens is not None:
+        return reply.prompt_tokens
+    characters = outcome.request.characters + len(json.dumps(outcome.request.tools or ""))
+    return max(1, characters // _CHARACTERS_A_TOKEN) * reply.calls
 
 
 def server_sent(body: Json) -> bytes:
@@ -175,10 +234,8 @@ def request_of(messages: Sequence[Json], body: Json, max_tokens: int | None) -> 
     seed = take(body, "seed", int)
     request = Request.of_fields(messages, body)
     try:
-        request.chat  # noqa: B018  (parsed here, so that a bad message is the caller's error)
+        check_request(request)
         take_ceiling(request)  # the governor takes it for good, once the request has a slot
-    except MessageError as error:
-        raise invalid(f'"messages": {error}.') from None
     except InputError as error:
         raise invalid(str(error)) from None
     return replace(request, max_tokens=max_tokens, temperature=temperature, seed=seed)

@@ -6,12 +6,14 @@ from collections.abc import Sequence
 
 from thinkclock.core.chat import Json, Request
 from thinkclock.models.protocol import Answer, Thinking
-from thinkclock.proxy.account import Account
 from thinkclock.proxy.wires.base import (
+    HttpOutcome,
     Refusal,
     Wire,
     Writer,
+    governor_facts,
     invalid,
+    prompt_tokens,
     request_of,
     server_sent,
     take,
@@ -45,9 +47,7 @@ class ChatCompletions(OpenAIWire):
     path = "/v1/chat/completions"
 
     def read(self, body: Json, model: str) -> tuple[Request, Writer]:
-        messages = take(body, "messages", list)
-        if not messages:
-            raise invalid('"messages" must be a list of one or more messages.')
+        messages = take(body, "messages", list) or []
         if take(body, "n", int) not in (None, 1):
             raise invalid('"n" must be 1: each reply is held to its own deadline.')
         stream_options = take(body, "stream_options", dict) or {}
@@ -66,8 +66,8 @@ class _ChatWriter(Writer):
         self._created = int(time.time())
         self._role_sent = False
 
-    def whole(self, account: Account) -> Json:
-        reply = account.reply
+    def whole(self, outcome: HttpOutcome) -> Json:
+        reply = outcome.answered
         message: Json = {"role": "assistant", "content": reply.answer, **reply.fields}
         if reply.fields and not reply.answer:
             message["content"] = None  # as OpenAI has it, beside a tool call or a refusal
@@ -75,8 +75,8 @@ class _ChatWriter(Writer):
             message["tool_calls"] = [_whole_call(call) for call in message["tool_calls"]]
         if reply.thinking:
             message["reasoning_content"] = reply.thinking
-        body = self._body("chat.completion", _choice("message", message, _finish(account)))
-        return body | {"usage": _usage(account), "thinkclock": account.record()}
+        body = self._body("chat.completion", _choice("message", message, _finish(outcome)))
+        return body | {"usage": _usage(outcome), "thinkclock": governor_facts(outcome)}
 
     def chunk(self, event: Thinking | Answer) -> bytes:
         delta: Json = {}
@@ -88,11 +88,11 @@ class _ChatWriter(Writer):
                 delta["content"] = event.text
         return server_sent(self._chunk_body(delta, finish=None))
 
-    def last_chunks(self, account: Account) -> bytes:
-        finishing = self._chunk_body({}, _finish(account)) | {"thinkclock": account.record()}
+    def last_chunks(self, outcome: HttpOutcome) -> bytes:
+        finishing = self._chunk_body({}, _finish(outcome)) | {"thinkclock": governor_facts(outcome)}
         events = server_sent(finishing)
         if self._include_usage:
-            events += server_sent(finishing | {"choices": [], "usage": _usage(account)})
+            events += server_sent(finishing | {"choices": [], "usage": _usage(outcome)})
         return events + b"data: [DONE]\n\n"
 
     def failure(self, refusal: Refusal) -> bytes:
@@ -115,9 +115,9 @@ class _ChatWriter(Writer):
         }
 
 
-def _finish(account: Account) -> str:
+def _finish(outcome: HttpOutcome) -> str:
     """Some servers have words of their own for a plain stop, such as `eos`."""
-    return account.reply.finish if account.reply.finish in _FINISHES else "stop"
+    return outcome.answered.finish if outcome.answered.finish in _FINISHES else "stop"
 
 
 def _choice(part: str, content: Json, finish: str | None) -> Json:
@@ -134,14 +134,14 @@ def _whole_call(tool_call: Json) -> Json:
     return call
 
 
-def _usage(account: Account) -> Json:
-    reply = account.reply
+def _usage(outcome: HttpOutcome) -> Json:
+    reply = outcome.answered
     usage: Json = {
-        "prompt_tokens": account.prompt_tokens,
+        "prompt_tokens": prompt_tokens(outcome),
         "completion_tokens": reply.output_tokens,
-        "total_tokens": account.prompt_tokens + reply.output_tokens,
+        "total_tokens": prompt_tokens(outcome) + reply.output_tokens,
         "completion_tokens_details": {"reasoning_tokens": reply.thinking_tokens},
     }
-    if account.cached_tokens is not None:
-        usage["prompt_tokens_details"] = {"cached_tokens": account.cached_tokens}
+    if outcome.answered.usage.cached_tokens is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": outcome.answered.usage.cached_tokens}
     return usage

@@ -8,17 +8,19 @@ from typing import TYPE_CHECKING, Any
 from thinkclock.core.budgets import EFFORT_FIELD, TOKENS_FIELD, tokens_in
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import quoted
-from thinkclock.govern.governor import Outcome
+from thinkclock.govern.outcome import Status
 from thinkclock.models import signed_thinking
-from thinkclock.proxy.account import Account
 from thinkclock.proxy.wires.base import (
     AssistantMessage,
+    HttpOutcome,
     Refusal,
     Wire,
     Writer,
     content_of,
     function_tool,
+    governor_facts,
     invalid,
+    prompt_tokens,
     request_of,
     take,
     take_max_tokens,
@@ -262,34 +264,34 @@ class _MessageWriter(SegmentWriter):
         signature = {"type": "signature_delta", "signature": _signature(segment)}
         return [_delta(segment, signature), stop]
 
-    def ended(self, account: Account) -> list[Json]:
-        delta = {"stop_reason": self._stop_reason(account), "stop_sequence": None}
-        facts = {"usage": _usage(account), "thinkclock": account.record()}
+    def ended(self, outcome: HttpOutcome) -> list[Json]:
+        delta = {"stop_reason": self._stop_reason(outcome), "stop_sequence": None}
+        facts = {"usage": _usage(outcome), "thinkclock": governor_facts(outcome)}
         return [{"type": "message_delta", "delta": delta, **facts}, {"type": "message_stop"}]
 
-    def body(self, account: Account) -> Json:
+    def body(self, outcome: HttpOutcome) -> Json:
         return self._head | {
             "content": [_block(segment) for segment in self.segments],
-            "stop_reason": self._stop_reason(account),
+            "stop_reason": self._stop_reason(outcome),
             "stop_sequence": None,
-            "usage": _usage(account),
-            "thinkclock": account.record(),
+            "usage": _usage(outcome),
+            "thinkclock": governor_facts(outcome),
         }
 
     def failure(self, refusal: Refusal) -> bytes:
         return self.encoded([_error_body(refusal)])
 
-    def _stop_reason(self, account: Account) -> "StopReason":
+    def _stop_reason(self, outcome: HttpOutcome) -> "StopReason":
         """It raises for a call that this API cannot write, so that no client runs half of one."""
         kinds = {segment.kind for segment in self.segments}
-        if account.reply.finish == "length":
+        if outcome.answered.finish == "length":
             return "max_tokens"
-        if account.reply.finish == "content_filter" or Kind.REFUSAL in kinds:
+        if outcome.answered.finish == "content_filter" or Kind.REFUSAL in kinds:
             return "refusal"
         for segment in self.segments:
             if segment.kind is Kind.CALL and segment.arguments is None:
                 message = f"The model called {quoted(segment.name)} with no JSON object as input."
-                raise Refusal(502, "upstream_error", message, Outcome.ERROR)
+                raise Refusal(502, "upstream_error", message, Status.ERROR)
         return "tool_use" if Kind.CALL in kinds else "end_turn"
 
 
@@ -321,13 +323,15 @@ def _delta(segment: Segment, delta: Json) -> Json:
     return {"type": "content_block_delta", "index": segment.index, "delta": delta}
 
 
-def _usage(account: Account) -> Json:
+def _usage(outcome: HttpOutcome) -> Json:
     """This API counts what was read from the cache outside `input_tokens`."""
     return {
-        "input_tokens": max(0, account.prompt_tokens - (account.cached_tokens or 0)),
-        "cache_read_input_tokens": account.cached_tokens,
-        "output_tokens": account.reply.output_tokens,
-        "output_tokens_details": {"thinking_tokens": account.reply.thinking_tokens},
+        "input_tokens": max(
+            0, prompt_tokens(outcome) - (outcome.answered.usage.cached_tokens or 0)
+        ),
+        "cache_read_input_tokens": outcome.answered.usage.cached_tokens,
+        "output_tokens": outcome.answered.output_tokens,
+        "output_tokens_details": {"thinking_tokens": outcome.answered.thinking_tokens},
     }
 
 

@@ -15,14 +15,16 @@ from openai.types.responses import (
 
 from thinkclock.core.budgets import EFFORT_FIELD
 from thinkclock.core.chat import Json, Request
-from thinkclock.proxy.account import Account
 from thinkclock.proxy.wires.base import (
     AssistantMessage,
+    HttpOutcome,
     Refusal,
     Writer,
     content_of,
     function_tool,
+    governor_facts,
     invalid,
+    prompt_tokens,
     request_of,
     take,
     take_max_tokens,
@@ -268,18 +270,18 @@ class _ResponseWriter(SegmentWriter):
         events += self._part_events("done", segment)
         return [*events, self._item_event("done", segment, self._item(segment, "completed"))]
 
-    def ended(self, account: Account) -> list[Json]:
-        response = self.body(account)
+    def ended(self, outcome: HttpOutcome) -> list[Json]:
+        response = self.body(outcome)
         return [{"type": f"response.{response['status']}", "response": response}]
 
-    def body(self, account: Account) -> Json:
+    def body(self, outcome: HttpOutcome) -> Json:
         response = self._head | {
             "status": "completed",
             "output": [self._item(segment, "completed") for segment in self.segments],
-            "usage": _usage(account),
-            "thinkclock": account.record(),
+            "usage": _usage(outcome),
+            "thinkclock": governor_facts(outcome),
         }
-        reason = _INCOMPLETE.get(account.reply.finish)
+        reason = _INCOMPLETE.get(outcome.answered.finish)
         if reason is not None:
             response |= {"status": "incomplete", "incomplete_details": {"reason": reason}}
         return response
@@ -361,13 +363,13 @@ def _answer_part(segment: Segment) -> ResponseOutputTextParam | ResponseOutputRe
     return ResponseOutputTextParam(type="output_text", text=segment.text, annotations=[])
 
 
-def _usage(account: Account) -> Json:
-    reply = account.reply
-    cache = {"cached_tokens": account.cached_tokens or 0, "cache_write_tokens": 0}
+def _usage(outcome: HttpOutcome) -> Json:
+    reply = outcome.answered
+    cache = {"cached_tokens": outcome.answered.usage.cached_tokens or 0, "cache_write_tokens": 0}
     return {
-        "input_tokens": account.prompt_tokens,
+        "input_tokens": prompt_tokens(outcome),
         "input_tokens_details": cache,
         "output_tokens": reply.output_tokens,
         "output_tokens_details": {"reasoning_tokens": reply.thinking_tokens},
-        "total_tokens": account.prompt_tokens + reply.output_tokens,
+        "total_tokens": prompt_tokens(outcome) + reply.output_tokens,
     }

@@ -10,8 +10,7 @@ from enum import Enum, auto
 from thinkclock.core.chat import Json, parse_strictly
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, Thinking
-from thinkclock.proxy.account import Account
-from thinkclock.proxy.wires.base import Writer, invalid, server_sent
+from thinkclock.proxy.wires.base import HttpOutcome, Writer, invalid, server_sent
 
 _MARK = "thinkclock:"
 
@@ -91,26 +90,26 @@ class SegmentWriter(Writer, ABC):
         """Those that end it."""
 
     @abstractmethod
-    def ended(self, account: Account) -> list[Json]:
+    def ended(self, outcome: HttpOutcome) -> list[Json]:
         """Those that end the stream."""
 
     @abstractmethod
-    def body(self, account: Account) -> Json:
+    def body(self, outcome: HttpOutcome) -> Json:
         """The whole reply, once all its segments are there."""
 
-    def whole(self, account: Account) -> Json:
-        reply = account.reply
+    def whole(self, outcome: HttpOutcome) -> Json:
+        reply = outcome.answered
         for event in (Thinking(reply.thinking), Answer(reply.answer, fields=reply.fields)):
             self._take(event)
         self._release_held()
-        return self.body(account)
+        return self.body(outcome)
 
     def chunk(self, event: Thinking | Answer) -> bytes:
         return self.encoded(self._start() + self._take(event))
 
-    def last_chunks(self, account: Account) -> bytes:
+    def last_chunks(self, outcome: HttpOutcome) -> bytes:
         events = self._start() + self._release_held() + self._close()
-        return self.encoded(events + self.ended(account))
+        return self.encoded(events + self.ended(outcome))
 
     def encoded(self, events: list[Json]) -> bytes:
         """Events as they are sent."""

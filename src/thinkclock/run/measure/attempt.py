@@ -24,8 +24,9 @@ from thinkclock.formats.runs.packing import pack_chunks, prefix_record, sequel_r
 from thinkclock.models.protocol import Model, ModelError, exceeds_context, is_bad_request
 from thinkclock.run.failures import DOES_NOT_FIT, Retries, error_text
 from thinkclock.run.runner import Sampling
+from thinkclock.thinking.calls import Calls
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.loop import Limits, ThinkingLoop
+from thinkclock.thinking.loop import Limits
 from thinkclock.thinking.probing import probe_trace
 
 
@@ -230,16 +231,16 @@ class Attempt:
         self, model: Model, budget: Budget, shared: TraceRecord, trace: Trace
     ) -> TrialRecord:
         """The trial whose thinking is a replay of the shared trace, unpacked as `trace`."""
-        loops: list[ThinkingLoop] = []
+        tries: list[Calls] = []
 
         def replay() -> Awaitable[Reply]:
-            loops.append(self.limits.loop(model, self._request, budget))
-            return loops[-1].run(trace)
+            tries.append(Calls())
+            return self.limits.loop(model, self._request, budget).run(trace, tries[-1])
 
         trial = await self._trial(budget, replay)
         if trial.error is not None:
             return trial
-        return _pointing_into(shared, loops[-1].thinking, trial)
+        return _pointing_into(shared, tries[-1].thinking, trial)
 
     async def _trial(self, budget: Budget, reply: Callable[[], Awaitable[Reply]]) -> TrialRecord:
         """The record of a reply, or of the error that was left after the retries."""

@@ -16,7 +16,7 @@ from thinkclock.models.providers import ModelSpec
 from thinkclock.run.failures import Retries, error_text
 from thinkclock.run.log import Log
 from thinkclock.tasks.graders.judge import judge_request, read_judgement
-from thinkclock.thinking.loop import Limits, Restraint, ThinkingLoop
+from thinkclock.thinking.loop import Limits, LoopSettings, ThinkingLoop
 
 _FAILURES_TO_GIVE_UP = 8
 """After this many in a row a judge is taken to be down, and this command calls it no more."""
@@ -97,7 +97,7 @@ class Judge:
             self._model = self._spec.open()
         if self._spec.embedded:
             return await _EMBEDDED_LIMITS.loop(self._model, request, _EMBEDDED_BUDGET).run()
-        return await ThinkingLoop(self._model, request, Restraint(default_thinking=True)).run()
+        return await ThinkingLoop(self._model, request, LoopSettings(default_thinking=True)).run()
 
 
 def _about_the_judge(error: InputError) -> InputError:

@@ -19,7 +19,8 @@ from thinkclock.govern.outcome import DeadlineError
 from thinkclock.models.protocol import Answer, ModelError, Thinking
 from thinkclock.run.play.player import Player
 from thinkclock.run.play.world_loop import NO_USAGE, Decision
-from thinkclock.thinking.calls import Transcript
+from thinkclock.thinking.calls import CallStarted, Transcript
+from thinkclock.thinking.loop import ThinkingLoop
 from thinkclock.worlds.protocol import PlannedWorld
 
 PLAN_ACTIONS = 5
@@ -205,9 +206,9 @@ class _Plan:
         request = player.request(seen, started_s)
         # The quick call of the same moment has this seed.
         request = replace(request, seed=seed_of(request.seed))
-        loop = player.limits.loop(player.model, request, budget, self._take_note)
-        self.transcripts = loop.transcripts
-        self._call = asyncio.create_task(loop.record())
+        self.transcripts: list[Transcript] = []
+        loop = player.limits.loop(player.model, request, budget)
+        self._call = asyncio.create_task(self._take_notes(loop))
 
     def notes(self, at_s: float) -> str:
         """As much of the plan as the clock has charged for by then."""
@@ -250,6 +251,13 @@ class _Plan:
         """End the call, if it still runs."""
         self._call.cancel()
         await asyncio.gather(self._call, return_exceptions=True)
+
+    async def _take_notes(self, loop: ThinkingLoop) -> None:
+        async for event in loop.events(forces=False):
+            if isinstance(event, CallStarted):
+                self.transcripts.append(event.transcript)
+            elif isinstance(event, Thinking | Answer):
+                self._take_note(event)
 
     def _take_note(self, chunk: Thinking | Answer) -> None:
         transcript = self.transcripts[0]
