@@ -24,6 +24,7 @@ from thinkclock.core import records
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.reply import End, Reply, Sequel
 from thinkclock.formats import policies
+from thinkclock.report import catalogue
 
 FOLDER = Path(__file__).parent
 NOTICE = "<!-- Written by `make reference` from the source. Edit the docstrings, not this page. -->"
@@ -43,7 +44,12 @@ DESCRIBED_BY = {
 
 def pages() -> dict[Path, str]:
     """The text of each generated page."""
-    blocks = {"commands.md": commands(), "classes.md": classes(), "formats.md": formats()}
+    blocks = {
+        "commands.md": commands(),
+        "classes.md": classes(),
+        "formats.md": formats(),
+        "warnings.md": warnings(),
+    }
     return {
         FOLDER / name: "\n\n".join([NOTICE, *filter(None, page)]) + "\n"
         for name, page in blocks.items()
@@ -241,6 +247,34 @@ def stored_default(field: msgspec.inspect.Field) -> str:
     if field.default is msgspec.NODEFAULT:
         return f"`{json.dumps(field.default_factory())}`"
     return f"`{json.dumps(field.default)}`"
+
+
+# Warnings
+
+
+def warnings() -> Iterator[str]:
+    """A table of codes for each group of the catalogue."""
+    yield "# Warnings"
+    yield paragraph(
+        "A result's `warnings` are sentences. Its `notices` are the same warnings in the same "
+        "order, each as a `code` and its `figures`. Both are attributes, and keys of the JSON. "
+        "Match on the code, since the wording may change."
+    )
+    yield paragraph(
+        "Each `{name}` below is a figure. A part in square brackets is left out if its figure is "
+        "absent, null or empty. In a plan with several clocks, a warning that depends on the clock "
+        "has the figure `clocks`. The command line prints settings as its flags."
+    )
+    for heading, templates in catalogue.WARNINGS.items():
+        yield f"## {heading}"
+        rows = [[f"`{code}`", wording(template)] for code, template in templates.items()]
+        yield table(["Code", "Wording"], rows)
+
+
+def wording(template: str) -> str:
+    """A template as Markdown. Of its format specs, only the nouns of counts are kept."""
+    with_nouns = re.sub(r"\{(\w+):#([^}]*)\}", r"{\1} \2s", template)
+    return re.sub(r"\{(\w+):[^}]*\}", r"{\1}", with_nouns).replace("[", r"\[")
 
 
 # Docstrings

@@ -13,9 +13,8 @@ if TYPE_CHECKING:
     from thinkclock.api.play import play
     from thinkclock.api.reproduce import reproduce
     from thinkclock.api.results.base import Result
-    from thinkclock.api.results.plan import PlanResult
+    from thinkclock.api.results.plan import PlanResult, StoppingResult
     from thinkclock.api.results.run import CostResult, RunResult, TraceResult
-    from thinkclock.api.results.stopping import StoppingResult
     from thinkclock.api.results.study import StudyResult
     from thinkclock.api.runs import grade, show
     from thinkclock.api.serve import proxy_app, serve
@@ -92,9 +91,8 @@ _HOMES = {
     "api.play": ["play"],
     "api.reproduce": ["reproduce"],
     "api.results.base": ["Result"],
-    "api.results.plan": ["PlanResult"],
+    "api.results.plan": ["PlanResult", "StoppingResult"],
     "api.results.run": ["CostResult", "RunResult", "TraceResult"],
-    "api.results.stopping": ["StoppingResult"],
     "api.results.study": ["StudyResult"],
     "api.serve": ["proxy_app", "serve"],
     "api.runs": ["grade", "show"],

@@ -5,11 +5,12 @@ import json
 import pytest
 
 from thinkclock.formats.sources import Reader
+from thinkclock.report.notices import paragraph
 
 
 def read(path, score=None):
     trials = Reader({}, score).read([path]).trials
-    return trials.frame.to_dicts(), " ".join(trials.warnings)
+    return trials.frame.to_dicts(), paragraph(trials.warnings)
 
 
 def message(role, at_s, **more):

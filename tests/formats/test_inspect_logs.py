@@ -25,6 +25,7 @@ from inspect_ai.util import collect
 from thinkclock.core.errors import InputError
 from thinkclock.formats.harnesses import inspect as inspect_logs
 from thinkclock.formats.sources import Reader
+from thinkclock.report.notices import paragraph
 
 CALL_S = 0.02
 USAGE = {
@@ -103,7 +104,7 @@ def evaluate(tmp_path, monkeypatch):
 def read(path, score=None):
     """The trials of a log, and all its warnings as one text."""
     trials = Reader({}, score).read([path]).trials
-    return trials.frame.sort("task", "attempt").to_dicts(), " ".join(trials.warnings)
+    return trials.frame.sort("task", "attempt").to_dicts(), paragraph(trials.warnings)
 
 
 def times_s(log):

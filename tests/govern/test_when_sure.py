@@ -186,6 +186,18 @@ def measure_replayed(cli, write, monkeypatch):
     return measure
 
 
+def test_a_runs_probes_are_a_frame_of_the_answers_that_a_served_rule_sees(measure_replayed):
+    measure_replayed("")
+    assert thinkclock.grade("run").probes.is_empty()
+    measure_replayed("--probes")
+    run = thinkclock.grade("run")
+    assert set(run.probes["answer"]) == {"right", "wrong"}
+    rules = {"knows": lambda probes: probes[-1].answer == "right"}
+    replayed = thinkclock.plan(run, stop_rule=rules).own_rules
+    assert replayed.equals(thinkclock.plan(run.probes, stop_rule=rules).own_rules)
+    assert replayed["gain"][0] > 0
+
+
 def test_probes_are_added_to_a_stored_run_without_thinking_again(measure_replayed, cli):
     measure_replayed("")
     trials = cli("plan run --json").json["rows"]

@@ -91,3 +91,23 @@ def test_a_policy_may_be_given_as_itself_a_plan_a_path_or_a_dict(tmp_path):
 def test_what_is_no_policy_is_refused_by_the_settings_name(given):
     with pytest.raises(thinkclock.InputError, match="`policy`"):
         policy_of(given)
+
+
+def test_no_call_changes_what_a_plan_shows(tmp_path):
+    result = thinkclock.plan(sweep(lambda task, b: task % 4 < b / 100), deadline="0s..5s")
+    before = repr(result)
+    shown = result.with_policy()
+    result.save_policy(tmp_path / "policy.json")
+    assert repr(result) == before
+    assert "the policy's pass^1 is 45.0%" in " ".join(repr(shown).split())
+    assert "policy's" not in before
+    assert policy_of(shown.to_dict()["policy"]) == result.policy
+
+
+def test_no_policy_is_fitted_until_one_is_asked_for(monkeypatch):
+    monkeypatch.setattr("thinkclock.api.results.plan.Fit", None)
+    result = thinkclock.plan(sweep(lambda *_: True), deadline="5s")
+    assert repr(result)
+    assert result.to_dict()["policy"] is None
+    with pytest.raises(TypeError):
+        result.with_policy()

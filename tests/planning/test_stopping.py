@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 from pathlib import Path
 from statistics import fmean
 
@@ -53,6 +54,63 @@ def test_each_rule_of_a_policy_scores_as_a_walk_along_the_traces_does(seed, tmp_
     assert (frontier[-1]["cap"], frontier[-1]["threshold"]) == (result.budget, result.threshold)
     assert frontier[-1]["mean_tokens"] <= 600
     assert result.threshold == 0.9
+
+
+def test_a_rule_of_ones_own_scores_as_our_threshold_rule_does():
+    rows = probe_rows(0)
+    own = {"sure": lambda probes: probes[-1].confidence > 0.9, "never": lambda _: False}
+    result = thinkclock.plan(frame(rows), stop_rule=own)
+    for scored, threshold in zip(result.own_rules.to_dicts(), (0.9, 1), strict=True):
+        walks = [walk(each, math.inf, threshold) for each in recordings_of(rows).values()]
+        assert scored["success"] == pytest.approx(fmean(correct for correct, _, _ in walks))
+        assert scored["mean_tokens"] == pytest.approx(fmean(tokens for _, tokens, _ in walks))
+        [ours] = thinkclock.plan(frame(rows), mean_tokens=scored["mean_tokens"]).best.to_dicts()
+        assert scored["fitted_success"] == ours["success"]
+    sure, never = result.own_rules.to_dicts()
+    assert sure["gain_low"] > 0 >= never["gain"]
+    assert "never" in repr(result)
+
+
+def test_a_rule_of_ones_own_sees_the_probes_that_a_governor_would_make(write):
+    """The probe at 80 comes too soon after the one at 64, and that at 300 after the stop."""
+    rows = ["64,7,0,0.2,0", "80,7,0,0.9,0", "128,9,1,0.3,0", "200,9,1,0.4,0", "300,9,1,1,0"]
+    rows.append("900,8,0,,1")
+    table = write(HEADER + "".join(f"{task},0,{row},3\n" for task in "ab" for row in rows))
+    seen = []
+
+    def same_twice(probes):
+        seen.append([(each.thinking_tokens, each.answer, each.confidence) for each in probes])
+        return len(probes) > 1 and probes[-1].answer == probes[-2].answer
+
+    [scored] = thinkclock.plan(table, stop_rule=same_twice).own_rules.to_dicts()
+    made = [(64, "7", 0.2), (128, "9", 0.3), (200, "9", 0.4)]
+    assert seen == [made[:1], made[:2], made] * 2
+    assert (scored["rule"], scored["success"]) == ("same_twice", 1)
+    assert scored["mean_tokens"] == 200 + 3 * 3 + 3
+
+    without_answers = thinkclock.plan(pl.read_csv(table).drop("answer"), stop_rule=same_twice)
+    assert [each["code"] for each in without_answers.notices] == ["probes_without_answers"]
+
+
+@pytest.mark.parametrize("rule", [0.9, "sure", {"sure": None}, [bool]])
+def test_what_is_no_stop_rule_is_refused(rule):
+    with pytest.raises(thinkclock.InputError, match="`stop_rule` is"):
+        thinkclock.plan(frame(probe_rows(0, tasks=2)), stop_rule=rule)
+
+
+def test_a_rule_of_ones_own_needs_probes(smollm2):
+    with pytest.raises(thinkclock.InputError, match="`stop_rule` needs probes"):
+        thinkclock.plan(smollm2, stop_rule=lambda _: True)
+
+
+def test_a_policy_from_a_table_warns_of_its_guessed_prefix(caplog):
+    result = thinkclock.plan(frame(probe_rows(0)))
+    assert isinstance(result, thinkclock.StoppingResult)
+    assert [each["code"] for each in result.with_policy().notices] == ["probe_prefix_guessed"]
+    assert not caplog.text
+    assert result.policy.frontier[-1].threshold == result.threshold
+    assert "does not say how its probes were worded" in caplog.text
+    assert not result.warnings
 
 
 def test_the_gain_to_expect_is_what_new_tasks_give():

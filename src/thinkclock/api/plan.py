@@ -16,17 +16,18 @@ from thinkclock.api.question import (
     prices_of,
 )
 from thinkclock.api.results.base import FilePath, call_text
-from thinkclock.api.results.extras import Extras
-from thinkclock.api.results.plan import PlanResult
-from thinkclock.api.results.stopping import StoppingResult
+from thinkclock.api.results.plan import BudgetPlan, PlanResult, StoppingResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import MAX_BUDGET
 from thinkclock.core.errors import InputError, check_range, counted, listed
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.prices import Prices
+from thinkclock.core.probes import StopRule, check_stop_rule
 from thinkclock.core.trials import Probes, Trials
 from thinkclock.formats.sources import Reader
 from thinkclock.planning.batching import single_stream
 from thinkclock.planning.capacity import (
+    Capacities,
     CapacityQuestion,
     capacities_from_probes,
     capacities_from_trials,
@@ -35,9 +36,9 @@ from thinkclock.planning.choose import choose
 from thinkclock.planning.costs import priced
 from thinkclock.planning.findings import omitted_wait, with_assumptions
 from thinkclock.planning.played import choose_played, sweeps_by_clock
+from thinkclock.planning.replay import MeanLimit
 from thinkclock.planning.results import Arm, Plan, Question, Solver
-from thinkclock.planning.stopping.fit import fit_stopping
-from thinkclock.planning.stopping.replay import Spending
+from thinkclock.planning.stopping import Stopping, fit_stopping
 from thinkclock.planning.sweep import Sweep
 from thinkclock.report.page import Section
 
@@ -69,7 +70,8 @@ def plan(
     as_recorded: bool = False,
     require: float | None = None,
     seed: int = defaults.SEED,
-) -> PlanResult | StoppingResult:
+    stop_rule: StopRule | Mapping[str, StopRule] | None = None,
+) -> PlanResult:
     """Find the thinking budget with the highest pass^k, from trials.
 
     pass^k is the chance that all of k attempts at a task are right and on time. No model is
@@ -125,12 +127,14 @@ def plan(
         require: A pass^k from 0 to 1 that the best budget must reach. The result's `met` says
             whether it does, and its text what deadline or speed would.
         seed: Seeds the estimates for new tasks: of the best budget, and of a policy's gain.
+        stop_rule: With probes, a `StopRule` of your own to replay beside the fitted one, or a
+            dict of them by name. The result's `own_rules` says how each does.
 
     Returns:
         The best budget, every budget's rates with their intervals, and any warnings. It prints
-        as a summary, and can save a chart, a report, a table or a policy. It is a `StoppingResult`
-        for probes alone, and for a run with probes under `mean_tokens`, or under `max_cost` with
-        no deadline.
+        as a summary, has a `policy`, and can save a chart, a report or a table. Its choice is a
+        stop rule for probes alone, and for a run with probes under `mean_tokens` or `stop_rule`,
+        or under `max_cost` with no deadline.
 
     Raises:
         InputError: If the trials or an argument cannot be used. The message says what was
@@ -174,39 +178,56 @@ def plan(
     sources = trials if isinstance(trials, list | tuple) else [trials]
     load_question = capacity_question(capacity, per_stream, settings)
     check_range("`mean_tokens`", mean_tokens, 1, MAX_BUDGET)
+    own_rules = _named_rules(stop_rule)
     measured, probes = reader.read(sources)
-    if mean_tokens is not None and not probes:
+    wants_stop_rule = mean_tokens is not None or bool(own_rules)
+    if wants_stop_rule and not probes:
+        setting = "`stop_rule`" if own_rules else "`mean_tokens`"
         raise InputError(
-            "`mean_tokens` fits a stop rule to probes, and there are none; measure with "
-            "`probes=True`, or give a table of them."
+            f"{setting} needs probes, and there are none; measure with `probes=True`, or give a "
+            "table of them."
         )
 
     only_cost_limits = max_cost is not None and not settings.deadlines
-    if probes and (measured is None or mean_tokens is not None or only_cost_limits):
+    if probes and (measured is None or wants_stop_rule or only_cost_limits):
         if len(probes) > 1:
             models = listed(str(each.model) for each in probes)
             raise InputError(f"The probes are of several models, {models}; plan on one.")
-        spending = Spending(
+        limit = MeanLimit(
             tokens=math.inf if mean_tokens is None else mean_tokens,
             dollars=math.inf if max_cost is None else max_cost,
         )
-        return _plan_probes(probes[0], spending, prices, settings, load_question, call)
+        return _plan_probes(probes[0], limit, own_rules, prices, settings, load_question, call)
     assert measured is not None  # the sources hold one or the other
     read = priced(single_stream(measured, as_recorded=as_recorded), prices)
     return plan_trials(read, settings, call, probes=probes, load_question=load_question)
 
 
+def _named_rules(given: StopRule | Mapping[str, StopRule] | None) -> dict[str, StopRule]:
+    """The rules of a `stop_rule` argument. A single function goes by its own name."""
+    if given is None:
+        return {}
+    if isinstance(given, Mapping):
+        rules = {str(name): rule for name, rule in given.items()}
+    else:
+        rules = {getattr(given, "__name__", type(given).__name__): given}
+    for rule in rules.values():
+        check_stop_rule(rule, "`stop_rule`")
+    return rules
+
+
 def _plan_probes(
     probes: Probes,
-    spending: Spending,
+    limit: MeanLimit,
+    own_rules: Mapping[str, StopRule],
     prices: Prices,
     settings: QuestionSettings,
     load_question: CapacityQuestion | None,
     call: str,
 ) -> StoppingResult:
-    """Fit a stop rule within a limit. No time comes into it."""
+    """Fit a stop rule within a limit. Times and deadlines play no part."""
     price = prices.of_models([probes.model])[probes.model]
-    if price is None and spending.dollars < math.inf:
+    if price is None and limit.dollars < math.inf:
         raise InputError('`max_cost` needs a price for the tokens; add `price="1.25,10"`.')
     if settings.constraints.on_time is not None:
         raise InputError(
@@ -218,16 +239,14 @@ def _plan_probes(
             "`require` would be checked with no deadline, since a stop rule is fitted without "
             "times; leave out `deadline`, or `require`."
         )
-    warnings = []
+    stopping = fit_stopping(probes, limit, price, settings.seed, own_rules)
     if (settings.deadlines and load_question is None) or settings.k or settings.clock_names:
-        warnings.append(
-            "A stop rule is fitted to single attempts with no deadline, so --deadline, --clock and "
-            "-k do not change it. For success under a deadline and a load, add --capacity."
-        )
-    stopping = fit_stopping(probes, spending, price, settings.seed)
-    capacities = [] if load_question is None else capacities_from_probes(stopping, load_question)
-    extras = Extras(stopping, load_question, tuple(capacities))
-    return StoppingResult(stopping, extras, settings, call, warnings)
+        warnings = (*stopping.warnings, Notice("stop_rule_ignores_time"))
+        stopping = replace(stopping, warnings=warnings)
+    capacities = None
+    if load_question is not None:
+        capacities = capacities_from_probes(stopping, load_question)
+    return StoppingResult(stopping, settings, call, capacities=capacities)
 
 
 def plan_trials(
@@ -265,7 +284,7 @@ def plan_trials(
         solve = partial(choose, sweeps[0])
 
     size = _size(trials, sweeps)
-    clock_notes: list[str] = []
+    clock_notes: list[Note] = []
     notes = [*preface, f"From {size}."]
     has_deadline = bool(settings.deadlines) or trials.has("deadline")
     clocks = clocks_of(clock_names, settings.walls, has_deadline, clock_notes)
@@ -281,41 +300,34 @@ def plan_trials(
         return answer.with_remarks(notes=[*notes, *trials.notes], warnings=warnings)
 
     answer = solve_with_remarks(settings.question(clocks, k))
-    extras = _extras(trials, answer.served.best.arm, probes, load_question, settings.seed)
-    stopping_warnings = extras.stopping.warnings if extras.stopping else ()
-    return PlanResult(
-        answer.with_remarks(notes=clock_notes, warnings=stopping_warnings),
-        solve_with_remarks,
-        settings,
-        call=call,
-        subject=" ".join(preface) or _subject(trials, size),
-        sweep=sweeps[0],
-        episodes=trials.episodes,
-        extras=replace(extras, others=tuple(sections)),
-    )
-
-
-def _extras(
-    trials: Trials,
-    best: Arm,
-    probes: Sequence[Probes],
-    load_question: CapacityQuestion | None,
-    seed: int,
-) -> Extras:
-    """The stop rule and the capacity that go with the best model of some trials."""
+    best = answer.served.best.arm
     stopping = None
     for each in probes:
         if each.model in (None, best.model) and each.can_be_scored:
-            stopping = fit_stopping(each, Spending(), None, seed)
-    if load_question is None:
-        return Extras(stopping)
+            stopping = fit_stopping(each, MeanLimit(), None, settings.seed, own_rules={})
+    capacities = None
+    if load_question is not None:
+        capacities = _capacities(trials, best, stopping, load_question)
+    budgets = BudgetPlan(
+        answer.with_remarks(notes=clock_notes, warnings=stopping.warnings if stopping else ()),
+        solve_with_remarks,
+        subject=" ".join(preface) or _subject(trials, size),
+        sweep=sweeps[0],
+        episodes=trials.episodes,
+        sections=sections,
+    )
+    return PlanResult(budgets, settings, call, stopping=stopping, capacities=capacities)
+
+
+def _capacities(
+    trials: Trials, best: Arm, stopping: Stopping | None, question: CapacityQuestion
+) -> Capacities:
+    """What a server carries with the best model: by its probes if it has any, or its trials."""
     if stopping is not None:
-        capacities = capacities_from_probes(stopping, load_question)
-    elif best.budget is None or trials.has("played_clock"):
+        return capacities_from_probes(stopping, question)
+    if best.budget is None or trials.has("played_clock"):
         raise InputError("`capacity` needs trials with named budgets, such as measure makes.")
-    else:
-        capacities = capacities_from_trials(trials, best.budget, best.model, load_question)
-    return Extras(stopping, load_question, tuple(capacities))
+    return capacities_from_trials(trials, best.budget, best.model, question)
 
 
 def _size(trials: Trials, sweeps: Sequence[Sweep]) -> str:

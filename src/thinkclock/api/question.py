@@ -18,6 +18,7 @@ from thinkclock.core.clocks import (
 )
 from thinkclock.core.deadlines import Deadlines
 from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.prices import Prices
 from thinkclock.core.time import DeadlineFor, parse_duration
 from thinkclock.formats.deadlines import read_deadlines
@@ -190,7 +191,7 @@ def modelled_walls(
 
 
 def clocks_of(
-    clock: Words, walls: Sequence[ModelledWall], has_deadline: bool, notes: list[str]
+    clock: Words, walls: Sequence[ModelledWall], has_deadline: bool, notes: list[Note]
 ) -> tuple[Clock, ...]:
     """The distinct clocks to compare under.
 
@@ -198,16 +199,16 @@ def clocks_of(
         clock: Their names. With none, it is `wall` if there is a deadline and `paused` if not.
         walls: Modelled serving speeds. If there are any, `wall` stands for each of them.
         has_deadline: Whether a deadline was stated, or comes with the trials.
-        notes: Gets a sentence for anything here that might surprise the user.
+        notes: Gets a note on anything here that might surprise the user.
     """
     named = [parse_clock(name) for name in split(clock)]
     if not named and has_deadline:
         named = [RecordedWall()]
     elif not named:
         named = [Paused()]
-        notes.append("There is no deadline, so the clock is paused; add --deadline for one.")
+        notes.append(Notice("paused"))
     if walls and RecordedWall() not in named:
-        notes.append("The serving speed is not used, since no clock is the wall clock.")
+        notes.append(Notice("speed_unused"))
     clocks: list[Clock] = []
     for each in named:
         if walls and each == RecordedWall():

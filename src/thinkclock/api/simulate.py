@@ -6,10 +6,11 @@ from pathlib import Path
 
 from thinkclock.api.question import DeadlineOption, QuestionSettings, Words, clocks_of
 from thinkclock.api.results.base import FilePath, call_text
-from thinkclock.api.results.plan import PlanResult
+from thinkclock.api.results.plan import BudgetPlan, PlanResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
 from thinkclock.core.errors import InputError, check_range, quoted
+from thinkclock.core.notices import Note
 from thinkclock.core.time import DeadlineFor
 from thinkclock.formats.curves import read_points
 from thinkclock.formats.tables import SUFFIXES
@@ -113,7 +114,7 @@ def simulate(
     notes = ["Modelled from the stated curve; nothing was measured or sampled."]
     if settings.deadline_for is DeadlineFor.FIRST_ANSWER:
         notes.append("The answer begins as the budget ends; its own tokens are not charged.")
-    clock_notes: list[str] = []
+    clock_notes: list[Note] = []
     clocks = clocks_of(settings.clock_names, settings.walls, bool(settings.deadlines), clock_notes)
     if settings.deadlines.by_scenario:
         raise InputError("`deadline`: a curve has no scenarios; give one deadline, such as 5s.")
@@ -128,7 +129,7 @@ def simulate(
     name = "the given points" if isinstance(curve, Mapping) else str(curve)
     subject = f"No model was measured. Accuracy follows a stated curve: {name}."
     answer = solve(settings.question(clocks, k)).with_remarks(notes=clock_notes)
-    return PlanResult(answer, solve, settings, call=call, subject=subject)
+    return PlanResult(BudgetPlan(answer, solve, subject), settings, call)
 
 
 def _simulator(

@@ -21,6 +21,7 @@ from thinkclock.cli.commands import (
 )
 from thinkclock.cli.output import tell
 from thinkclock.cli.spelling import with_flags
+from thinkclock.core.notices import settings_spelt_by
 
 app = typer.Typer(
     no_args_is_help=True,
@@ -66,13 +67,19 @@ def known_flags() -> set[str]:
     return {flag for command in commands for option in command.params for flag in option.opts}
 
 
+def _with_known_flags(message: str) -> str:
+    # Listing the flags builds every command, so it is skipped if no setting is named.
+    return with_flags(message, known_flags()) if "`" in message else message
+
+
 def main(arguments: list[str] | None = None) -> None:
     """Run the command. Bad input ends it with a message and exit code 2, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
     try:
-        app(arguments, prog_name="thinkclock", obj=shlex.join(["thinkclock", *arguments]))
+        with settings_spelt_by(_with_known_flags):
+            app(arguments, prog_name="thinkclock", obj=shlex.join(["thinkclock", *arguments]))
     except (thinkclock.InputError, OSError) as error:
-        tell(f"error: {with_flags(str(error), known_flags())}")
+        tell(f"error: {_with_known_flags(str(error))}")
         sys.exit(2)

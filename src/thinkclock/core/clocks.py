@@ -11,6 +11,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeVar
 import numpy as np
 
 from thinkclock.core.errors import InputError, quoted, suggestion
+from thinkclock.core.notices import Note
 from thinkclock.core.reply import Floats, Usage, UsageColumns
 from thinkclock.core.time import format_duration, parse_positive
 
@@ -224,6 +225,7 @@ class Speed(NamedTuple):
         caveat: What a reader should know of how these times were taken, if anything.
         streams: How many requests were writing at once on average, if the benchmark tells.
         model: The model whose speed it is, if it comes from a request log.
+        notes: What had to be left out of that log.
     """
 
     load: str
@@ -233,6 +235,7 @@ class Speed(NamedTuple):
     caveat: str = ""
     streams: float | None = None
     model: str | None = None
+    notes: tuple[Note, ...] = ()
 
     @property
     def wall(self) -> ModelledWall:

@@ -14,6 +14,7 @@ from scipy.special import ndtr as normal_cdf
 from scipy.special import ndtri as normal_quantile
 
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.notices import Note
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import TOLERANCE_S, format_duration, parse_duration, parse_positive
 
@@ -188,7 +189,7 @@ class Deadlines:
     by_scenario: Mapping[str, Deadline] = field(default_factory=dict)
     own_factor: float = 1.0
     logged: Mapping[str, Deadline] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
 
     def of(self, scenario: str | None) -> Deadline | None:
         """The stated deadline of a scenario; None leaves each task its own."""

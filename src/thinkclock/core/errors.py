@@ -39,9 +39,9 @@ def listed(items: Iterable[object], limit: int = 12) -> str:
     return shown
 
 
-def suggestion(word: str, known: Iterable[str], cutoff: float = 0.6) -> str:
+def suggestion(word: str, known: Iterable[str]) -> str:
     """A sentence that offers the closest known word, or nothing if none is close."""
-    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    close = difflib.get_close_matches(word, list(known), n=1)
     return f" Did you mean {quoted(close[0])}?" if close else ""
 
 

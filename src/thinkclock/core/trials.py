@@ -2,12 +2,14 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import polars as pl
 
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.records import EpisodeRecord
 
 COLUMNS = pl.Schema(
@@ -61,6 +63,9 @@ PROBE_COLUMNS = pl.Schema(
 )
 """The facts of a row. docs/stopping.md says what each means."""
 
+UNKNOWN_ANSWER = "?"
+"""Stands for every answer in a table of probes that has no such column."""
+
 TASK = ("scenario", "task")
 TRACE = (*TASK, "attempt")
 """The columns that tell one task, and one trace, from another."""
@@ -100,7 +105,7 @@ class Trials:
 
     Attributes:
         frame: A row for each trial, with every column of COLUMNS. What is unknown is null.
-        notes: How the figures were taken, in sentences for the user.
+        notes: How the figures were taken.
         warnings: What may be wrong with them.
         settings_by_run: For each run among the sources, by its name, how it held its trials to
             their budgets: the fields of a Policy from `control` on.
@@ -114,8 +119,8 @@ class Trials:
     """
 
     frame: pl.DataFrame
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    warnings: tuple[Notice, ...] = ()
     settings_by_run: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     dropped: frozenset[tuple[str, int | str]] = frozenset()
     episodes: tuple[StoredEpisode, ...] = ()
@@ -124,7 +129,13 @@ class Trials:
     suspect_runs: tuple[str, ...] = ()
     load: str | None = None
 
-    @property
+    @cached_property
+    def median_s(self) -> float | None:
+        """The median time of a trial; None if none was recorded."""
+        median_s: float | None = self.frame.select(pl.col("seconds").median()).item()
+        return median_s
+
+    @cached_property
     def first_token_s(self) -> float:
         """The median wait for a first token, to the millisecond; 0 if none was recorded."""
         median_s = self.frame.select(pl.col("first_token_seconds").median()).item()
@@ -166,15 +177,15 @@ class Probes:
         model: The model, if the rows name it.
         settings: If a run made them, how it forced its answers: the fields of a Policy from
             `control` on.
-        notes: How the figures were taken, in sentences for the user.
+        notes: How the figures were taken.
         warnings: What may be wrong with them.
     """
 
     frame: pl.DataFrame
     model: str | None = None
     settings: Mapping[str, Any] = field(default_factory=dict)
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
+    notes: tuple[Note, ...] = ()
+    warnings: tuple[Notice, ...] = ()
 
     @property
     def task_count(self) -> int:

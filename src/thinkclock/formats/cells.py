@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.trials import Batching, StoredEpisode
 
 ROW = "#"
@@ -73,11 +74,11 @@ class Table:
     batching: list[Batching] = field(default_factory=list)
     by_agreement: bool = False
     is_suspect: bool = False
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
+    notes: list[Note] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
 
     @classmethod
-    def tidied(cls, name: str, cells: pl.DataFrame, warnings: list[str]) -> "Table":
+    def tidied(cls, name: str, cells: pl.DataFrame, warnings: list[Notice]) -> "Table":
         """A table of these cells, less their padding and the rows that are empty."""
         check_row_count(name, cells.height)
         if cells.width > 1:
@@ -190,7 +191,7 @@ class Table:
             if label != usual:
                 respelt[label] = usual
                 self.warnings.append(
-                    f"{self.name}: the {column} {quoted(label)} is read as {quoted(usual)}."
+                    Notice("label_respelt", file=self.name, column=column, label=label, usual=usual)
                 )
         if not respelt:
             return text

@@ -10,6 +10,7 @@ import polars as pl
 
 from thinkclock.core.deadlines import Deadline, Deadlines, Observed, parse_deadline
 from thinkclock.core.errors import InputError, counted, quoted
+from thinkclock.core.notices import Note
 from thinkclock.core.policy import UNNAMED_SCENARIO
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.cells import ROW, Table
@@ -44,7 +45,7 @@ def read_deadlines(settings: Iterable[str]) -> Deadlines:
     """The deadlines that a user stated, each as a deadline in any form or as SCENARIO=DEADLINE."""
     stated: dict[str | None, Deadline] = {}
     logged: dict[str, Observed] = {}
-    notes: list[str] = []
+    notes: list[Note] = []
     for setting in settings:
         scenario, text = _split_scenario(setting)
         if scenario in stated:
@@ -87,7 +88,7 @@ def deadline_column(table: Table, column: str = "deadline", unit_s: float = 1) -
     return seconds
 
 
-def _logged_deadlines(log: RequestLog, notes: list[str]) -> tuple[Observed, dict[str, Observed]]:
+def _logged_deadlines(log: RequestLog, notes: list[Note]) -> tuple[Observed, dict[str, Observed]]:
     """The time that each call in a log had: for all of them, and for each scenario."""
     groups = log.grouped(lambda request: request.scenario or UNNAMED_SCENARIO)
     shares_s = {
@@ -104,7 +105,7 @@ def _logged_deadlines(log: RequestLog, notes: list[str]) -> tuple[Observed, dict
         notes.append(f"{log.name}: left out {counted(without, 'request')} with no deadline.")
     if len(groups) > 1:
         notes.append(f"Each scenario has its own deadlines from {log.name}.")
-    notes += log.warnings + log.models_note
+    notes += [*log.warnings, *log.models_note]
     return Observed(every_s), {name: Observed(each) for name, each in shares_s.items() if each}
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import polars as pl
 
 from thinkclock.core.errors import InputError, quoted
-from thinkclock.core.trials import PROBE_COLUMNS, TRACE, Probes
+from thinkclock.core.trials import PROBE_COLUMNS, TRACE, UNKNOWN_ANSWER, Probes
 from thinkclock.formats.cells import Table, place_of
 from thinkclock.formats.tables import Columns
 from thinkclock.formats.tables.columns import column_key
@@ -82,7 +82,7 @@ def _typed(table: Table) -> pl.DataFrame:
         "attempt": table.attempts().fill_null("0"),
         "thinking_tokens": _tokens(table, "thinking_tokens"),
         # An empty cell says that a probe had no answer, but a missing column says nothing.
-        "answer": answers if "answer" in table.cells else answers.fill_null("?"),
+        "answer": answers if "answer" in table.cells else answers.fill_null(UNKNOWN_ANSWER),
         "correct": table.flags("correct"),
         "confidence": _confidences(table),
         "finished": table.flags("finished").fill_null(False),

@@ -9,7 +9,8 @@ from pathlib import Path
 
 import msgspec
 
-from thinkclock.core.errors import InputError, counted, listed, quoted, suggestion
+from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import FORMAT, INVALID, VERSION, LoggedRequest
 from thinkclock.formats.files import form_of, read_text
 
@@ -30,7 +31,7 @@ class RequestLog:
 
     name: str
     requests: dict[int, LoggedRequest]
-    warnings: list[str]
+    warnings: list[Notice]
 
     def grouped(self, key: Callable[[LoggedRequest], str]) -> dict[str, list[LoggedRequest]]:
         """The requests under each key, in the order of the keys."""
@@ -113,7 +114,7 @@ def _read(text: str, path: Path) -> RequestLog:
     warnings = []
     if torn:
         # A proxy may be writing the last line just now, and a full disk may have cut others.
-        warnings.append(f"{path}: left out {counted(len(torn), 'broken line')} ({listed(torn)}).")
+        warnings.append(Notice("broken_log_lines", file=path, count=len(torn), lines=torn))
     return RequestLog(str(path), requests, warnings)
 
 

@@ -1,7 +1,7 @@
 """Checked trials from tables of text."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
@@ -10,7 +10,8 @@ import polars as pl
 from thinkclock.core.budgets import Budget, Ending, overshoots
 from thinkclock.core.clocks import parse_clock
 from thinkclock.core.episodes import CAUSE_PHRASES
-from thinkclock.core.errors import InputError, counted, listed, quoted
+from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.trials import (
     COLUMNS,
     IDENTITY,
@@ -59,12 +60,12 @@ def trial_columns(renames: Mapping[str, str]) -> Columns:
 def to_trials(tables: Sequence[Table]) -> Trials:
     """The trials of one or more tables, checked and joined into one sweep."""
     frames = [_typed(table) for table in tables]
-    frames, notes = with_models_named(frames, [table.name for table in tables])
+    frames, notes = _with_models_named(frames, [table.name for table in tables])
     frame = pl.concat(frames)
     _refuse_duplicates(frame)
     _refuse_missing_budgets(frame)
 
-    warnings = pooling_warnings(frames)
+    warnings = _pooling_warnings(frames)
     dropped = []
     episodes = []
     for table in tables:
@@ -146,7 +147,7 @@ def _numbers_or_warning(table: Table, column: str, *, whole: bool = False) -> pl
     try:
         return table.numbers(column, whole=whole)
     except InputError as error:
-        table.warnings.append(f"{error} Until then, that column is not used.")
+        table.warnings.append(Notice("column_unreadable", column=column, error=str(error)))
         return table.text(column).clear(table.cells.height)
 
 
@@ -170,7 +171,7 @@ def _endings(table: Table) -> pl.Series:
     if text.str.to_lowercase().is_in([ending.value for ending in Ending]).any():
         return table.parsed("ending", lambda cell, where: Ending.parse(cell, where).value)
     if text.is_not_null().any():
-        table.warnings.append(f'{table.name}: "ending" holds no brief or full, and is not used.')
+        table.warnings.append(Notice("ending_column_unused", file=table.name))
     return text.clear(text.len())
 
 
@@ -214,47 +215,35 @@ def _refuse_missing_budgets(frame: pl.DataFrame) -> None:
         )
 
 
-def _failed_budget_warnings(frame: pl.DataFrame) -> list[str]:
+def _failed_budget_warnings(frame: pl.DataFrame) -> list[Notice]:
     """A warning if some budgets have nothing but errors, whose score of 0 says nothing of them."""
     by_budget = frame.group_by("budget", maintain_order=True)
     failed = by_budget.agg(pl.col("error").is_not_null().all()).filter("error")["budget"]
     if failed.drop_nulls().is_empty():
         return []
-    return [f"Every trial ended in an error under these budgets: {listed(failed)}."]
+    return [Notice("all_errors", budgets=failed)]
 
 
-def _count_warnings(frame: pl.DataFrame) -> list[str]:
+def _count_warnings(frame: pl.DataFrame) -> Iterator[Notice]:
     """Warnings of counts and times that look wrong. They are kept as they were recorded."""
-    warnings = []
-
     cap = pl.col("budget").cast(pl.Float64, strict=False)
-    is_one_reply = pl.col("played_clock").is_null()  # An episode's tokens are those of many.
+    is_one_reply = pl.col("played_clock").is_null()  # an episode's tokens are those of many replies
     overshot = frame.filter(is_one_reply, overshoots(pl.col("thinking_tokens"), cap)).height
     if overshot:
-        warnings.append(
-            f"Overshoot: {counted(overshot, 'trial')} thought for longer than the budget. "
-            "Plans use what was spent."
-        )
+        yield Notice("overshoot", trials=overshot)
 
     too_late = frame.filter(pl.col("first_answer_seconds") > pl.col("seconds") + _ROUNDING_S).height
     if too_late:
-        warnings.append(
-            f'In {counted(too_late, "trial")}, "first_answer_seconds" is past "seconds", so the '
-            "answer would begin after it ends; check the units."
-        )
+        yield Notice("first_answer_after_end", trials=too_late)
 
     uncounted = frame.filter(MISSING_COUNT, pl.col("error").is_null()).height
     if uncounted:
-        warnings.append(
-            f"{counted(uncounted, 'trial')} took over {TOO_LONG_FOR_NO_TOKENS_S} s and recorded "
-            "0 tokens, which is likely a missing count. It is used as recorded."
-        )
-    return warnings
+        yield Notice("zero_tokens", trials=uncounted, seconds=TOO_LONG_FOR_NO_TOKENS_S)
 
 
-def with_models_named(
+def _with_models_named(
     frames: Sequence[pl.DataFrame], files: Sequence[str]
-) -> tuple[list[pl.DataFrame], list[str]]:
+) -> tuple[list[pl.DataFrame], list[Note]]:
     """Name a model after each file, if files without one hold the same trials.
 
     Files that hold other tasks, budgets or attempts are parts of one sweep, and stay so.
@@ -280,7 +269,7 @@ def with_models_named(
     return named, [f"Each file is taken as a model, and named after it: {listed(names)}."]
 
 
-def pooling_warnings(frames: Sequence[pl.DataFrame]) -> list[str]:
+def _pooling_warnings(frames: Sequence[pl.DataFrame]) -> list[Notice]:
     """A warning if files with no model and no attempt numbers try the same tasks and budgets."""
     vague = [
         frame.select(_SAME_TRIAL).unique()
@@ -289,10 +278,7 @@ def pooling_warnings(frames: Sequence[pl.DataFrame]) -> list[str]:
     ]
     if len(vague) < 2 or not pl.concat(vague).is_duplicated().any():
         return []
-    return [
-        "Several files try the same tasks at the same budgets, and are taken as further attempts "
-        'of one model. If they are different models, add a column "model".'
-    ]
+    return [Notice("files_pooled")]
 
 
 def _repeat_each_other(frames: Sequence[pl.DataFrame]) -> bool:

@@ -5,12 +5,13 @@ trial can also be slow for reasons of its own, such as a long prompt. So a time 
 on evidence that the batch slowed the same tasks, and only the part spent writing is corrected.
 """
 
+from collections.abc import Iterator
 from dataclasses import replace
 
 import polars as pl
 
 from thinkclock.core.clocks import ALIKE
-from thinkclock.core.time import format_duration
+from thinkclock.core.notices import Notice
 from thinkclock.core.trials import Trials
 
 _SAME_WORK = ["run", "scenario", "task", "budget", "ending"]
@@ -107,41 +108,29 @@ def _load(frame: pl.DataFrame, evidence: pl.DataFrame) -> str | None:
     return f"{max(uncorrected['concurrency'], default=1)} at once"
 
 
-def _wait_warnings(evidence: pl.DataFrame) -> list[str]:
-    """A warning for each batch that lengthened the waits, which no correction takes out."""
+def _wait_warnings(evidence: pl.DataFrame) -> Iterator[Notice]:
+    """A warning for each batch that delayed first tokens, which is not corrected for."""
     matters = pl.col("alone_s") + pl.col("longer_wait_s") > ALIKE * pl.col("alone_s")
-    return [
-        f"The same tasks waited {format_duration(batch['longer_wait_s'])} longer for first tokens "
-        f"at concurrency {batch['concurrency']} than alone. Waits are kept as recorded, so these "
-        "times are too long for a single stream, most of all where an answer was forced. Measure "
-        "with --concurrency 1, or state the speed with --latency and --first-token."
-        for batch in evidence.filter(matters).iter_rows(named=True)
-    ]
+    for concurrency, longer_s in evidence.filter(matters)["concurrency", "longer_wait_s"].rows():
+        yield Notice("batch_delays_first_token", concurrency=concurrency, longer_s=longer_s)
 
 
-def _notes(rows: pl.DataFrame, evidence: pl.DataFrame) -> list[str]:
-    """What the seconds of one run's trials are: a sentence for each concurrency that it used."""
+def _notes(rows: pl.DataFrame, evidence: pl.DataFrame) -> Iterator[Notice]:
+    """What the seconds of one run's trials are: a note for each concurrency that it used."""
     levels = sorted(set(rows["concurrency"]) - {1})
     if not levels:
-        return ["Recorded seconds are single-stream."]
+        yield Notice("single_stream")
     measured = {row["concurrency"]: row for row in evidence.iter_rows(named=True)}
-    notes = []
     for level in levels:
-        where = f"at concurrency {level}"
         batch = measured.get(level)
         if batch is None:
-            notes.append(
-                f"Seconds are as recorded {where}, which may be slower than a single stream."
-            )
+            yield Notice("batch_not_compared", concurrency=level)
         elif batch["slowdown"] <= ALIKE:
-            notes.append(
-                f"Seconds are as recorded {where}, which was about as fast as a single stream."
-            )
+            yield Notice("batch_as_fast", concurrency=level)
         else:
-            notes.append(
-                f"The same tasks wrote {batch['slowdown']:.1f} times slower {where} than alone, "
-                "so the writing there is modelled from the measured single-stream speed, "
-                f"{format_duration(batch['alone_token_s'])} a token. Each trial keeps its own "
-                "wait for a first token. --as-recorded keeps the batch's times."
+            yield Notice(
+                "batch_corrected",
+                concurrency=level,
+                slowdown=batch["slowdown"],
+                token_s=batch["alone_token_s"],
             )
-    return notes

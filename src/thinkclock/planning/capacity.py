@@ -8,8 +8,8 @@ is the highest such rate at which the success still holds. Bursts are left out.
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
-from typing import NamedTuple, TypeAlias
+from dataclasses import asdict, dataclass
+from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
 import polars as pl
@@ -20,12 +20,12 @@ from thinkclock.core.deadlines import Deadline
 from thinkclock.core.errors import InputError
 from thinkclock.core.reply import Floats
 from thinkclock.core.trials import Trials
-from thinkclock.planning.stopping.fit import Stopping
+from thinkclock.planning.stopping import Stopping
 
 _MOST_STREAMS = 10_000
-_STREAM_STEPS = 400
+_LOADS_TRIED = 400
 _CURVE_STRIDE = 5
-"""One in this many of those steps is kept for drawing."""
+"""One in this many of those loads is kept for drawing."""
 _DEADLINE_QUANTILES = 41
 
 Response: TypeAlias = Callable[[Floats], tuple[Floats, Floats]]
@@ -64,7 +64,7 @@ class Server:
         return cls(crowding, first_token_s, max(streams for streams, _ in points))
 
 
-class Cap(NamedTuple):
+class _Replies(NamedTuple):
     """The replies under one fixed budget.
 
     Attributes:
@@ -80,10 +80,10 @@ class Cap(NamedTuple):
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a server carries under one way of holding thinking in.
+    """What a server carries under one strategy for limiting thinking.
 
     Attributes:
-        way: `fixed`, `cut` or `policy`.
+        strategy: `fixed`, `cut` or `policy`.
         setting: The budget or the rule that carries the most; None if none reaches the success.
         requests_per_s: The arrival rate.
         streams: How many requests then run at once.
@@ -92,7 +92,7 @@ class Capacity:
         curve: Pairs of an arrival rate and the success at it, under that setting.
     """
 
-    way: str
+    strategy: str
     setting: str | None = None
     requests_per_s: float = 0.0
     streams: float | None = None
@@ -101,8 +101,8 @@ class Capacity:
     curve: tuple[tuple[float, float], ...] = ()
 
 
-def not_cut(cap: Cap) -> Response:
-    """A reply that is not watched fails if it is late, and its caller hangs up at the deadline."""
+def _not_cut(cap: _Replies) -> Response:
+    """With no governor, a late reply fails, and its caller disconnects at the deadline."""
     order = cap.tokens.argsort()
     tokens = cap.tokens[order]
     right_within = np.concatenate([[0], cap.correct[order].cumsum()]) / len(tokens)
@@ -116,11 +116,11 @@ def not_cut(cap: Cap) -> Response:
     return response
 
 
-def cut_in_time(needed: Floats, success: Floats, mean_tokens: Floats) -> Response:
-    """A watched reply is cut to the cap that its time allows, on a line between measured caps.
+def _cut_in_time(needed: Floats, success: Floats, mean_tokens: Floats) -> Response:
+    """A governor cuts at the cap that the deadline allows. Measured caps are interpolated.
 
     Args:
-        needed: For each cap, in rising order, the tokens' time that a reply needs to reach it.
+        needed: For each cap, in rising order, the tokens that a reply must have time for.
         success: The share that is right under each.
         mean_tokens: The tokens under each.
     """
@@ -134,52 +134,6 @@ def cut_in_time(needed: Floats, success: Floats, mean_tokens: Floats) -> Respons
         )
 
     return response
-
-
-def capacity(
-    way: str,
-    settings: Iterable[tuple[str, Response]],
-    server: Server,
-    deadline: Deadline,
-    success: float,
-) -> Capacity:
-    """The most that any of some named settings carries."""
-    found = _capacities(way, settings, server, deadline, success)
-    return max(found, key=lambda each: each.requests_per_s, default=Capacity(way))
-
-
-def _capacities(
-    way: str,
-    settings: Iterable[tuple[str, Response]],
-    server: Server,
-    deadline: Deadline,
-    target: float,
-) -> Iterator[Capacity]:
-    """That of each setting which reaches the target on an idle server."""
-    # A request meets the others, whose number is what Little's law gives.
-    others = np.geomspace(0.01, max(server.most_streams - 1, 0.01), _STREAM_STEPS)
-    token_s = np.array([server.crowding.token_s(1 + each) for each in others])
-    shares = (np.arange(_DEADLINE_QUANTILES) + 0.5) / _DEADLINE_QUANTILES
-    time_s = np.maximum(deadline.quantile(shares) - server.first_token_s, 0)
-    allowances = time_s / token_s[:, None]
-
-    for name, response in settings:
-        success, tokens = (each.mean(axis=1) for each in response(allowances))
-        stay_s = np.maximum(server.first_token_s + tokens * token_s, math.ulp(1))
-        all_rates = others / stay_s
-        curve = np.column_stack([all_rates, success])[::_CURVE_STRIDE]
-        rates = np.where(success >= target, all_rates, 0)
-        best = int(rates.argmax())
-        if rates[best] > 0:
-            yield Capacity(
-                way=way,
-                setting=name,
-                requests_per_s=float(rates[best]),
-                streams=float(others[best]),
-                mean_tokens=float(tokens[best]),
-                is_at_limit=best == len(others) - 1,
-                curve=tuple((rate, share) for rate, share in curve.tolist()),
-            )
 
 
 @dataclass(frozen=True)
@@ -196,64 +150,113 @@ class CapacityQuestion:
     deadline: Deadline
     success: float
 
-    def best(self, way: str, settings: list[tuple[str, Response]]) -> Capacity:
+    def best(self, strategy: str, settings: Iterable[tuple[str, Response]]) -> Capacity:
         """The most that any of some named settings carries."""
-        return capacity(way, settings, self.server, self.deadline, self.success)
+        found = _capacities(strategy, settings, self)
+        return max(found, key=lambda each: each.requests_per_s, default=Capacity(strategy))
 
 
-def capacities_from_probes(stopping: Stopping, question: CapacityQuestion) -> list[Capacity]:
-    """The three ways, with the policy's rules replayed under the deadlines."""
-    replay = stopping.replay
-    needed = (replay.caps + replay.brief_tokens).astype(np.float64)
+@dataclass(frozen=True)
+class Capacities:
+    """A question of capacity, and its answer under each strategy."""
 
-    def watched(cap: int, threshold: float | None) -> Response:
-        outcomes = replay.outcomes(threshold)
-        within = replay.caps <= cap
+    question: CapacityQuestion
+    by_strategy: Sequence[Capacity]
+
+    def records(self) -> list[dict[str, Any]]:
+        """The answers as JSON, whose key for the strategy is `way`."""
+        records = [asdict(each) for each in self.by_strategy]
+        return [{"way": record.pop("strategy"), **record} for record in records]
+
+
+def _capacities(
+    strategy: str, settings: Iterable[tuple[str, Response]], question: CapacityQuestion
+) -> Iterator[Capacity]:
+    """The capacity of each setting that reaches the required success at some load."""
+    server = question.server
+    # Little's law gives the number of other streams that an arriving request finds.
+    others = np.geomspace(0.01, max(server.most_streams - 1, 0.01), _LOADS_TRIED)
+    token_s = np.array([server.crowding.token_s(1 + each) for each in others])
+    shares = (np.arange(_DEADLINE_QUANTILES) + 0.5) / _DEADLINE_QUANTILES
+    time_s = np.maximum(question.deadline.quantile(shares) - server.first_token_s, 0)
+    allowances = time_s / token_s[:, None]
+
+    for name, response in settings:
+        success, tokens = (each.mean(axis=1) for each in response(allowances))
+        stay_s = np.maximum(server.first_token_s + tokens * token_s, math.ulp(1))
+        all_rates = others / stay_s
+        curve = np.column_stack([all_rates, success])[::_CURVE_STRIDE]
+        rates = np.where(success >= question.success, all_rates, 0)
+        best = int(rates.argmax())
+        if rates[best] > 0:
+            yield Capacity(
+                strategy=strategy,
+                setting=name,
+                requests_per_s=float(rates[best]),
+                streams=float(others[best]),
+                mean_tokens=float(tokens[best]),
+                is_at_limit=best == len(others) - 1,
+                curve=tuple((rate, share) for rate, share in curve.tolist()),
+            )
+
+
+def capacities_from_probes(stopping: Stopping, question: CapacityQuestion) -> Capacities:
+    """Each strategy, with the policy's rules replayed under the deadlines."""
+    traces = stopping.traces
+    needed = (traces.caps + traces.brief_tokens).astype(np.float64)
+
+    def governed(cap: int, threshold: float | None) -> Response:
+        outcomes = traces.outcomes(threshold)
+        within = traces.caps <= cap
         success = outcomes.correct.mean(axis=0)
-        return cut_in_time(needed[within], success[within], outcomes.tokens.mean(axis=0)[within])
+        return _cut_in_time(needed[within], success[within], outcomes.tokens.mean(axis=0)[within])
 
-    plain = replay.outcomes(None)
+    plain = traces.outcomes(None)
     caps = [
-        Cap(f"a budget of {cap:,}", plain.correct[:, column], plain.tokens[:, column])
-        for column, cap in enumerate(replay.caps)
+        _Replies(f"a budget of {cap:,}", plain.correct[:, column], plain.tokens[:, column])
+        for column, cap in enumerate(traces.caps)
     ]
     rules = stopping.frontier if stopping.pays else [stopping.chosen.rule]
-    return [
-        question.best("fixed", [(cap.name, not_cut(cap)) for cap in caps]),
-        question.best("cut", [(_UNCAPPED, watched(replay.caps[-1], None))]),
-        question.best("policy", [(str(rule), watched(rule.cap, rule.threshold)) for rule in rules]),
+    by_strategy = [
+        question.best("fixed", [(cap.name, _not_cut(cap)) for cap in caps]),
+        question.best("cut", [(_UNCAPPED, governed(traces.caps[-1], None))]),
+        question.best(
+            "policy", [(str(rule), governed(rule.cap, rule.threshold)) for rule in rules]
+        ),
     ]
+    return Capacities(question, by_strategy)
 
 
 def capacities_from_trials(
     trials: Trials, best: Budget, model: str | None, question: CapacityQuestion
-) -> list[Capacity]:
-    """The three ways, for one model's trials. A cut keeps to the ending of the best budget."""
+) -> Capacities:
+    """Each strategy, for one model's trials. A cut keeps to the ending of the best budget."""
     frame = trials.frame.filter(pl.col("model").eq_missing(model), pl.col("error").is_null())
     if frame.is_empty() or frame["output_tokens"].has_nulls():
         raise InputError('`capacity` needs the "output_tokens" of every trial; add that column.')
     caps = dict(sorted(_caps(frame), key=lambda pair: pair[0]))
-    fixed = question.best("fixed", [(cap.name, not_cut(cap)) for cap in caps.values()])
+    fixed = question.best("fixed", [(cap.name, _not_cut(cap)) for cap in caps.values()])
 
     cuttable = [
         cap for budget, cap in caps.items() if budget.label is None and budget.ending is best.ending
     ]
     if len(cuttable) < 2:
-        return [fixed]
+        return Capacities(question, [fixed])
     needed: Floats = np.maximum.accumulate(
         [np.quantile(cap.tokens, _LONG_REPLY_QUANTILE) for cap in cuttable]
     )
     success = np.array([cap.correct.mean() for cap in cuttable])
     tokens = np.array([cap.tokens.mean() for cap in cuttable])
-    watched = [
-        (cap.name, cut_in_time(needed[:count], success[:count], tokens[:count]))
+    governed = [
+        (cap.name, _cut_in_time(needed[:count], success[:count], tokens[:count]))
         for count, cap in enumerate(cuttable, start=1)
     ]
-    return [fixed, question.best("cut", watched[-1:]), question.best("policy", watched)]
+    cut = question.best("cut", governed[-1:])
+    return Capacities(question, [fixed, cut, question.best("policy", governed)])
 
 
-def _caps(frame: pl.DataFrame) -> Iterator[tuple[Budget, Cap]]:
+def _caps(frame: pl.DataFrame) -> Iterator[tuple[Budget, _Replies]]:
     for (amount, ending), rows in frame.group_by("budget", "ending"):
         budget = Budget.parse(str(amount), "A trial").with_ending(ending)
         correct = rows["correct"].cast(pl.Float64).to_numpy()
-        yield budget, Cap(f"a budget of {budget}", correct, rows["output_tokens"].to_numpy())
+        yield budget, _Replies(f"a budget of {budget}", correct, rows["output_tokens"].to_numpy())

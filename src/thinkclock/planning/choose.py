@@ -15,7 +15,8 @@ from typing import NamedTuple
 import numpy as np
 
 from thinkclock.core.clocks import Clock, Paused
-from thinkclock.core.errors import InputError, counted, listed
+from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
 from thinkclock.core.reply import Floats
 from thinkclock.planning.costs import mean_cost
 from thinkclock.planning.estimators import (
@@ -27,7 +28,7 @@ from thinkclock.planning.estimators import (
     out_of_bag,
 )
 from thinkclock.planning.frontier import with_dominated_marked
-from thinkclock.planning.results import Arm, Best, Comparison, ErrorEffect, Plan, Question, Row
+from thinkclock.planning.results import Best, Comparison, ErrorEffect, Plan, Question, Row
 from thinkclock.planning.sweep import ALL_TASKS, Mask, Sweep
 from thinkclock.planning.timing import Rates
 
@@ -43,8 +44,7 @@ def choose(sweep: Sweep, question: Question) -> Plan:
         unknown = sweep.unknown_charges(clock)
         if unknown:
             warnings.append(
-                f"The {clock.needs} of {counted(unknown, 'right trial')} are unknown. They count "
-                f"as late under {clock.label}, so its rates are lower bounds."
+                Notice("unknown_times", needs=clock.needs, trials=unknown, clock=clock.label)
             )
         scored = _ScoredSweep.under(clock, sweep, question)
         for scenario, tasks in _task_groups(sweep, question).items():
@@ -52,7 +52,7 @@ def choose(sweep: Sweep, question: Question) -> Plan:
                 comparisons.append(scored.compare(scenario, tasks))
     notes = []
     if any(clock.needs == "tokens" for clock in question.clocks):
-        notes.append(f"Tokens are taken from {' and '.join(sweep.token_sources)}.")
+        notes.append(Notice("token_source", sources=" and ".join(sweep.token_sources)))
     return Plan(
         question,
         tuple(comparisons),
@@ -279,45 +279,32 @@ def _check_enough_attempts(sweep: Sweep, k: int) -> None:
     for arm, attempts in zip(sweep.arms, sweep.attempts.T, strict=True):
         most = int(attempts.max())
         if most < k:
+            of_model = f" of {arm.model}" if arm.model else ""
             raise InputError(
                 f"`k={k}`: pass^{k} is not available, because it takes {k} attempts at a task and "
-                f"no task has more than {most} at {_full_name(arm)}; use `k={most}` or measure "
-                "more attempts."
+                f"no task has more than {most} at budget {arm.budget_name}{of_model}; use "
+                f"`k={most}` or measure more attempts."
             )
 
 
-def _coverage_warnings(sweep: Sweep, k: int) -> Iterator[str]:
+def _coverage_warnings(sweep: Sweep, k: int) -> Iterator[Notice]:
     """Say which tasks and arms a row or the comparison has to do without."""
     for arm, attempts in zip(sweep.arms, sweep.attempts.T, strict=True):
         too_few = int(((attempts > 0) & (attempts < k)).sum())
         if too_few:
-            yield (
-                f"Left out of {_full_name(arm)}: {counted(too_few, 'task')} with fewer than {k} "
-                "attempts."
+            yield Notice(
+                "too_few_attempts", budget=arm.budget_name, model=arm.model, tasks=too_few, k=k
             )
     if sweep.dropped.any():
-        names = listed(arm.budget_name for arm in compress(sweep.arms, sweep.dropped))
-        yield (
-            f"Dropped early, so shown but not compared: {names}. For another deadline or clock, "
-            "measure again without --until-clear."
-        )
+        names = [arm.budget_name for arm in compress(sweep.arms, sweep.dropped)]
+        yield Notice("dropped_early", budgets=names)
     is_shared = (sweep.attempts[:, ~sweep.dropped] >= k).all(axis=1)
     shared = int(np.sum(is_shared))
     left_out = sweep.tasks.height - shared
     if not shared:
-        yield "No task was tried at every budget, so budgets are compared on different tasks."
+        yield Notice("no_shared_tasks")
     elif left_out:
-        yield (
-            f"Budgets are compared on the {counted(shared, 'task')} that they share, which leaves "
-            f"out {left_out:,}. Each row shows all the tasks that its budget has."
-        )
-
-
-def _full_name(arm: Arm) -> str:
-    """An arm within a sentence: "budget 64", or "budget 64 of MODEL"."""
-    if arm.model:
-        return f"budget {arm.budget_name} of {arm.model}"
-    return f"budget {arm.budget_name}"
+        yield Notice("some_tasks_not_shared", shared=shared, left_out=left_out)
 
 
 class Ranking:

@@ -7,7 +7,8 @@ from typing import NamedTuple
 import numpy as np
 import polars as pl
 
-from thinkclock.core.errors import InputError, counted, listed
+from thinkclock.core.errors import InputError, counted
+from thinkclock.core.notices import Notice
 from thinkclock.core.prices import Price, Prices
 from thinkclock.core.reply import Floats
 from thinkclock.core.trials import MISSING_COUNT, Trials
@@ -15,7 +16,7 @@ from thinkclock.planning.estimators import t_interval
 from thinkclock.planning.sweep import Indices, Sweep
 
 MOST_UNKNOWN_SHARE = 0.1
-"""With more of its costs unknown, a budget has no mean: those that are lost are often the dear."""
+"""With more costs unknown, a budget gets no mean, since the missing ones are often the highest."""
 _COUNTS = ("prompt_tokens", "cached_tokens", "output_tokens")
 
 
@@ -25,7 +26,7 @@ def priced(trials: Trials, prices: Prices) -> Trials:
     A trial's own cost is what was billed, so it is kept.
     """
     if not prices:
-        return _with_gaps_noted(trials)
+        return _with_unknown_costs_noted(trials) if trials.has("cost") else trials
     frame = trials.frame
     _check_cached_within_prompt(frame)
     price_by_model = prices.of_models(frame["model"].unique().sort().to_list())
@@ -42,7 +43,7 @@ def priced(trials: Trials, prices: Prices) -> Trials:
         notes=(*trials.notes, *_notes(trials, price_by_model)),
     )
     unpriced = [model for model, price in price_by_model.items() if price is None]
-    return _with_gaps_noted(with_costs, _causes(with_costs.frame, unpriced))
+    return _with_unknown_costs_noted(with_costs, **_causes(with_costs.frame, unpriced))
 
 
 def _dollars(trials: pl.LazyFrame, price: Price) -> Floats:
@@ -72,49 +73,42 @@ def _check_cached_within_prompt(frame: pl.DataFrame) -> None:
         )
 
 
-def _notes(trials: Trials, price_by_model: dict[str | None, Price | None]) -> Iterator[str]:
+def _notes(trials: Trials, price_by_model: dict[str | None, Price | None]) -> Iterator[Notice]:
     """How the costs were reached."""
     own = trials.frame["cost"].count()
     if own:
-        yield f'The column "cost" is used in place of the price, in {counted(own, "trial")}.'
+        yield Notice("own_costs", trials=own)
     prices = [price for price in price_by_model.values() if price is not None]
     has_cache_price = any(price.cached < price.input for price in prices)
     if has_cache_price and trials.frame["cached_tokens"].has_nulls():
-        yield "Where cached tokens are not recorded, all input is priced as uncached."
+        yield Notice("priced_uncached")
 
 
-def _causes(frame: pl.DataFrame, unpriced: list[str | None]) -> list[str]:
-    """Why some trials that ran have no cost at the stated prices."""
+def _causes(frame: pl.DataFrame, unpriced: list[str | None]) -> dict[str, object]:
+    """Why some trials that ran have no cost at the stated prices, as the figures of a warning."""
     lacking = frame.filter(pl.col("cost").is_null(), pl.col("error").is_null())
-    causes = []
     models = [model for model in unpriced if lacking["model"].eq_missing(model).any()]
-    if models:
-        causes.append(f"There is no price for {listed(model or 'unnamed' for model in models)}.")
+    causes: dict[str, object] = {"unpriced": [model or "unnamed" for model in models]}
     for model in models:
         lacking = lacking.filter(pl.col("model").ne_missing(model))
     lacks_output = pl.col("output_tokens").is_null() | MISSING_COUNT.fill_null(False)
     if not lacking.filter(lacks_output).is_empty():
-        causes.append('"output_tokens" is missing.')
+        causes["output_column"] = "output_tokens"
     if not lacking.filter(~lacks_output).is_empty():
-        causes.append('"prompt_tokens" is missing; a price of 0 for input counts the output alone.')
+        causes["prompt_column"] = "prompt_tokens"
     return causes
 
 
-def _with_gaps_noted(trials: Trials, causes: list[str] | None = None) -> Trials:
-    """The trials with a warning, if costs were expected and some that ran have none."""
-    if not causes and not trials.has("cost"):
-        return trials
+def _with_unknown_costs_noted(trials: Trials, **causes: object) -> Trials:
+    """The trials with a warning, if some that ran have no cost."""
     ran = trials.frame.select("cost", "error").filter(pl.col("error").is_null())
     unknown = ran["cost"].null_count()
     if not unknown:
         return trials
-    sentences = [f"The cost of {unknown:,} of {counted(ran.height, 'trial')} is unknown."]
-    sentences += causes or []
+    warning = Notice("unknown_costs", unknown=unknown, trials=ran.height, **causes)
     if trials.has("cost"):
-        sentences.append(
-            f"A budget's mean is that of the others, if it lacks at most {MOST_UNKNOWN_SHARE:.0%}."
-        )
-    return replace(trials, warnings=(*trials.warnings, " ".join(sentences)))
+        warning = warning.with_figures(most_unknown=MOST_UNKNOWN_SHARE)
+    return replace(trials, warnings=(*trials.warnings, warning))
 
 
 class MeanCost(NamedTuple):

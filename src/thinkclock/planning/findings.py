@@ -3,17 +3,13 @@
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
-import polars as pl
-
 from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import Speed
 from thinkclock.core.deadlines import Known
-from thinkclock.core.errors import counted, listed, quoted
-from thinkclock.core.prices import format_dollars
-from thinkclock.core.time import DeadlineFor, format_duration
+from thinkclock.core.notices import Note, Notice
+from thinkclock.core.time import DeadlineFor
 from thinkclock.core.trials import Trials
-from thinkclock.planning.estimators import ROUNDING_ERROR
-from thinkclock.planning.results import Comparison, Constraints, Plan, Question, Row
+from thinkclock.planning.results import Comparison, Plan, Question, Row
 
 BAD_LOSS = 0.10
 """A scenario is warned of when the overall choice costs it this much pass^k."""
@@ -26,7 +22,7 @@ _NOTABLE_WAIT_SHARE = 0.1
 """A wait for the first token matters if it is over this share of a usual trial's time."""
 
 
-def findings(plan: Plan) -> list[str]:
+def findings(plan: Plan) -> list[Notice]:
     """One warning for each finding. With several clocks, it names those that it holds under."""
     if plan.invalid_reason:
         return [plan.invalid_reason]
@@ -35,7 +31,7 @@ def findings(plan: Plan) -> list[str]:
         scenarios = [each for each in plan.scenarios if each.clock == overall.clock]
         found = [
             *_error_findings(plan, overall, scenarios),
-            *constraint_findings(plan, overall, scenarios),
+            *_constraint_findings(plan, overall, scenarios),
             *_curve_findings(plan, overall),
             *_scenario_findings(plan, overall, scenarios),
         ]
@@ -43,41 +39,36 @@ def findings(plan: Plan) -> list[str]:
             clocks_by_finding[finding].append(overall.clock.label)
     if len(plan.overall) == 1:
         return list(clocks_by_finding)
-    return [f"{listed(clocks)}: {finding}" for finding, clocks in clocks_by_finding.items()]
+    return [finding.with_figures(clocks=clocks) for finding, clocks in clocks_by_finding.items()]
 
 
-def _error_findings(plan: Plan, overall: Comparison, scenarios: list[Comparison]) -> Iterator[str]:
+def _error_findings(
+    plan: Plan, overall: Comparison, scenarios: list[Comparison]
+) -> Iterator[Notice]:
     """Say if failed calls could change the choice for all tasks or, failing that, a scenario's."""
     effect = overall.error_effect
-    errors = f"{effect.errors:,} of {counted(effect.trials, 'trial')} ended in an error"
-    remedy = "Run the failed calls again, with --retry-errors if thinkclock made them."
+    counts = {"errors": effect.errors, "trials": effect.trials}
+    in_doubt = [each.scenario for each in scenarios if each.error_effect.could_win]
     if effect.could_win:
-        rivals = listed(plan.name(arm) for arm in effect.could_win)
-        yield (
-            f"Errors could change the choice: {errors}. An error counts as a failure; without "
-            f"them, {plan.name(overall.best.arm)} could lose to {rivals}. {remedy}"
-        )
-        return
-    in_doubt = [quoted(each.scenario) for each in scenarios if each.error_effect.could_win]
-    if in_doubt:
-        yield (
-            f"The best budget for scenario {listed(in_doubt)} is in doubt, though not that for "
-            f"all tasks: {errors}, which counts as a failure. {remedy}"
-        )
+        best = plan.name(overall.best.arm)
+        rivals = [plan.name(arm) for arm in effect.could_win]
+        yield Notice("errors_could_change_choice", best=best, rivals=rivals, **counts)
+    elif in_doubt:
+        yield Notice("errors_could_change_scenario", scenarios=in_doubt, **counts)
 
 
-def _curve_findings(plan: Plan, overall: Comparison) -> Iterator[str]:
+def _curve_findings(plan: Plan, overall: Comparison) -> Iterator[Notice]:
     """Say if the curve of pass^k against budget has no peak: it is flat, or peaks at an edge."""
     if plan.nothing_passed(overall.rows):
         return  # the causes of the failures say more than its shape
     if not overall.anything_on_time:
-        yield "Nothing is on time at any budget; allow more time, serve faster or think less."
+        yield Notice("nothing_on_time")
         return
     if not any(row.pass_k for row in overall.rows):
-        yield f"The curve is flat: {plan.metric} is 0 at every budget."
+        yield Notice("always_zero", metric=plan.metric)
         return
     if all(row.pass_k <= FLAT for row in overall.rows):
-        yield f"{plan.metric} is at most {FLAT:.1%} at every budget."
+        yield Notice("always_near_zero", metric=plan.metric, most=FLAT)
         return
     best = overall.best
     of_model = [row for row in overall.rows if row.model == best.arm.model]
@@ -95,25 +86,24 @@ def _curve_findings(plan: Plan, overall: Comparison) -> Iterator[str]:
     if all(row.arm in ties for row in of_model):
         yield _all_tied(plan, of_model)
     elif larger and all(_is_level(peak, row) for row in larger):
-        yield f"The curve is flat from {name} up: more thinking changes nothing."
+        yield Notice("flat_from_best", best=name)
 
     if peak is curve[-1] and _can_grow(peak.budget):
-        yield f"{name} is at the edge, the largest budget tried; a larger one may be better."
+        yield Notice("best_is_largest", best=name)
     if peak is curve[0] and _can_shrink(peak.budget):
-        yield f"{name} is at the edge, the smallest budget tried; a smaller one may be better."
+        yield Notice("best_is_smallest", best=name)
 
 
-def _all_tied(plan: Plan, rows: list[Row]) -> str:
-    """That no budget of the best model can be told from another, and whether they are level."""
-    budgets = f"any budget of {rows[0].model}" if plan.several_models else "any budget"
+def _all_tied(plan: Plan, rows: list[Row]) -> Notice:
+    """No budget of the best model can be told from another. Say whether they are really level."""
+    model = rows[0].model if plan.several_models else None
     peak = max(rows, key=lambda row: row.pass_k)
     if all(_is_level(peak, row) for row in rows):
-        return f"The curve is flat: the data cannot tell {budgets} from the best."
+        return Notice("flat", model=model)
     lowest = min(row.pass_k for row in rows)
-    spread = f"{plan.metric} runs from {lowest:.1%} to {peak.pass_k:.1%}"
     if peak.pass_k - lowest <= FLAT:
-        spread = "some are right more often, and late more often"
-    return f"The data cannot tell {budgets} from the best, though {spread}; measure more tasks."
+        return Notice("all_tied_by_lateness", model=model)
+    return Notice("all_tied", model=model, metric=plan.metric, lowest=lowest, highest=peak.pass_k)
 
 
 def _is_level(peak: Row, row: Row) -> bool:
@@ -133,7 +123,7 @@ def _can_shrink(budget: Budget | None) -> bool:
 
 def _scenario_findings(
     plan: Plan, overall: Comparison, scenarios: list[Comparison]
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     """Name each scenario that does much better with a budget other than the overall choice."""
     chosen = overall.best.arm
     for scenario in scenarios:
@@ -143,64 +133,22 @@ def _scenario_findings(
         own_best = scenario.best
         if own_best.arm == chosen:
             continue
+        figures = {
+            "best": plan.name(chosen),
+            "scenario": scenario.scenario,
+            "pass_k": row.pass_k,
+            "own_best": plan.name(own_best.arm),
+            "own_pass_k": own_best.pass_k,
+        }
         if chosen not in own_best.ties:
-            verdict = "is bad"
+            yield Notice("bad_for_scenario", **figures)
         elif own_best.pass_k - row.pass_k >= BAD_LOSS:
-            verdict = "may be bad"
-        else:
-            continue
-        yield (
-            f"{plan.name(chosen)} {verdict} for scenario {quoted(scenario.scenario)}: "
-            f"{row.pass_k:.1%}, against {own_best.pass_k:.1%} at {plan.name(own_best.arm)}."
-        )
+            yield Notice("maybe_bad_for_scenario", **figures)
 
 
-def limits_phrase(constraints: Constraints) -> str:
-    """The limits as a phrase, such as "95% on time and $0.01 a request"."""
-    limits = []
-    if constraints.on_time is not None:
-        limits.append(f"{constraints.on_time * 100:g}% on time")
-    if constraints.max_cost is not None:
-        limits.append(f"{format_dollars(constraints.max_cost)} a request")
-    return " and ".join(limits)
-
-
-def why_nothing_qualifies(plan: Plan, comparison: Comparison) -> str:
-    """Which limit binds, and which budget comes nearest, for a comparison in which none fits."""
-    constraints = plan.question.constraints
-    rows = comparison.rows
-    sentences = []
-    if all(constraints.missing_on_time(row.on_time) for row in rows):
-        most = max(row.on_time for row in rows)
-        sentences.append(f"The on-time limit binds: the most that any reaches is {most:.1%}.")
-    if all(constraints.excess_cost(row.mean_cost) for row in rows):
-        costs = [row.mean_cost for row in rows if row.mean_cost is not None]
-        least = format_dollars(min(costs)) if costs else "an unknown amount"
-        sentences.append(f"The cost limit binds: the cheapest costs {least} a request.")
-    if not sentences:
-        sentences.append("The limits bind together: each can be met, but not both at once.")
-    nearest = comparison.best_row
-    sentences.append(
-        f"The nearest is {plan.name(nearest.arm)}, which {_misses(constraints, nearest)}."
-    )
-    return " ".join(sentences)
-
-
-def price_of_limits(plan: Plan, comparison: Comparison) -> str:
-    """What would be best without the limits. Empty if they cost nothing."""
-    unlimited_best = max(comparison.rows, key=lambda row: row.pass_k)
-    is_better = unlimited_best.pass_k > comparison.best_row.pass_k + ROUNDING_ERROR
-    if unlimited_best.qualifies or not is_better:
-        return ""
-    return (
-        f"Without the limits, {plan.name(unlimited_best.arm)} would reach "
-        f"{unlimited_best.pass_k:.1%}, but it {_misses(plan.question.constraints, unlimited_best)}."
-    )
-
-
-def constraint_findings(
+def _constraint_findings(
     plan: Plan, overall: Comparison, scenarios: Sequence[Comparison]
-) -> Iterator[str]:
+) -> Iterator[Notice]:
     """Warn of a limit that the choice may not keep: on new tasks, or in some scenario."""
     constraints = plan.question.constraints
     if not overall.best.qualifies:
@@ -209,47 +157,30 @@ def constraint_findings(
     name = plan.name(chosen.arm)
     low = chosen.on_time_low
     if low is not None and constraints.missing_on_time(low):
-        yield (
-            f"{name} meets the on-time limit only within sampling error: {chosen.on_time:.1%} "
-            f"are on time, and the 95% interval goes down to {low:.1%}. More tasks would tell."
-        )
+        yield Notice("on_time_limit_uncertain", best=name, on_time=chosen.on_time, low=low)
     high = chosen.mean_cost_high
     if chosen.mean_cost is not None and constraints.excess_cost(high):
-        spread = "one task gives no interval"
-        if high is not None:
-            spread = f"the 95% interval goes up to {format_dollars(high)}"
-        yield (
-            f"{name} meets the cost limit only within sampling error: it costs "
-            f"{format_dollars(chosen.mean_cost)}, and {spread}. More tasks would tell."
-        )
-    for scenario in scenarios:
-        row = scenario.row(chosen.arm)
-        if row is not None and not row.qualifies:
-            yield (
-                f"{name} meets the limits over all tasks, but in scenario "
-                f"{quoted(scenario.scenario)} it {_misses(constraints, row)}."
-            )
-
-
-def _misses(constraints: Constraints, row: Row) -> str:
-    """How a row misses the limits, such as "is on time for 63.3% of replies"."""
-    misses = []
-    if constraints.missing_on_time(row.on_time):
-        misses.append(f"is on time for {row.on_time:.1%} of replies")
-    if constraints.excess_cost(row.mean_cost):
-        if row.mean_cost is None:
-            misses.append("has no known cost")
-        else:
-            misses.append(f"costs {format_dollars(row.mean_cost)} a request")
-    return " and ".join(misses)
+        yield Notice("cost_limit_uncertain", best=name, cost=chosen.mean_cost, high=high)
+    for each in scenarios:
+        row = each.row(chosen.arm)
+        if row is None:
+            continue
+        where = {"best": name, "scenario": each.scenario}
+        if constraints.missing_on_time(row.on_time):
+            yield Notice("scenario_misses_on_time", on_time=row.on_time, **where)
+        if constraints.max_cost is not None and row.mean_cost is None:
+            yield Notice("scenario_cost_unknown", **where)
+        elif constraints.excess_cost(row.mean_cost):
+            yield Notice("scenario_over_cost", cost=row.mean_cost, **where)
 
 
 def with_assumptions(plan: Plan, speeds: Sequence[Speed]) -> Plan:
     """A copy of a plan that says what was modelled, and what the benchmarked `speeds` omit."""
-    caveats = dict.fromkeys(speed.caveat for speed in speeds if speed.caveat)
+    caveats = dict.fromkeys(
+        note for speed in speeds for note in (speed.caveat, *speed.notes) if note
+    )
     warnings = [
-        f"At {speed.load}, {speed.failed:.0%} of the benchmark's requests failed or gave no "
-        "output. Its times, and so its rates here, cover only the rest."
+        Notice("benchmark_failures", load=speed.load, failed=speed.failed)
         for speed in speeds
         if speed.failed
     ]
@@ -257,40 +188,35 @@ def with_assumptions(plan: Plan, speeds: Sequence[Speed]) -> Plan:
     return plan.with_remarks(notes=notes, warnings=warnings)
 
 
-def omitted_wait(question: Question, trials: Trials) -> list[str]:
-    """A warning if a stated latency leaves out a wait that was much of the trials' own time."""
+def omitted_wait(question: Question, trials: Trials) -> list[Notice]:
+    """A warning if a stated latency leaves out a time to first token that is significant."""
     walls = question.modelled_walls
     if not walls or any(wall.first_token_s for wall in walls):
         return []
-    wait_s = trials.first_token_s
-    median_s = trials.frame.select(pl.col("seconds").median()).item()
-    if median_s is None or wait_s <= _NOTABLE_WAIT_SHARE * median_s:
+    if trials.median_s is None or trials.first_token_s <= _NOTABLE_WAIT_SHARE * trials.median_s:
         return []
-    return [
-        f"These trials waited a median of {format_duration(wait_s)} for their first token, and "
-        f"the modelled times leave that out. To count it, add --first-token {wait_s:g}s."
-    ]
+    return [Notice("first_token_omitted", wait_s=trials.first_token_s)]
 
 
-def _wall_notes(question: Question) -> Iterator[str]:
+def _wall_notes(question: Question) -> Iterator[Notice]:
     """Say how the wall clock is modelled, if it is."""
     walls = question.modelled_walls
     if not walls:
         return
-    first_token = "time to first token"
-    if len({wall.first_token_s for wall in walls}) == 1:
-        first_token = format_duration(walls[0].first_token_s)
     tokens = "thinking tokens" if question.deadline_for is DeadlineFor.FIRST_ANSWER else "tokens"
-    yield f"Wall time is modelled, not measured: {first_token} + {tokens} x latency."
+    if len({wall.first_token_s for wall in walls}) == 1:
+        yield Notice("wall_modelled", first_token_s=walls[0].first_token_s, tokens=tokens)
+    else:
+        yield Notice("walls_modelled", tokens=tokens)
     if any(wall.jitter or wall.first_token_jitter for wall in walls):
         unit = "task" if question.draws.shared_jitter else "attempt"
-        yield f"Speed has lognormal jitter around its median, drawn once for each {unit}."
+        yield Notice("jitter", drawn_per=unit)
 
 
-def _deadline_notes(question: Question) -> Iterator[str]:
+def _deadline_notes(question: Question) -> Iterator[Note]:
     """Say where deadlines came from, and how often a random one is drawn, if that matters."""
     yield from question.deadlines.notes
     any_random = not all(isinstance(each, Known) for each in question.deadlines.stated)
     if any_random and question.k > 1:
         unit = "attempt" if question.draws.redraw_deadlines else "task"
-        yield f"The deadline is drawn once for each {unit}."
+        yield Notice("random_deadline", drawn_per=unit)

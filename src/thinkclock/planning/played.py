@@ -9,6 +9,7 @@ import polars as pl
 from thinkclock.core import episodes as causes
 from thinkclock.core.clocks import Clock, Paused
 from thinkclock.core.errors import InputError, listed
+from thinkclock.core.notices import Notice
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import DeadlineFor
 from thinkclock.core.trials import Trials
@@ -16,19 +17,6 @@ from thinkclock.planning.choose import choose
 from thinkclock.planning.estimators import interval, t_interval
 from thinkclock.planning.results import Comparison, Plan, Question, Row
 from thinkclock.planning.sweep import ALL_TASKS, Sweep
-
-_NOTE = "Each episode counts under the clock that it was played with."
-_NOTE_WITHOUT_CAUSES = (
-    "These episodes do not say why they were lost, so wrong is any that was, by slowness or not."
-)
-_NOTE_ON_SCORES = (
-    "A score is the world's own; an error gets 0, or the lowest score if that is less. The choice "
-    "goes by passes."
-)
-_OTHER_TASKS = (
-    "The clocks were played on different tasks, so their figures do not compare. Play the same "
-    "worlds and seeds under each."
-)
 
 
 def sweeps_by_clock(trials: Trials) -> dict[str, Sweep]:
@@ -56,7 +44,7 @@ def choose_played(sweeps: dict[str, Sweep], question: Question) -> Plan:
     # The world has already charged the time, so nothing more is charged here.
     uncharged = replace(question, clocks=(Paused(),))
     comparisons: list[Comparison] = []
-    warnings: list[str] = []
+    warnings: list[Notice] = []
     by_cause = all(says_why_lost(sweep) for sweep in sweeps.values())
     scale = ScoreScale.of(sweeps.values())
     for clock in question.clocks:
@@ -68,14 +56,14 @@ def choose_played(sweeps: dict[str, Sweep], question: Question) -> Plan:
             comparisons.append(replace(detailed, clock=clock))
         warnings += plan.warnings
     if _differ_in_tasks([sweeps[clock.label] for clock in question.clocks]):
-        warnings.append(_OTHER_TASKS)
+        warnings.append(Notice("clocks_on_different_tasks"))
     distinct_warnings = tuple(dict.fromkeys(warnings))
     plan = Plan(question, tuple(comparisons), (), distinct_warnings, played=True)
-    notes = [_NOTE]
+    notes = [Notice("as_played")]
     if not by_cause:
-        notes.append(_NOTE_WITHOUT_CAUSES)
+        notes.append(Notice("no_loss_causes"))
     if plan.has_scores:
-        notes.append(_NOTE_ON_SCORES)
+        notes.append(Notice("own_scores"))
     return plan.with_remarks(notes=notes)
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from thinkclock.core.clocks import Clock, ModelledWall, Paused, TokenClock
 from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.time import format_duration
+from thinkclock.core.notices import Notice
 from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.results import Comparison, Plan, Solver
 
@@ -29,14 +29,14 @@ class Requirement:
         met: Whether the best budget reaches it.
         factor: How many times longer the deadlines must be, or how much faster the server: 1 if
             it is met, and None if nothing would reach it.
-        advice: The same, in sentences.
+        advice: The same, as notes for a reader.
     """
 
     clock: str
     required: float
     met: bool
     factor: float | None
-    advice: str
+    advice: tuple[Notice, ...]
 
 
 def requirements(plan: Plan, solve: Solver, required: float) -> list[Requirement]:
@@ -47,21 +47,21 @@ def requirements(plan: Plan, solve: Solver, required: float) -> list[Requirement
 def _requirement(plan: Plan, overall: Comparison, solve: Solver, required: float) -> Requirement:
     """Check the required pass^k under one clock, and look for a remedy if it is not met."""
     label = overall.clock.label
-    standing = (
-        f"under {label}, the best {plan.metric} is {overall.best.pass_k:.1%}, and "
-        f"{required * 100:g}% is required."
-    )
-    if not overall.best.qualifies:
-        standing = f"under {label}, no budget meets the limits."
+    best = overall.best
     goal = required - ROUNDING_ERROR
-    if overall.best.qualifies and overall.best.pass_k >= goal:
-        return Requirement(label, required, met=True, factor=1, advice=f"Met: {standing}")
+    figures = {"metric": plan.metric, "pass_k": best.pass_k, "percent": required * 100}
+    if best.qualifies and best.pass_k >= goal:
+        standing = Notice("required_met", clock=label, **figures)
+        return Requirement(label, required, met=True, factor=1, advice=(standing,))
+    if best.qualifies:
+        standing = Notice("required_not_met", clock=label, **figures)
+    else:
+        standing = Notice("limits_not_met", clock=label)
     factor, remedy = _remedy(plan, overall.clock, solve, goal)
-    advice = f"Not met: {standing} {remedy}"
-    return Requirement(label, required, met=False, factor=factor, advice=advice)
+    return Requirement(label, required, met=False, factor=factor, advice=(standing, remedy))
 
 
-def _remedy(plan: Plan, clock: Clock, solve: Solver, goal: float) -> tuple[float | None, str]:
+def _remedy(plan: Plan, clock: Clock, solve: Solver, goal: float) -> tuple[float | None, Notice]:
     """The factor on the deadlines that reaches a pass^k of `goal`, if any does, and the advice."""
     deadlines = plan.question.deadlines
 
@@ -74,20 +74,17 @@ def _remedy(plan: Plan, clock: Clock, solve: Solver, goal: float) -> tuple[float
         return best_pass_k(clock, factor) >= goal
 
     if plan.played:
-        return None, "Episodes cannot be rescored; play them at another speed to see."
+        return None, Notice("replay_episodes")
     if not solve(plan.question.variant(Paused(), deadlines)).overall[0].best.qualifies:
-        return None, "No deadline or serving speed would help, since the cost limit binds."
+        return None, Notice("cost_limit_binds")
     if isinstance(clock, Paused) or not is_enough(_LARGEST_FACTOR):
-        return None, (
-            "No deadline or serving speed would reach it: with all the time it needs, it is "
-            f"{best_pass_k(Paused(), 1):.1%}."
-        )
+        return None, Notice("unreachable", pass_k=best_pass_k(Paused(), 1))
     too_little, enough = _bisect(is_enough)
     # The true factor lies between the two, so rounding up the lower one may already reach it.
     factor = _with_round_deadline(too_little, deadlines)
     if not is_enough(factor):
         factor = _with_round_deadline(enough, deadlines)
-    return factor, f"It is reached within {deadlines.scaled(factor)}, or {_faster(clock, enough)}."
+    return factor, _how_to_reach(str(deadlines.scaled(factor)), clock, enough)
 
 
 def _bisect(is_enough: Callable[[float], bool]) -> tuple[float, float]:
@@ -112,19 +109,21 @@ def _with_round_deadline(factor: float, deadlines: Deadlines) -> float:
     return _round(median_s * factor, math.ceil) / median_s
 
 
-def _faster(clock: Clock, factor: float) -> str:
-    """The advice to serve `factor` times as fast, rounded so that it is enough as printed."""
+def _how_to_reach(deadline: str, clock: Clock, factor: float) -> Notice:
+    """The advice to allow this deadline, or else to serve `factor` times as fast.
+
+    The figures are rounded in the safe direction, so that they are enough as printed.
+    """
     if isinstance(clock, TokenClock):
-        faster_clock = TokenClock(_round(clock.tokens_per_s * factor, math.ceil))
-        return f"under {faster_clock.name}"
-    advice = f"by serving {_round(factor, math.ceil):g} times as fast"
-    if not isinstance(clock, ModelledWall):
-        return advice
-    latency = format_duration(_round(clock.latency_s / factor, math.floor))
-    if not clock.first_token_s:
-        return f"{advice} ({latency} a token)"
-    first_token = format_duration(_round(clock.first_token_s / factor, math.floor))
-    return f"{advice} ({latency} a token, {first_token} to the first)"
+        faster = TokenClock(_round(clock.tokens_per_s * factor, math.ceil))
+        return Notice("reached_under_clock", deadline=deadline, clock=faster.name)
+    figures: dict[str, object] = {"deadline": deadline, "factor": _round(factor, math.ceil)}
+    if isinstance(clock, ModelledWall):
+        figures["latency_s"] = _round(clock.latency_s / factor, math.floor)
+        if clock.first_token_s:
+            first_token_s = _round(clock.first_token_s / factor, math.floor)
+            return Notice("reached_if_both_faster", first_token_s=first_token_s, **figures)
+    return Notice("reached_if_faster", **figures)
 
 
 def _round(value: float, direction: Callable[[float], int]) -> float:

@@ -13,6 +13,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.clocks import Clock, ModelledWall, Paused
 from thinkclock.core.deadlines import Deadlines
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import DeadlineFor
 from thinkclock.planning.estimators import ROUNDING_ERROR
@@ -422,13 +423,15 @@ class Plan:
 
     question: Question
     comparisons: tuple[Comparison, ...]
-    notes: tuple[str, ...] = ()
-    warnings: tuple[str, ...] = ()
-    invalid_reason: str | None = None
+    notes: tuple[Note, ...] = ()
+    warnings: tuple[Notice, ...] = ()
+    invalid_reason: Notice | None = None
     played: bool = False
     by_agreement: bool = False
 
-    def with_remarks(self, *, notes: Sequence[str] = (), warnings: Sequence[str] = ()) -> "Plan":
+    def with_remarks(
+        self, *, notes: Sequence[Note] = (), warnings: Sequence[Notice] = ()
+    ) -> "Plan":
         """A copy with more notes and warnings, placed before its own."""
         return replace(self, notes=(*notes, *self.notes), warnings=(*warnings, *self.warnings))
 
@@ -509,8 +512,8 @@ class Plan:
             return f"{arm.model or 'unnamed'} at {arm.budget_name}"
         return arm.budget_name
 
-    def to_dict(self) -> dict[str, Any]:
-        """The plan as JSON."""
+    def record(self) -> dict[str, Any]:
+        """The question and its figures as JSON."""
         return {
             "k": self.question.k,
             "steps": self.question.steps,
@@ -520,8 +523,6 @@ class Plan:
             "by_agreement": self.by_agreement,
             "rows": [record for each in self.comparisons for record in each.row_records()],
             "best": [each.best_record() for each in self.comparisons],
-            "notes": list(self.notes),
-            "warnings": list(self.warnings),
         }
 
 

@@ -13,6 +13,7 @@ from thinkclock.core.budgets import Budget, no_effect
 from thinkclock.core.clocks import Clock, Paused
 from thinkclock.core.deadlines import Deadline, Deadlines, Known
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.notices import Notice
 from thinkclock.core.reply import Floats, UsageColumns
 from thinkclock.core.time import DeadlineFor
 from thinkclock.core.trials import Trials
@@ -189,7 +190,7 @@ class Sweep:
         return self._sum_by_cell(self.errored)
 
     @cached_property
-    def invalid_reason(self) -> str | None:
+    def invalid_reason(self) -> Notice | None:
         """Why no budget can be recommended, if the only model thinks alike under all of them."""
         if len({arm.model for arm in self.arms}) > 1:
             return None
@@ -197,7 +198,8 @@ class Sweep:
         cap = pl.col("budget").cast(pl.Int64, strict=False)
         thinking = self.trials.frame.select(cap, "thinking_tokens").drop_nulls()
         median_by_cap = thinking.filter(pl.col("budget") > 0).group_by("budget").median()
-        return no_effect(dict(median_by_cap.rows()))
+        evidence = no_effect(dict(median_by_cap.rows()))
+        return None if evidence is None else Notice("budget_has_no_effect", evidence=evidence)
 
     def score(self, clock: Clock, deadlines: Deadlines, k: int, draws: Draws) -> Rates:
         """A matrix of each rate, with NaN in cells of fewer than k attempts. An error fails."""

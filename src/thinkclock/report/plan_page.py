@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from thinkclock.core.prices import format_dollars
 from thinkclock.planning.neighbourhood import Neighbourhood
 from thinkclock.planning.results import Comparison, Plan, Row
-from thinkclock.report import controls, loads, plan_charts, plan_tables, sentences
+from thinkclock.report import controls, loads, notices, plan_charts, plan_tables, sentences
 from thinkclock.report.page import Controls, Section, View
 from thinkclock.report.plan_charts import frontier_panels
 from thinkclock.report.plan_tables import format_seconds, marked_name, service_grids
@@ -53,7 +53,7 @@ class PlanViews:
                 "The measure": _measure(plan),
                 "The options": _budget_words(plan),
             },
-            warnings=plan.warnings,
+            warnings=notices.sentences(plan.warnings),
             sections=[*self.more_sections(plan), *_sections(plan), Section("Method", method)],
             deadline=controls.deadline_name(plan, self.own_deadline_s),
             latency=controls.latency_name(plan),

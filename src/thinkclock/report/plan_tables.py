@@ -8,6 +8,7 @@ from thinkclock.core.clocks import Paused
 from thinkclock.core.prices import format_dollars
 from thinkclock.core.time import DeadlineFor
 from thinkclock.planning.results import Comparison, Plan, Row
+from thinkclock.report.notices import sentence
 from thinkclock.report.text import (
     BEST,
     EXCLUDED,
@@ -137,7 +138,7 @@ def legend(plan: Plan) -> str:
     sentences = [marks_key(plan)]
     if plan.has_frontier:
         sentences.append("Beaten: another is as good in pass^k, cost and p95, and better in one.")
-    return " ".join([*sentences, *plan.notes])
+    return " ".join([*sentences, *map(sentence, plan.notes)])
 
 
 def marked_name(plan: Plan, comparison: Comparison, row: Row) -> str:

@@ -6,14 +6,11 @@ from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall
 from thinkclock.core.errors import listed
 from thinkclock.core.prices import format_dollars
 from thinkclock.core.time import DeadlineFor, format_duration
-from thinkclock.planning.findings import (
-    limits_phrase,
-    price_of_limits,
-    why_nothing_qualifies,
-)
+from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.policies import Gain
-from thinkclock.planning.results import Arm, Comparison, Plan
+from thinkclock.planning.results import Arm, Comparison, Constraints, Plan, Row
 from thinkclock.report.loads import load_of, loaded_comparisons
+from thinkclock.report.notices import sentence
 from thinkclock.report.plan_tables import cause_shares, format_seconds
 from thinkclock.report.text import percent, percent_range
 
@@ -23,7 +20,7 @@ _MOST_CLOCKS_IN_HEADLINE = 6
 def headline(plan: Plan) -> str:
     """The answer in one sentence."""
     if plan.invalid_reason:
-        return plan.invalid_reason
+        return sentence(plan.invalid_reason)
     if plan.nothing_passed(plan.overall_rows):
         return _nothing_passed(plan)
     if loaded_comparisons(plan):
@@ -51,7 +48,7 @@ def about_choice(plan: Plan, comparison: Comparison) -> str:
     sentences = [
         _times(plan, comparison),
         _costs(comparison),
-        price_of_limits(plan, comparison),
+        _price_of_limits(plan, comparison),
         _lead_over_rivals(plan, comparison),
     ]
     if comparison.error_effect.could_win:
@@ -63,10 +60,33 @@ def about_choice(plan: Plan, comparison: Comparison) -> str:
     return " ".join(filter(None, sentences))
 
 
+def why_nothing_qualifies(plan: Plan, comparison: Comparison) -> str:
+    """Which limit binds, and which budget comes nearest, for a comparison in which none fits."""
+    constraints = plan.question.constraints
+    rows = comparison.rows
+    sentences = []
+    if all(constraints.missing_on_time(row.on_time) for row in rows):
+        most = max(row.on_time for row in rows)
+        sentences.append(f"The on-time limit binds: the most that any reaches is {most:.1%}.")
+    if all(constraints.excess_cost(row.mean_cost) for row in rows):
+        costs = [row.mean_cost for row in rows if row.mean_cost is not None]
+        least = format_dollars(min(costs)) if costs else "an unknown amount"
+        sentences.append(f"The cost limit binds: the cheapest costs {least} a request.")
+    if not sentences:
+        sentences.append("The limits bind together: each can be met, but not both at once.")
+    nearest = comparison.best_row
+    sentences.append(
+        f"The nearest is {plan.name(nearest.arm)}, which {_misses(constraints, nearest)}."
+    )
+    return " ".join(sentences)
+
+
 def policy_gain(gain: Gain | None) -> str:
     """What a policy gains over the best fixed budget, or why that is not known."""
     if gain is None:
-        return "Its gain is not available: that takes a --deadline, and two or more tasks."
+        return sentence(
+            "Its gain is not available: that takes a `deadline`, and two or more tasks."
+        )
     return (
         f"On tasks that it was not fitted on, the policy's pass^1 is {percent(gain.policy)}%, "
         f"against {percent(gain.fixed)}% for the best fixed budget: {gain.gain * 100:+.1f} "
@@ -78,7 +98,7 @@ def _headline_for_one_clock(plan: Plan, overall: Comparison) -> str:
     """The budget to use and its score, or why there is none to recommend."""
     best = overall.best
     conditions = _conditions(plan, overall.clock)
-    limits = limits_phrase(plan.question.constraints)
+    limits = _limits_phrase(plan.question.constraints)
     if not best.qualifies:
         return f"No budget meets the limits ({limits}) {conditions}."
     if not overall.anything_on_time:
@@ -153,6 +173,41 @@ def _headline_for_several_clocks(plan: Plan) -> str:
     return f"The best budget{within} depends on the clock: {shown}."
 
 
+def _limits_phrase(constraints: Constraints) -> str:
+    """The limits as a phrase, such as "95% on time and $0.01 a request"."""
+    limits = []
+    if constraints.on_time is not None:
+        limits.append(f"{constraints.on_time * 100:g}% on time")
+    if constraints.max_cost is not None:
+        limits.append(f"{format_dollars(constraints.max_cost)} a request")
+    return " and ".join(limits)
+
+
+def _price_of_limits(plan: Plan, comparison: Comparison) -> str:
+    """What would be best without the limits. Empty if they cost nothing."""
+    unlimited_best = max(comparison.rows, key=lambda row: row.pass_k)
+    is_better = unlimited_best.pass_k > comparison.best_row.pass_k + ROUNDING_ERROR
+    if unlimited_best.qualifies or not is_better:
+        return ""
+    return (
+        f"Without the limits, {plan.name(unlimited_best.arm)} would reach "
+        f"{unlimited_best.pass_k:.1%}, but it {_misses(plan.question.constraints, unlimited_best)}."
+    )
+
+
+def _misses(constraints: Constraints, row: Row) -> str:
+    """How a row misses the limits, such as "is on time for 63.3% of replies"."""
+    misses = []
+    if constraints.missing_on_time(row.on_time):
+        misses.append(f"is on time for {row.on_time:.1%} of replies")
+    if constraints.excess_cost(row.mean_cost):
+        if row.mean_cost is None:
+            misses.append("has no known cost")
+        else:
+            misses.append(f"costs {format_dollars(row.mean_cost)} a request")
+    return " and ".join(misses)
+
+
 def _times(plan: Plan, comparison: Comparison) -> str:
     """How often the best budget is on time, and how long it takes. Empty if that is not known."""
     row = comparison.best_row
@@ -206,7 +261,7 @@ def _lead_over_rivals(plan: Plan, comparison: Comparison) -> str:
 def _chain(plan: Plan, comparison: Comparison) -> str:
     """How often a chain of decisions succeeds, at the best budget and at the best for a chain."""
     chosen = comparison.best_row
-    sentence = (
+    text = (
         f"A chain of {plan.question.steps} decisions all succeed {_chain_percent(chosen.chain)} "
         "of the time"
     )
@@ -214,8 +269,8 @@ def _chain(plan: Plan, comparison: Comparison) -> str:
     best_for_chain = max(comparison.rows, key=lambda row: row.pass_1)
     if best_for_chain.pass_1 > chosen.pass_1:
         name = plan.name(best_for_chain.arm)
-        sentence += f", or {_chain_percent(best_for_chain.chain)} at {name}"
-    return f"{sentence}."
+        text += f", or {_chain_percent(best_for_chain.chain)} at {name}"
+    return f"{text}."
 
 
 def _chain_percent(rate: float | None) -> str:

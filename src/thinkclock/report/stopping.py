@@ -1,20 +1,22 @@
 """A fitted stop rule and a server's capacity, in sentences, tables and charts."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from thinkclock.core.errors import counted
 from thinkclock.core.prices import format_dollars
 from thinkclock.core.time import format_duration
-from thinkclock.planning.capacity import Capacity, CapacityQuestion
-from thinkclock.planning.stopping.fit import Stopping
+from thinkclock.planning.capacity import Capacities, Capacity, CapacityQuestion
+from thinkclock.planning.stopping import Stopping
 from thinkclock.report.charts import CONFIG, NEUTRAL, WIDTH, Spec, rate_axis
+from thinkclock.report.notices import paragraph
+from thinkclock.report.page import Section
 from thinkclock.report.text import MISSING, Grid, percent, percent_range
 
 _RULE = "stop when sure, on new tasks"
 _FIXED = "fixed budget"
 
-_WAYS = {"fixed": "fixed budget", "cut": "cut at the deadline", "policy": "policy"}
+_STRATEGIES = {"fixed": "fixed budget", "cut": "cut at the deadline", "policy": "policy"}
 _DRAWN_PAST_CAPACITY = 2.5
 """The chart goes on to this many times the highest capacity."""
 
@@ -36,7 +38,7 @@ def lead(stopping: Stopping) -> dict[str, str]:
     tasks = counted(len(stopping.chosen.held_out.success), "task")
     model = stopping.probes.model or "a model that is not named"
     return {
-        "The data": f"Answers forced part-way through the thinking of {model}, on {tasks}.",
+        "The data": f"Answers forced part-strategy through the thinking of {model}, on {tasks}.",
         "How sure": "Every figure comes from tasks that its rule was not fitted on.",
         "The measure": "Success is the share of single attempts that are right, with no deadline.",
         "The choice": (
@@ -46,9 +48,38 @@ def lead(stopping: Stopping) -> dict[str, str]:
     }
 
 
-def verdict(stopping: Stopping) -> str:
+def sections(stopping: Stopping) -> Iterator[Section]:
+    """The evidence for the fitted rule, and then how any rules of the user's own compare."""
+    parts: list[str | Grid] = [
+        _verdict(stopping),
+        _frontier_grid(stopping),
+        paragraph(stopping.notes),
+    ]
+    yield Section("Stopping when sure", parts, {"stopping": frontier_chart(stopping)})
+    if stopping.own_rules:
+        yield Section("Your own rules", [_own_rules_grid(stopping)])
+
+
+def _own_rules_grid(stopping: Stopping) -> Grid:
+    rows = [
+        [
+            own["rule"],
+            f"{own['mean_tokens']:,.0f}",
+            percent(own["success"]),
+            percent_range(own["low"], own["high"]),
+            percent(own["fitted_success"]),
+            percent(own["fixed_success"]),
+        ]
+        for own in stopping.own_rule_records()
+    ]
+    title = "Your own rules, beside the fitted rule and fixed budgets on as many tokens"
+    header = ["rule", "mean tokens", "right %", "95% interval", "fitted %", "fixed %"]
+    return Grid(title, header, rows)
+
+
+def _verdict(stopping: Stopping) -> str:
     """Whether stopping when sure beats fixed budgets."""
-    if not stopping.replay.probe_count:
+    if not stopping.traces.probe_count:
         return (
             "No trace has a probe with a confidence between its first 64 tokens and its end, so "
             "the rule is a cap alone. Measure with probes, under a larger budget."
@@ -63,7 +94,7 @@ def verdict(stopping: Stopping) -> str:
     return f"At equal tokens, stopping when sure beats fixed budgets by an average of {overall}."
 
 
-def frontier_grid(stopping: Stopping) -> Grid:
+def _frontier_grid(stopping: Stopping) -> Grid:
     """Success against mean tokens, beside that of fixed budgets."""
     rows = []
     for point in stopping.points:
@@ -86,15 +117,15 @@ def frontier_grid(stopping: Stopping) -> Grid:
 
 def frontier_chart(stopping: Stopping) -> Spec:
     """Success against mean tokens, for the fitted rules and for fixed budgets."""
-    values = [point.held_out.record() | {"way": _RULE} for point in stopping.points]
+    values = [point.held_out.record() | {"strategy": _RULE} for point in stopping.points]
     values += [
-        {"mean_tokens": rule.mean_tokens, "success": rule.success, "way": _FIXED}
+        {"mean_tokens": rule.mean_tokens, "success": rule.success, "strategy": _FIXED}
         for rule in stopping.fixed
     ]
-    colour = {"field": "way", "scale": {"domain": [_RULE, _FIXED]}}
+    colour = {"field": "strategy", "scale": {"domain": [_RULE, _FIXED]}}
     rate = {"type": "quantitative", "title": "right", "axis": {"format": "%"}}
     success = {"y": rate | {"field": "success"}, "color": colour}
-    is_rule = [{"filter": {"field": "way", "equal": _RULE}}]
+    is_rule = [{"filter": {"field": "strategy", "equal": _RULE}}]
     band = {"y": rate | {"field": "low"}, "y2": {"field": "high"}, "color": colour}
     x = {"field": "mean_tokens", "type": "quantitative", "title": "mean tokens, probes included"}
     ticks = {"axis": {"tickCount": 6}}
@@ -121,12 +152,12 @@ def _spent(stopping: Stopping) -> str:
 
 
 def _limit(stopping: Stopping) -> str:
-    spending = stopping.spending
+    limit = stopping.limit
     limits = []
-    if spending.tokens < math.inf:
-        limits.append(f"{spending.tokens:,.0f} tokens")
-    if spending.dollars < math.inf:
-        limits.append(format_dollars(spending.dollars))
+    if limit.tokens < math.inf:
+        limits.append(f"{limit.tokens:,.0f} tokens")
+    if limit.dollars < math.inf:
+        limits.append(format_dollars(limit.dollars))
     return f"a mean of {' and '.join(limits)}"
 
 
@@ -134,12 +165,14 @@ def _points(gain: float) -> str:
     return f"{gain * 100:+z.1f}"
 
 
-def capacity_parts(question: CapacityQuestion, capacities: Sequence[Capacity]) -> list[str | Grid]:
-    """The table, and how it was modelled."""
+def capacity_section(answer: Capacities) -> Section:
+    """What a server carries under each strategy, and how that was modelled."""
+    question = answer.question
+    capacities = answer.by_strategy
     title = (
         f"Requests a second that one server carries, at {question.success:.0%} right and on time"
     )
-    header = ["way", "best setting", "requests/s", "streams", "mean tokens"]
+    header = ["strategy", "best setting", "requests/s", "streams", "mean tokens"]
     crowding = question.server.crowding
     method = (
         f"These are modelled, for steady traffic under {question.deadline}: a token takes "
@@ -151,14 +184,18 @@ def capacity_parts(question: CapacityQuestion, capacities: Sequence[Capacity]) -
             f" A + marks a rate that still holds at {question.server.most_streams:,.0f} streams, "
             "past which the server's speed is not known."
         )
-    return [Grid(title, header, [_row(each) for each in capacities], labels=2), method]
+    grid = Grid(title, header, [_row(each) for each in capacities], labels=2)
+    charts = {}
+    if any(each.curve for each in capacities):
+        charts["capacity"] = _capacity_chart(question, capacities)
+    return Section("Capacity", [grid, method], charts)
 
 
-def capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) -> Spec:
-    """Success against the arrival rate under each way's best setting, across the target."""
+def _capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) -> Spec:
+    """Success against the arrival rate under each strategy's best setting, across the target."""
     highest = _DRAWN_PAST_CAPACITY * max(each.requests_per_s for each in capacities)
     values = [
-        {"way": _WAYS[each.way], "requests_per_s": requests_per_s, "rate": success}
+        {"strategy": _STRATEGIES[each.strategy], "requests_per_s": requests_per_s, "rate": success}
         for each in capacities
         for requests_per_s, success in each.curve
         if requests_per_s <= highest
@@ -166,7 +203,7 @@ def capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) -
     lines = {
         "x": {"field": "requests_per_s", "type": "quantitative", "title": "requests a second"},
         "y": rate_axis("right and on time, modelled"),
-        "color": {"field": "way", "sort": None},
+        "color": {"field": "strategy", "sort": None},
     }
     target = {"type": "rule", "color": NEUTRAL, "strokeDash": [4, 4]}
     return {
@@ -186,8 +223,14 @@ def capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) -
 
 
 def _row(capacity: Capacity) -> list[str]:
-    way = _WAYS[capacity.way]
+    strategy = _STRATEGIES[capacity.strategy]
     if capacity.setting is None:
-        return [way, "none reaches it", "0", MISSING, MISSING]
+        return [strategy, "none reaches it", "0", MISSING, MISSING]
     rate = f"{capacity.requests_per_s:.3g}{'+' if capacity.is_at_limit else ''}"
-    return [way, capacity.setting, rate, f"{capacity.streams:,.0f}", f"{capacity.mean_tokens:,.0f}"]
+    return [
+        strategy,
+        capacity.setting,
+        rate,
+        f"{capacity.streams:,.0f}",
+        f"{capacity.mean_tokens:,.0f}",
+    ]

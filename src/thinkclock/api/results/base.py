@@ -3,14 +3,16 @@
 import os
 from abc import ABC, abstractmethod
 from base64 import b64encode
-from collections.abc import Collection, Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, TypeAlias
 
 import polars as pl
 
+from thinkclock.core.notices import Notice
 from thinkclock.formats.files import csv_text, write_file
 from thinkclock.report import charts, page, terminal
+from thinkclock.report.notices import sentences
 from thinkclock.report.text import Grid
 
 FilePath: TypeAlias = str | os.PathLike[str]
@@ -30,8 +32,10 @@ class Result(ABC):
     Attributes:
         table: Its rows, as a Polars data frame.
         warnings: What to know before relying on it.
+        notices: The same warnings as data: each has a `code` and its `figures`.
     """
 
+    _warnings: Sequence[Notice] = ()
     _told: Collection[str] = ()
     """What was printed while it was being made, and need not be printed again."""
 
@@ -51,7 +55,16 @@ class Result(ABC):
     @property
     def warnings(self) -> list[str]:
         """What to know before relying on the result, in a sentence or two each."""
-        return list(self.to_dict()["warnings"])
+        return sentences(self._warnings)
+
+    @property
+    def notices(self) -> list[dict[str, Any]]:
+        """For each of `warnings`, its `code` and its `figures`, for a program to act on."""
+        return [warning.record() for warning in self._warnings]
+
+    def _warning_keys(self) -> dict[str, Any]:
+        """The keys that every result's JSON ends with."""
+        return {"warnings": self.warnings, "notices": self.notices}
 
     def save_table(self, path: FilePath) -> None:
         """Write `table` as CSV, without any column that holds lists.
@@ -175,8 +188,13 @@ def _value_text(value: object) -> str:
     """An argument as Python, with a path as its text and a data frame as a placeholder."""
     if isinstance(value, list | tuple):
         return f"[{', '.join(map(_value_text, value))}]"
+    if isinstance(value, dict):
+        items = (f"{key!r}: {_value_text(item)}" for key, item in value.items())
+        return f"{{{', '.join(items)}}}"
     if isinstance(value, os.PathLike):
         return repr(os.fspath(value))
     if isinstance(value, _LITERALS):
         return repr(value)
+    if callable(value):
+        return getattr(value, "__name__", type(value).__name__)
     return "<data frame>"

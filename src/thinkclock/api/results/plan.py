@@ -1,288 +1,441 @@
 """What `plan`, `simulate` and `demo` return."""
 
+import copy
+import logging
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, replace
+from dataclasses import asdict, dataclass, replace
+from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
+import polars as pl
 
 from thinkclock.api.question import QuestionSettings
 from thinkclock.api.results.base import ChartedResult, FilePath
-from thinkclock.api.results.extras import Extras, policy_section
+from thinkclock.core.budgets import Budget, Ending
 from thinkclock.core.clocks import Paused, RecordedWall
 from thinkclock.core.errors import InputError, listed
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy
 from thinkclock.core.trials import StoredEpisode
 from thinkclock.formats.policies import policy_document, write_policy
-from thinkclock.planning.findings import findings, why_nothing_qualifies
+from thinkclock.planning.capacity import Capacities
+from thinkclock.planning.findings import findings
 from thinkclock.planning.neighbourhood import neighbourhood
 from thinkclock.planning.policies import Fit, Gain, cross_validated_gain
 from thinkclock.planning.requirement import Requirement, requirements
-from thinkclock.planning.results import Plan, Solver
+from thinkclock.planning.results import Arm, Plan, Solver
+from thinkclock.planning.stopping import Stopping
 from thinkclock.planning.sweep import Sweep
-from thinkclock.report import charts, page, plan_charts, plan_tables, sentences, tables
+from thinkclock.report import charts, notices, page, plan_charts, plan_tables, sentences, tables
+from thinkclock.report import stopping as stopping_report
 from thinkclock.report.episode_pages import MOST_EPISODES, episode_pages
-from thinkclock.report.plan_charts import frontier_chart
 from thinkclock.report.plan_page import PlanViews
-from thinkclock.report.plan_tables import service_grids
 from thinkclock.report.text import Grid
+
+_log = logging.getLogger("thinkclock")
+
+
+@dataclass(frozen=True)
+class BudgetPlan:
+    """A comparison of budgets, with what a report and a policy need beyond it.
+
+    Attributes:
+        plan: The answer to the question that was asked.
+        solve: Answers other questions, for a requirement's advice and a report's controls.
+        subject: What the data is, in a sentence or two for a report.
+        sweep: The trials, to fit a policy to. A stated curve has none.
+        episodes: Those that a report can show.
+        sections: More to print. A report leaves them out, since its controls show the same.
+    """
+
+    plan: Plan
+    solve: Solver
+    subject: str
+    sweep: Sweep | None = None
+    episodes: Sequence[StoredEpisode] = ()
+    sections: Sequence[page.Section] = ()
 
 
 class PlanResult(ChartedResult):
-    """The best budget, how sure that is, and why: what `plan`, `simulate` and `demo` return.
+    """The best budget or stop rule, and how sure that is: what `plan` and `simulate` return.
 
     Print it for a summary. `to_dict` gives everything as JSON, and `save_chart`, `save_report`,
-    `save_table` and `save_policy` write files. Rates are fractions from 0 to 1.
+    `save_table` and `save_policy` write files. `with_policy` gives a copy that shows the policy
+    too. Rates are fractions from 0 to 1.
 
     Attributes:
         budget: The best budget for all tasks together, under the first clock.
         ending: Its ending, if the trials have endings.
         model: Its model, if the trials name one.
-        qualifies: Whether any budget meets `on_time` and `max_cost`, under a policy's clock.
-        met: Whether the best budget meets those, and `require`, under every clock.
+        threshold: For a stop rule, the confidence above which thinking stops.
+        policy: The `Policy` to serve, which is fitted when it is first read.
+        qualifies: Whether any choice meets `on_time`, `max_cost` and `mean_tokens`.
+        met: Whether the best choice meets those, and `require`, under every clock.
         best: A Polars data frame with the choice for each clock and scenario.
         table: A Polars data frame with a row for each clock, scenario, model and budget. It has
             `pass_k` with its 95% interval `low` to `high`, `pass_1` and `pass_at_k`, and the
             shares of trials that failed as `wrong`, `late`, `no_answer` or `error`, where
             `late` is right but late. `on_time`, `p50_seconds` and `p95_seconds` are its times,
-            and `mean_cost` and `cost_per_success` its dollars.
-        chart: pass^k against budget, as a Vega-Lite specification.
+            and `mean_cost` and `cost_per_success` its dollars. For a stop rule, it has the best
+            rule for each of several numbers of tokens: `budget`, `threshold`, `mean_tokens`,
+            `mean_cost`, `success` with `low` and `high`, `fixed_success` on as many tokens, and
+            `gain` with `gain_low` and `gain_high`.
+        own_rules: A Polars data frame with a row for each rule that was given as `stop_rule`.
+        chart: pass^k against budget, or success against tokens, as a Vega-Lite specification.
         frontier_chart: pass^k against cost and against p95 time, likewise.
         warnings: What to know before relying on the choice.
+        notices: The same warnings, each as a `code` and its `figures`.
     """
 
     def __init__(
         self,
-        plan: Plan,
-        solve: Solver,
+        answer: BudgetPlan | Stopping,
         settings: QuestionSettings,
-        *,
         call: str,
-        subject: str,
-        sweep: Sweep | None = None,
-        episodes: Sequence[StoredEpisode] = (),
-        extras: Extras | None = None,
+        *,
+        stopping: Stopping | None = None,
+        capacities: Capacities | None = None,
     ) -> None:
         """Made by `plan`, `simulate` and `demo`, not by users.
 
         Args:
-            plan: The answer to the question that was asked.
-            solve: Answers other questions, for a requirement's advice and a report's controls.
+            answer: The budgets that were compared, or a stop rule that was fitted alone.
             settings: What was asked.
             call: The Python call that asked it.
-            subject: What the data is, in a sentence or two for a report.
-            sweep: The trials, to fit a policy to. A stated curve has none.
-            episodes: Those that a report can show.
-            extras: Any stop rule and capacity that go with it.
+            stopping: Beside budgets, the stop rule that was fitted to their run's probes.
+            capacities: What a server carries, if that was asked.
         """
-        self._plan = _with_findings(plan)
-        self._solve = solve
-        self._speeds = settings.speeds
+        self._answer = answer
+        self._settings = settings
         self._call = call
-        self._sweep = sweep
-        self._extras = extras or Extras()
-        self._episodes = episodes
-        self._subject = subject
-        self._required = settings.require
+        self._stopping = answer if isinstance(answer, Stopping) else stopping
+        self._capacities = capacities
         self._requirements: list[Requirement] = []
-        if settings.require is not None:
-            self._requirements = requirements(plan, solve, settings.require)
-        # These two are set by `save_policy`.
-        self._policy: Policy | None = None
-        self._policy_gain: Gain | None = None
+        if isinstance(answer, Stopping):
+            self._warnings = answer.warnings
+        else:
+            self._warnings = _with_findings(answer.plan).warnings
+            self._requirements = self._requirements_of(answer.plan, answer.solve)
+        self._shows_policy = False
+        self._has_saved_policy = False
+
+    # The choice
 
     @property
     def budget(self) -> int | str | None:
-        """The best budget for all tasks together, under the first clock.
+        """The best budget for all tasks together, under the first clock; or a stop rule's cap.
 
         It is a number of tokens, a word such as `"low"` or `"unlimited"`, or None if the trials
         name no budget or none meets the limits.
         """
-        return self._plan.overall[0].best.chosen.budget_value
+        return self._chosen.budget_value
 
     @property
     def ending(self) -> str | None:
         """The ending that goes with `budget`: `"brief"`, `"full"`, or None if it has none."""
-        return self._plan.overall[0].best.chosen.ending
+        return self._chosen.ending
 
     @property
     def model(self) -> str | None:
-        """The model that goes with `budget`, or None if the trials name none."""
-        return self._plan.overall[0].best.chosen.model
+        """The model that goes with `budget`, or None if the data name none."""
+        return self._chosen.model
+
+    @property
+    def threshold(self) -> float | None:
+        """The confidence above which thinking stops; None if the choice is a budget alone."""
+        if isinstance(self._answer, Stopping):
+            return self._answer.chosen.rule.threshold
+        return None
 
     @property
     def qualifies(self) -> bool:
-        """Whether any budget meets `on_time` and `max_cost`, so that a policy can be saved."""
-        return self._plan.served.best.qualifies
+        """Whether any choice meets the limits, so that there is a policy."""
+        if isinstance(self._answer, Stopping):
+            return self._answer.qualifies
+        return self._answer.plan.served.best.qualifies
 
     @property
     def met(self) -> bool:
-        """Whether the best budget meets `require`, `on_time` and `max_cost` under every clock."""
-        within_limits = all(each.best.qualifies for each in self._plan.overall)
+        """Whether the best choice meets the limits and `require`, under every clock."""
+        if isinstance(self._answer, Stopping):
+            success = float(self._answer.chosen.held_out.success.mean())
+            return self.qualifies and success >= (self._settings.require or 0)
+        within_limits = all(each.best.qualifies for each in self._answer.plan.overall)
         return within_limits and all(requirement.met for requirement in self._requirements)
 
     @property
-    def chart(self) -> dict[str, Any]:
-        """pass^k against budget, with a line for each clock, as a Vega-Lite specification."""
-        return plan_charts.curve_chart(self._plan, self._plan.overall)
+    def own_rules(self) -> pl.DataFrame:
+        """How each rule that was given as `stop_rule` does, by its name in the column `rule`.
+
+        It has `success` with `low` and `high`, `mean_tokens` and `mean_cost`. On as many tokens,
+        fixed budgets reach `fixed_success`, and `gain` is the lead over that, with `gain_low` and
+        `gain_high`. The fitted rule reaches `fitted_success`, on `fitted_mean_tokens`.
+        """
+        return pl.DataFrame([] if self._stopping is None else self._stopping.own_rule_records())
 
     @property
-    def frontier_chart(self) -> dict[str, Any]:
-        """pass^k against cost and p95 time, under the first clock that charges time."""
-        return frontier_chart(self._plan, self._plan.served)
+    def _chosen(self) -> Arm:
+        answer = self._answer
+        if isinstance(answer, Stopping):
+            return Arm(answer.probes.model, Budget(answer.chosen.rule.cap, ending=Ending.BRIEF))
+        return answer.plan.overall[0].best.chosen
 
-    @property
+    def _requirements_of(self, plan: Plan, solve: Solver) -> list[Requirement]:
+        required = self._settings.require
+        return [] if required is None else requirements(plan, solve, required)
+
+    # The policy
+
+    @cached_property
     def policy(self) -> Policy:
-        """The policy that `save_policy` writes."""
-        policy, _ = self._fit_policy()
-        stopping = self._extras.stopping
-        if stopping is not None and self._plan.question.constraints.max_cost is None:
-            return stopping.added_to(policy)
-        return policy
-
-    def save_policy(self, path: FilePath) -> None:
-        """Fit a policy, which picks a budget by the time left, and write it for a governor.
+        """The policy, which picks a budget by the time left, for `Governor`, `serve` and `play`.
 
         It is fitted under the first clock that charges time, or else to the recorded seconds.
         It keeps to `on_time` and `max_cost`. If probes show that stopping when sure pays, and
-        there is no `max_cost`, it holds their rules too. From then on this result shows the
-        policy, and the gain of its steps over the best fixed budget.
+        there is no `max_cost`, it holds their rules too. Any warning about it is logged.
+
+        Raises:
+            InputError: If this is a plan on a stated curve or on episodes, if the trials have
+                no times or show that budgets have no effect, or if no choice meets the limits.
+        """
+        policy, _ = self._fitted
+        if not self._shows_policy:
+            for warning in notices.sentences(self._policy_warnings(None)):
+                _log.warning(warning)
+        return policy
+
+    def save_policy(self, path: FilePath) -> None:
+        """Write `policy` as a file.
 
         Args:
             path: The JSON file to write. `Governor`, `serve` and `play` read it.
 
         Raises:
-            InputError: If this is a plan on a stated curve or on episodes, if the trials have
-                no times or show that budgets have no effect, if no budget meets the limits, or if
-                the file cannot be written.
+            InputError: If there is no policy, or the file cannot be written.
         """
-        self._policy, self._policy_gain = self._fit_policy()
-        stopping = self._extras.stopping
-        # Probes cost money that the steps were not checked for.
-        if stopping is not None and self._plan.question.constraints.max_cost is None:
-            self._policy = stopping.added_to(self._policy)
-            if stopping.pays:
-                warnings = list(stopping.wording_warnings(self._policy))
-                self._plan = self._plan.with_remarks(warnings=warnings)
-        write_policy(Path(path), self._policy)
-        if self._sweep is not None and self._sweep.trials.suspect_runs:
-            warning = (
-                f"The policy in {path} is fitted to {listed(self._sweep.trials.suspect_runs)}, "
-                "whose grading may be broken. Do not serve it before you have read some replies."
-            )
-            self._plan = self._plan.with_remarks(warnings=[warning])
+        write_policy(Path(path), self.policy)
+        self._has_saved_policy = True
+
+    def with_policy(self, path: FilePath | None = None) -> Self:
+        """A copy whose text, JSON and report also show the policy, its gain and its warnings.
+
+        Args:
+            path: The policy's file, if it has one, for the warnings to name.
+
+        Raises:
+            InputError: If there is no policy.
+        """
+        if self._shows_policy:
+            return self
+        warnings = [*self._policy_warnings(path), *self._warnings]
+        shown = copy.copy(self)
+        shown._warnings = warnings
+        shown._shows_policy = True
+        return shown
+
+    @cached_property
+    def _fitted(self) -> tuple[Policy, Gain | None]:
+        """The policy, and its gain if that is known. Fitting takes about as long as planning."""
+        answer = self._answer
+        settings = self._settings
+        if isinstance(answer, Stopping):
+            if not answer.qualifies:
+                raise InputError(f"No policy can be saved. {stopping_report.headline(answer)}")
+            speed = min(settings.walls, key=lambda wall: wall.latency_s, default=None)
+            return replace(answer.policy(), speed=speed, deadline_for=settings.deadline_for), None
+        policy, gain = _fit_policy(answer, settings)
+        # Probes cost money, which the budgets' costs do not include.
+        if self._stopping is not None and settings.constraints.max_cost is None:
+            policy = self._stopping.added_to(policy)
+        return policy, gain
+
+    def _policy_warnings(self, path: FilePath | None) -> Iterator[Notice]:
+        policy, _ = self._fitted
+        answer = self._answer
+        if isinstance(answer, BudgetPlan) and answer.sweep and answer.sweep.trials.suspect_runs:
+            runs = answer.sweep.trials.suspect_runs
+            yield Notice("policy_from_suspect_grading", file=path, runs=runs)
+        if self._stopping is not None and (policy.frontier or isinstance(answer, Stopping)):
+            yield from self._stopping.prefix_warnings(policy)
+
+    # JSON, text, charts and the report
 
     def to_dict(self) -> dict[str, Any]:
         """The whole result as plain dicts, lists and numbers: what `--json` prints.
 
         Returns:
-            `k`, `steps`, `deadline_for`, `max_cost` and `on_time`, as used; `rows` and `best`, as
-            in `table` and `best`; `notes` and `warnings`; `speeds`, from a benchmark file;
-            `requirements`, one for each clock; `stopping`, from probes; `capacity`; and
-            `policy` and `policy_gain`, which are None until `save_policy` is called.
+            `rows` and `best`, as in `table` and `best`; `stopping`, from probes; `capacity`;
+            `notes`, `warnings` and `notices`; and `policy` and `policy_gain`, which take time to
+            fit, and so are None except in the copy from `with_policy`, or after `save_policy`.
+            A comparison of budgets adds `k`, `steps`, `deadline_for`, `max_cost` and `on_time`,
+            as used; `speeds`, from a benchmark file; and `requirements`, one for each clock.
         """
-        return (
-            self._plan.to_dict()
-            | self._extras.to_dict()
-            | {
-                "speeds": [speed.record() for speed in self._speeds],
-                "requirements": [asdict(requirement) for requirement in self._requirements],
-                "policy": None if self._policy is None else policy_document(self._policy),
-                "policy_gain": None if self._policy_gain is None else asdict(self._policy_gain),
+        answer = self._answer
+        if isinstance(answer, Stopping):
+            document = {
+                "rows": [answer.point_record(point) for point in answer.points],
+                "best": [answer.point_record(answer.chosen) | {"qualifies": self.qualifies}],
+                "notes": notices.sentences(answer.notes),
             }
-        )
+        else:
+            document = answer.plan.record() | {
+                "notes": notices.sentences(answer.plan.notes),
+                "speeds": [speed.record() for speed in self._settings.speeds],
+                "requirements": [
+                    vars(each) | {"advice": notices.paragraph(each.advice)}
+                    for each in self._requirements
+                ],
+            }
+        policy, gain = None, None
+        if self._shows_policy or self._has_saved_policy:
+            policy, gain = self._fitted
+        return document | {
+            "stopping": None if self._stopping is None else self._stopping.record(),
+            "capacity": [] if self._capacities is None else self._capacities.records(),
+            "policy": None if policy is None else policy_document(policy),
+            "policy_gain": None if gain is None else asdict(gain),
+            **self._warning_keys(),
+        }
 
-    def _fit_policy(self) -> tuple[Policy, Gain | None]:
-        """A policy for the best model, and its gain if there are deadlines to score it under."""
-        plan = self._plan
-        if plan.invalid_reason:
-            raise InputError(plan.invalid_reason)
-        if self._sweep is None or plan.played:
-            raise InputError("A policy is fitted to trials, such as measure makes.")
-        logged_models = [speed.model for speed in self._speeds if speed.model]
-        if len(logged_models) > 1:
-            raise InputError(
-                f"A policy is for one model, and `speed` has those of {listed(logged_models)}; "
-                f"add one to the log's name, as in requests.jsonl#{logged_models[0]}."
-            )
-        served = plan.served
-        if not served.best.qualifies:
-            reason = why_nothing_qualifies(plan, served)
-            raise InputError(f"No policy can be saved, since no budget meets the limits. {reason}")
+    @property
+    def chart(self) -> dict[str, Any]:
+        """pass^k against budget, or a stop rule's success against tokens, in Vega-Lite."""
+        if isinstance(self._answer, Stopping):
+            return stopping_report.frontier_chart(self._answer)
+        return plan_charts.curve_chart(self._answer.plan, self._answer.plan.overall)
 
-        question = plan.question
-        is_timed = not isinstance(served.clock, Paused)
-        if not is_timed and np.isnan(self._sweep.usage.seconds).all():
-            raise InputError(
-                '`save`: a policy needs times; add `deadline="5s"` and `latency="20ms"`.'
-            )
-        clock = served.clock if is_timed else RecordedWall()
-        fit = Fit(self._sweep, clock, served.best.arm.model, question)
-        if not is_timed:
-            return fit.policy(), None
-        return fit.policy(), cross_validated_gain(fit, question.deadlines, question.draws)
+    @property
+    def frontier_chart(self) -> dict[str, Any]:
+        """pass^k against cost and p95 time, under the first clock that charges time.
+
+        For a stop rule, it is `chart`.
+        """
+        if isinstance(self._answer, Stopping):
+            return self.chart
+        return plan_charts.frontier_chart(self._answer.plan, self._answer.plan.served)
 
     def _picture(self) -> dict[str, Any]:
-        if not self._plan.has_frontier:
-            return self.chart
-        return charts.stacked(self.chart, self.frontier_chart)
+        if isinstance(self._answer, BudgetPlan) and self._answer.plan.has_frontier:
+            return charts.stacked(self.chart, self.frontier_chart)
+        return self.chart
 
     def _parts(self) -> Iterator[str | Grid]:
-        plan = self._plan
-        main_grid, *other_grids = plan_tables.plan_grids(plan)
-        yield sentences.headline(plan)
-        yield sentences.details(plan)
-        yield main_grid
-        yield from service_grids(plan, plan.overall)
-        yield from other_grids
-        yield plan_tables.legend(plan)
-        requirement = _requirement_sections(self._requirements)
-        for section in [*self._extras.others, *self._fixed_sections(), *requirement]:
+        answer = self._answer
+        if isinstance(answer, Stopping):
+            yield stopping_report.headline(answer)
+            if self.qualifies and not self.met:
+                yield f"That is below the required {self._settings.require:.1%}."
+        else:
+            yield from _budget_parts(answer)
+        for section in [*self._fixed_sections(), *_requirement_sections(self._requirements)]:
             yield from section.parts
 
     def _fixed_sections(self) -> Iterator[page.Section]:
-        """What is shown only if it was asked for, or if there were probes."""
-        yield from self._extras.sections()
-        if self._speeds:
-            yield page.Section("Serving speed", [tables.speed_grid(self._speeds)])
-        if self._policy is not None:
-            yield policy_section(self._policy, sentences.policy_gain(self._policy_gain))
+        """The optional sections, which a report's controls do not change."""
+        if self._stopping is not None:
+            yield from stopping_report.sections(self._stopping)
+        if self._capacities is not None:
+            yield stopping_report.capacity_section(self._capacities)
+        if self._settings.speeds:
+            yield page.Section("Serving speed", [tables.speed_grid(self._settings.speeds)])
+        if self._shows_policy:
+            policy, gain = self._fitted
+            parts: list[str | Grid] = [tables.policy_grid(policy)]
+            if policy.frontier:
+                parts.append(tables.stop_rule_grid(policy))
+            if isinstance(self._answer, BudgetPlan):
+                parts.append(sentences.policy_gain(gain))
+            intro = "A governor gives each request a budget by the time that it has left."
+            yield page.Section("The policy", parts, intro=intro)
 
     def _page(self, command: str) -> str:
-        own_deadline_s = None if self._sweep is None else self._sweep.median_own_deadline_s
-        views = PlanViews(self._subject, own_deadline_s, self._requirement_at)
-        first_token_s = 0.0 if self._sweep is None else self._sweep.trials.first_token_s
-        around = neighbourhood(
-            self._plan, lambda question: _with_findings(self._solve(question)), first_token_s
-        )
+        answer = self._answer
         fixed = list(self._fixed_sections())
-        if len(self._episodes) > MOST_EPISODES:
+        if isinstance(answer, Stopping):
+            headline = stopping_report.headline(answer)
+            view = page.View(headline, stopping_report.lead(answer), self.warnings, fixed)
+            return page.page(view, command)
+
+        sweep = answer.sweep
+        views = PlanViews(
+            answer.subject,
+            None if sweep is None else sweep.median_own_deadline_s,
+            lambda plan: _requirement_sections(self._requirements_of(plan, answer.solve)),
+        )
+        asked = replace(answer.plan, warnings=tuple(self._warnings))
+        around = neighbourhood(
+            asked,
+            lambda question: _with_findings(answer.solve(question)),
+            0.0 if sweep is None else sweep.trials.first_token_s,
+        )
+        if len(answer.episodes) > MOST_EPISODES:
             note = f"The picker has {MOST_EPISODES:,} of them; thinkclock show prints any."
-            fixed.append(page.Section(f"All {len(self._episodes):,} episodes", [note]))
+            fixed.append(page.Section(f"All {len(answer.episodes):,} episodes", [note]))
         return page.page(
-            views.view(self._plan),
+            views.view(asked),
             command,
             controls=views.controls(around),
-            episodes=episode_pages(self._episodes),
+            episodes=episode_pages(answer.episodes),
             fixed=fixed,
         )
 
-    def _requirement_at(self, plan: Plan) -> list[page.Section]:
-        """How a plan at any position of the controls stands against `require`."""
-        if self._required is None:
-            return []
-        return _requirement_sections(requirements(plan, self._solve, self._required))
-
     def _call_text(self) -> str:
         return self._call
+
+
+class StoppingResult(PlanResult):
+    """A `PlanResult` for a stop rule alone. It adds nothing, and serves `isinstance`."""
+
+
+def _fit_policy(answer: BudgetPlan, settings: QuestionSettings) -> tuple[Policy, Gain | None]:
+    """A policy for the best model, and its gain if there are deadlines to score it under."""
+    plan = answer.plan
+    if plan.invalid_reason:
+        raise InputError(notices.sentence(plan.invalid_reason))
+    if answer.sweep is None or plan.played:
+        raise InputError("A policy is fitted to trials, such as measure makes.")
+    logged_models = [speed.model for speed in settings.speeds if speed.model]
+    if len(logged_models) > 1:
+        raise InputError(
+            f"A policy is for one model, and `speed` has those of {listed(logged_models)}; "
+            f"add one to the log's name, as in requests.jsonl#{logged_models[0]}."
+        )
+    served = plan.served
+    if not served.best.qualifies:
+        reason = sentences.why_nothing_qualifies(plan, served)
+        raise InputError(f"No policy can be saved, since no budget meets the limits. {reason}")
+
+    question = plan.question
+    is_timed = not isinstance(served.clock, Paused)
+    if not is_timed and np.isnan(answer.sweep.usage.seconds).all():
+        raise InputError('A policy needs times; add `deadline="5s"` and `latency="20ms"`.')
+    clock = served.clock if is_timed else RecordedWall()
+    fit = Fit(answer.sweep, clock, served.best.arm.model, question)
+    if not is_timed:
+        return fit.policy(), None
+    return fit.policy(), cross_validated_gain(fit, question.deadlines, question.draws)
 
 
 def _with_findings(plan: Plan) -> Plan:
     return replace(plan, warnings=(*plan.warnings, *findings(plan)))
 
 
+def _budget_parts(answer: BudgetPlan) -> Iterator[str | Grid]:
+    plan = answer.plan
+    main_grid, *other_grids = plan_tables.plan_grids(plan)
+    yield sentences.headline(plan)
+    yield sentences.details(plan)
+    yield main_grid
+    yield from plan_tables.service_grids(plan, plan.overall)
+    yield from other_grids
+    yield plan_tables.legend(plan)
+    for section in answer.sections:
+        yield from section.parts
+
+
 def _requirement_sections(checked: Sequence[Requirement]) -> list[page.Section]:
     if not checked:
         return []
-    return [page.Section("The requirement", [each.advice for each in checked])]
+    return [page.Section("The requirement", [notices.paragraph(each.advice) for each in checked])]

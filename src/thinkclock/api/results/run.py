@@ -10,15 +10,17 @@ from thinkclock.api.results.base import Result
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import counted
+from thinkclock.core.notices import Note, Notice, spelt
 from thinkclock.core.prices import Price, format_dollars
-from thinkclock.core.trials import COLUMNS, Trials
-from thinkclock.formats.runs.folder import Run
-from thinkclock.formats.runs.tables import probe_notes, run_table
+from thinkclock.core.trials import COLUMNS, PROBE_COLUMNS, Trials
+from thinkclock.formats.probes import probe_columns, to_probes
+from thinkclock.formats.runs.folder import Run, read_run
+from thinkclock.formats.runs.tables import check_warnings, probe_notes, probe_table, run_table
 from thinkclock.formats.runs.verdicts import Verdicts
 from thinkclock.formats.runs.views import EpisodeView, TrialView
 from thinkclock.formats.trials import to_trials, trial_columns
 from thinkclock.planning.batching import single_stream
-from thinkclock.report.notices import examples_of
+from thinkclock.report.notices import examples_of, paragraph, sentences
 from thinkclock.report.tables import run_grid
 from thinkclock.report.text import Grid
 from thinkclock.report.trial_text import body_text, view_texts
@@ -33,12 +35,13 @@ class RunResult(Result):
 
     Attributes:
         path: The run's folder.
+        probes: A Polars data frame of its probes, if it was measured with `probes=True`.
     """
 
     def __init__(
         self,
         run: Run,
-        warnings: Sequence[str] = (),
+        warnings: Sequence[Notice] = (),
         *,
         read_as: Sequence[str] = (),
         told: Sequence[str] = (),
@@ -63,11 +66,12 @@ class RunResult(Result):
         self._trials = _graded_trials(run, verdicts)
         self._notes = [*self._trials.notes, *probe_notes(run)]
         self._until_clear = None if run.rounds is None else run.rounds.summary
-        self._warnings = list(warnings)
-        if run.check is not None:
-            self._warnings += run.check.warnings
-        self._warnings += self._trials.warnings
-        self._warnings += _error_warnings(run)
+        self._warnings = [
+            *_coded(warnings),
+            *check_warnings(run),
+            *self._trials.warnings,
+            *_error_warnings(run),
+        ]
 
     def __fspath__(self) -> str:
         return str(self.path)
@@ -76,6 +80,19 @@ class RunResult(Result):
     def table(self) -> pl.DataFrame:
         """A row for each trial, with its times as recorded."""
         return self._trials.frame
+
+    @property
+    def probes(self) -> pl.DataFrame:
+        """The run's table of probes, as `plan` reads it; empty if it has none.
+
+        `thinking_tokens`, `answer` and `confidence` are what a `StopRule` sees. A row with no
+        `confidence` is no probe, but a trial with a brief ending that was cut from that trace.
+        """
+        table = probe_table(read_run(self.path), probe_columns({}))
+        if table is None:
+            return pl.DataFrame(schema=PROBE_COLUMNS)
+        [probes] = to_probes([table])
+        return probes.frame
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints. Its `rows` sum up each budget; for episodes, under each clock."""
@@ -86,8 +103,8 @@ class RunResult(Result):
             "self_agreement": self._self_agreement,
             "until_clear": self._until_clear,
             "read_as": self._read_as,
-            "notes": self._notes,
-            "warnings": self._warnings,
+            "notes": sentences(self._notes),
+            **self._warning_keys(),
         }
 
     def _summary_rows(self) -> list[dict[str, Any]]:
@@ -115,7 +132,7 @@ class RunResult(Result):
             yield f"None is graded yet. Next: thinkclock grade {self.path}"
             return
         yield run_grid(self._summary_rows())
-        yield " ".join(self._notes)
+        yield paragraph(self._notes)
         untold_replies = [each for each in self._suspect_replies if each not in self._told]
         if untold_replies:
             yield "The grading may be broken. Here is how it took some of the replies:"
@@ -126,6 +143,12 @@ class RunResult(Result):
         yield f"Next: {next_command}"
 
 
+def _coded(warnings: Sequence[Note]) -> list[Notice]:
+    return [
+        Notice("stored_warning", text=each) if isinstance(each, str) else each for each in warnings
+    ]
+
+
 def _graded_trials(run: Run, verdicts: Verdicts) -> Trials:
     """A run's trials as they were recorded, apart from those that await a verdict."""
     if run.trials and len(verdicts.awaited) == len(run.trials):
@@ -134,25 +157,24 @@ def _graded_trials(run: Run, verdicts: Verdicts) -> Trials:
     return single_stream(trials, as_recorded=True)
 
 
-def _error_warnings(run: Run) -> Iterator[str]:
-    """How many trials have no result, with the first cause, and how to run them again."""
+def _error_warnings(run: Run) -> Iterator[Notice]:
+    """For each kind of error, how many trials or episodes ended in it, and the first message."""
     trials = [entry.facts for entry in run.trials.values()]
     episodes = [entry.facts for entry in run.episodes.values()]
     call_errors = [each.error for each in trials if each.error]
     call_errors += [each.error for each in episodes if each.error]
-    verdicts = [trial.verdict for trial in trials if trial.verdict is not None]
-    grader_errors = [verdict.grader_error for verdict in verdicts if verdict.grader_error]
-    noun = "episode" if run.is_played else "trial"
     too_long = [error for error in call_errors if DOES_NOT_FIT in error]
     others = [error for error in call_errors if DOES_NOT_FIT not in error]
-    remedies = [
-        (too_long, "a new run needs less in --budgets, --answer-tokens or --max-thinking"),
-        (others, "--retry-errors runs them again"),
-        (grader_errors, "thinkclock grade runs them again"),
-    ]
-    for errors, remedy in remedies:
-        if errors:
-            yield f"{counted(len(errors), noun)} ended in an error ({errors[0]}); {remedy}."
+    unit = "episodes" if run.is_played else "trials"
+    if too_long:
+        yield Notice("context_exceeded", error=too_long[0], **{unit: len(too_long)})
+    if others:
+        yield Notice("calls_failed", error=others[0], **{unit: len(others)})
+
+    verdicts = [trial.verdict for trial in trials if trial.verdict is not None]
+    grader_errors = [verdict.grader_error for verdict in verdicts if verdict.grader_error]
+    if grader_errors:
+        yield Notice("grader_failed", trials=len(grader_errors), error=grader_errors[0])
 
 
 class CostResult(Result):
@@ -164,7 +186,7 @@ class CostResult(Result):
         price: Price | None,
         request: Json,
         read_as: Sequence[str],
-        warnings: Sequence[str],
+        warnings: Sequence[Notice],
     ) -> None:
         self._request = request
         self._read_as = list(read_as)
@@ -174,7 +196,7 @@ class CostResult(Result):
             self._dollars = price.dollars(
                 float(bounds.prompt_tokens), 0.0, float(bounds.output_tokens)
             )
-        self._warnings = list(warnings)
+        self._warnings = _coded(warnings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints.
@@ -182,7 +204,7 @@ class CostResult(Result):
         Returns:
             One of `rows`, with `trials`, `calls`, `max_prompt_tokens`, `max_output_tokens` and,
             given a price, `max_cost` in dollars; the first `request`, in its provider's form;
-            `read_as`, which says how the tasks were read; and `warnings`.
+            `read_as`, which says how the tasks were read; `warnings` and `notices`.
         """
         row = {
             "trials": self._bounds.trials,
@@ -195,7 +217,7 @@ class CostResult(Result):
             "rows": [row],
             "request": self._request,
             "read_as": self._read_as,
-            "warnings": self._warnings,
+            **self._warning_keys(),
         }
 
     def _parts(self) -> Iterator[str | Grid]:
@@ -226,11 +248,11 @@ class TraceResult(Result):
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints: the trials as `rows`, and how many were `matching` in all."""
         rows = [view.to_dict() for view in self._views]
-        return {"rows": rows, "matching": self._matching, "warnings": []}
+        return {"rows": rows, "matching": self._matching, **self._warning_keys()}
 
     def _parts(self) -> Iterator[str | Grid]:
         extent = f"Showing {len(self._views):,} of {counted(self._matching, 'matching trial')}."
         if len(self._views) < self._matching:
-            extent += " --limit shows more."
+            extent += spelt(" `limit` shows more.")
         yield extent
         yield from view_texts(self._views)

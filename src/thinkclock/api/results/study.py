@@ -32,6 +32,7 @@ class StudyResult(ChartedResult):
         best: A Polars data frame with the best budget for each line of those tables.
         chart: pass^k against budget at each latency, as a Vega-Lite specification.
         warnings: Always empty, since nothing was measured.
+        notices: Likewise.
     """
 
     def __init__(self, study: Study) -> None:
@@ -45,7 +46,7 @@ class StudyResult(ChartedResult):
             `k`; `rows` and `best`, as in `table` and `best`; `kept_deadlines`, the best budgets
             if a task keeps one deadline for all its attempts; `averaging` and `relative_loss`,
             the study's two worked examples; `holds`, a verdict on each claim; `variations`, the
-            question under other curves and deadlines; and `notes` and `warnings`.
+            question under other curves and deadlines; and `notes`, `warnings` and `notices`.
         """
         study = self._study
         rows = []
@@ -64,7 +65,7 @@ class StudyResult(ChartedResult):
             "holds": [asdict(claim) for claim in study.holds],
             "variations": [asdict(variation) for variation in study.variations],
             "notes": [_METHOD],
-            "warnings": [],
+            **self._warning_keys(),
         }
 
     @property

@@ -111,6 +111,7 @@ def plan(
     messages = []
     # The policy comes first, because the report shows it.
     if save and result.qualifies:
+        result = result.with_policy(save)
         result.save_policy(save)
         messages.append(f"Saved {save}")
     elif save:

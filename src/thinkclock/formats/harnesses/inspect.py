@@ -14,7 +14,8 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
-from thinkclock.core.errors import InputError, listed
+from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
 from thinkclock.core.reply import whole_output
 from thinkclock.formats.files import json_values, laid_out_as, open_zip
 from thinkclock.formats.harnesses.results import Results, Spending, added_up, part
@@ -38,12 +39,6 @@ _CANCELLED = "model call cancelled"
 """The error of a call that was still running when it was stopped. Older logs leave it pending."""
 _REJECTIONS = ("model_length", "content_filter")
 """The reasons to stop that Inspect also gives to a request which the server turned down."""
-
-_WHOLE_SAMPLE = (
-    "the model's calls are not in the log, so seconds are working time, with any tools and "
-    "scoring, and tokens include any that the same model spent as a grader"
-)
-_WHOLE_SOLVER = "no model was called through Inspect, so seconds are those of the whole solver"
 
 _BUDGET_SETTINGS = ("reasoning_tokens", "thinking_token_budget", "reasoning_effort", "effort")
 
@@ -176,7 +171,7 @@ class OwnUsage(NamedTuple):
 
     seconds: float | None
     spending: Spending
-    warning: str | None = None
+    warning: Notice | None = None
 
 
 class _Call(NamedTuple):
@@ -205,7 +200,7 @@ def own_usage(sample: Mapping[str, Any], solving: Solving, model: str) -> OwnUsa
         return _from_totals(sample, model)
     if sample.get("error") or not solving.working_s:
         return OwnUsage(None, Spending())
-    return OwnUsage(solving.working_s, Spending(), _WHOLE_SOLVER)
+    return OwnUsage(solving.working_s, Spending(), Notice("whole_solver_timed"))
 
 
 def _from_totals(sample: Mapping[str, Any], model: str) -> OwnUsage:
@@ -225,7 +220,7 @@ def _from_totals(sample: Mapping[str, Any], model: str) -> OwnUsage:
         seconds = sample.get("total_time")
     if seconds is None and not usage:
         return OwnUsage(None, spending)
-    return OwnUsage(seconds, spending, _WHOLE_SAMPLE)
+    return OwnUsage(seconds, spending, Notice("whole_sample_timed"))
 
 
 def _calls(events: Sequence[Event], limits: Sequence[Event]) -> Iterator[_Call]:
@@ -392,9 +387,7 @@ def _read_log(
     if not samples:
         raise InputError(f"{path} has no samples; run Inspect again without --no-log-samples.")
     if header.get("status") != "success":
-        results.warnings.append(
-            f"{path}: the evaluation did not finish, so samples may be missing."
-        )
+        results.warnings.append(Notice("evaluation_unfinished", file=path))
 
     names = score_names(header, (sample.grades for sample in samples))
     chosen = results.choose_score(names, asked)
@@ -439,45 +432,38 @@ def _read_sample(sample: Mapping[str, Any], model: str, budget: Any, results: Re
     return _Sample(grades_of(sample), error, facts)
 
 
-def _sample_warnings(sample: Mapping[str, Any]) -> Iterator[str]:
+def _sample_warnings(sample: Mapping[str, Any]) -> Iterator[Notice]:
     """The ways in which Inspect, and not the model, shaped a sample's result."""
     if sample.get("limit"):
-        limit = sample["limit"]["type"]
-        yield f"Inspect's {limit} limit stopped the model, and what it had by then was scored"
+        yield Notice("stopped_by_limit", limit=str(sample["limit"]["type"]))
     if sample.get("error_retries"):
-        yield "Inspect started again after an error, and only the last try counts"
+        yield Notice("sample_retried")
     if sample.get("model_fallbacks"):
-        yield "the provider fell back on another model, whose work counts as this one's"
+        yield Notice("model_fallback")
 
 
-def _call_warnings(solving: Solving, model: str, budget: Any) -> Iterator[str]:
+def _call_warnings(solving: Solving, model: str, budget: Any) -> Iterator[Notice]:
     """The ways in which a sample's calls may not show the model at work under the log's budget."""
     calls = solving.calls_of(model)
     if not calls:
         return
     called = dict.fromkeys(call["model"] for call in calls)
     if model not in called:
-        yield f"{model} was never called, so the figures are those of {listed(called)}"
+        yield Notice("model_never_called", model=model, called=called)
     if len(calls) < len(solving.calls()):
-        yield "another model or role helped to solve, and its time, tokens and cost are left out"
+        yield Notice("other_model_helped")
     if any(call.get("cache") == "read" for call in calls):
-        yield (
-            "replies came from Inspect's cache, so their figures are those of an earlier call, "
-            "and attempts may be copies of one another"
-        )
+        yield Notice("cached_replies")
 
     settings = [part(call, "config") for call in calls]
     if any(each.get("batch") for each in settings):
-        yield "calls went through a batch API, so seconds include the wait for the batch"
+        yield Notice("batch_api")
     if budget is not None and any(_budget_in(each) not in (None, budget) for each in settings):
-        yield f"the solver set another thinking budget than the log's {budget}"
+        yield Notice("budget_overridden", budget=str(budget))
 
     scored_midway = any(score.get("intermediate") for score in solving.of_kind("score"))
     if scored_midway and not any(call.get("origin") for call in calls):
-        yield (
-            "the solver asked for scores as it went, and this version of Inspect does not mark "
-            "their calls, so any grading by the same model counts as its own work"
-        )
+        yield Notice("scored_midway")
 
 
 def _budget(header: Mapping[str, Any]) -> Any:

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from thinkclock.core.errors import counted
+from thinkclock.core.notices import Notice
 from thinkclock.formats.harnesses.results import Results, is_mark
 
 _FILE_STEM = re.compile(r"samples_(?P<suite>.+)_\d{4}-\d\d-\d\dT.*")
@@ -34,8 +34,7 @@ def read_samples(samples: Sequence[Any], path: Path, asked: str | None) -> Resul
             for warning in _reply_warnings(sample):
                 results.warn_of_trial(warning)
     if unscored:
-        documents = counted(len(unscored), "document")
-        results.warnings.append(f"{path}: left out for want of that score: {documents}.")
+        results.warnings.append(Notice("documents_unscored", file=path, documents=len(unscored)))
     return results
 
 
@@ -71,7 +70,7 @@ def _score_names(scores_by_sample: Sequence[Mapping[str, Any]]) -> list[str]:
     return sorted(is_usable, key=lambda name: not is_usable[name])
 
 
-def _reply_warnings(sample: Mapping[str, Any]) -> Iterator[str]:
+def _reply_warnings(sample: Mapping[str, Any]) -> Iterator[Notice]:
     """The ways in which a line's score is not that of one reply which the model wrote."""
     if not sample.get("resps"):
         return
@@ -79,6 +78,6 @@ def _reply_warnings(sample: Mapping[str, Any]) -> Iterator[str]:
     if not replies or not isinstance(replies, list):
         return
     if isinstance(replies[0], list):  # A log-likelihood, and whether it was the greedy choice.
-        yield "given answers were ranked by likelihood, so the model did no thinking"
+        yield Notice("ranked_by_likelihood")
     elif len(replies) > 1:
-        yield "the model replied several times, so the score may be a vote's and not one reply's"
+        yield Notice("several_replies")

@@ -7,7 +7,8 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from thinkclock.core.errors import InputError, counted, listed, quoted, suggestion
+from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.notices import Note, Notice
 from thinkclock.formats.cells import Table
 from thinkclock.formats.tables import from_records
 from thinkclock.formats.trials import trial_columns
@@ -32,18 +33,18 @@ class Results:
     path: Path
     suite: str | None = None
     records: list[dict[str, Any]] = field(default_factory=list)
-    notes: list[str] = field(default_factory=list)
-    warnings: list[str] = field(default_factory=list)
-    trial_warnings: Counter[str] = field(default_factory=Counter)
+    notes: list[Note] = field(default_factory=list)
+    warnings: list[Notice] = field(default_factory=list)
+    trial_warnings: Counter[Notice] = field(default_factory=Counter)
 
     def note(self, sentence: str) -> None:
         """Say how the figures were taken, once however many trials it holds for."""
         if sentence not in self.notes:
             self.notes.append(sentence)
 
-    def warn_of_trial(self, clause: str) -> None:
+    def warn_of_trial(self, warning: Notice) -> None:
         """Count one more trial under a warning. The file's name and the count are added to it."""
-        self.trial_warnings[clause] += 1
+        self.trial_warnings[warning] += 1
 
     def choose_score(self, names: Sequence[str], asked: str | None) -> str | None:
         """The name of the score to use, or None if nothing was scored.
@@ -65,7 +66,7 @@ class Results:
         others = [quoted(name) for name in names if name != chosen]
         if others:
             self.notes.append(
-                f"The score is {quoted(chosen)}; --score can choose {listed(others)}."
+                f"The score is {quoted(chosen)}; `score` can choose {listed(others)}."
             )
         return chosen
 
@@ -88,11 +89,11 @@ class Results:
             correct = None
             if not error:
                 error = "not scored"
-                self.warn_of_trial("there is no score, which counts as an error")
+                self.warn_of_trial(Notice("no_score"))
         elif isinstance(score, int | float):
             correct = score >= 1 - _FULL_MARKS_TOLERANCE
             if score > 0 and not correct:
-                self.warn_of_trial("partial credit counts as a failure")
+                self.warn_of_trial(Notice("partial_credit"))
         self.records.append({"correct": correct, "error": error if error else None, **facts})
 
     def table(self) -> Table:
@@ -101,8 +102,8 @@ class Results:
         table.suite = self.suite
         table.notes = list(self.notes)
         table.warnings = list(self.warnings)
-        for clause, trials in self.trial_warnings.items():
-            table.warnings.append(f"{self.path}: in {counted(trials, 'trial')}, {clause}.")
+        for warning, trials in self.trial_warnings.items():
+            table.warnings.append(warning.with_figures(file=self.path, trials=trials))
         return table
 
 

@@ -10,6 +10,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any
 
+from thinkclock.core.notices import Notice
 from thinkclock.core.reply import whole_output
 from thinkclock.formats.harnesses.results import Results, Spending, added_up, part
 
@@ -51,10 +52,7 @@ def read_tau2(document: Mapping[str, Any], path: Path) -> Results:
             )
         elif not error and simulation.get("duration") is not None:
             seconds = simulation["duration"]
-            results.warn_of_trial(
-                "the agent's turns are not timed, so seconds cover the whole conversation, with "
-                "the tools and any simulated user"
-            )
+            results.warn_of_trial(Notice("whole_conversation_timed"))
         results.add(
             part(simulation, "reward_info").get("reward"),
             error,

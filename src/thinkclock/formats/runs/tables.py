@@ -9,7 +9,9 @@ from thinkclock.core.budgets import EFFORTS, Ending
 from thinkclock.core.chat import Json
 from thinkclock.core.clocks import ALIKE, fit_wall
 from thinkclock.core.episodes import UNPARSED
-from thinkclock.core.errors import InputError, counted, listed
+from thinkclock.core.errors import InputError, counted
+from thinkclock.core.notices import Notice
+from thinkclock.core.probes import bare_answer
 from thinkclock.core.records import (
     AttemptKey,
     EpisodeRecord,
@@ -18,7 +20,6 @@ from thinkclock.core.records import (
     TrialRecord,
     Verdict,
 )
-from thinkclock.core.reply import NO_THINKING_REMEDY
 from thinkclock.core.trials import Batching, StoredEpisode
 from thinkclock.formats.cells import Table
 from thinkclock.formats.runs.folder import PICTURES, Run, is_cut_from
@@ -57,6 +58,13 @@ def policy_settings(run: Run) -> dict[str, str | bool]:
         settings["brief_prefix"] = check.brief_prefix
         settings["has_switch"] = check.has_switch
     return settings
+
+
+def check_warnings(run: Run) -> list[Notice]:
+    """What the latest check of the server found amiss."""
+    if run.check is None:
+        return []
+    return [Notice("stored_warning", text=text) for text in run.check.warnings]
 
 
 def _trial_table(run: Run, columns: Columns) -> Table:
@@ -135,27 +143,21 @@ def _method_notes(trials: Sequence[TrialRecord]) -> Iterator[str]:
         yield f"Thinking tokens are estimated from chunks in {counted(estimated, 'trial')}."
 
 
-def _cap_warnings(trials: Sequence[TrialRecord]) -> Iterator[str]:
+def _cap_warnings(trials: Sequence[TrialRecord]) -> Iterator[Notice]:
     capped = sum(trial.finish == "length" for trial in trials)
     if capped:
-        yield (
-            f"{counted(capped, 'answer')} reached the cap on output; see --answer-tokens and "
-            "--max-thinking."
-        )
+        yield Notice("answers_capped", answers=capped)
 
 
-def _no_thinking_warnings(run: Run) -> Iterator[str]:
+def _no_thinking_warnings(run: Run) -> Iterator[Notice]:
     """A warning if most traces are empty. The check tries one task, and may have been lucky."""
     traces = [entries[-1].facts for entries in run.traces.values()]
     empty = sum(trace.complete and trace.tokens == 0 for trace in traces)
     if 2 * empty > len(traces):
-        yield (
-            f"The model did not think in {empty:,} of {counted(len(traces), 'attempt')}, so "
-            f"budgets make no difference to those. {NO_THINKING_REMEDY}"
-        )
+        yield Notice("mostly_no_thinking", empty=empty, attempts=len(traces))
 
 
-def _label_warnings(trials: Sequence[TrialRecord]) -> Iterator[str]:
+def _label_warnings(trials: Sequence[TrialRecord]) -> Iterator[Notice]:
     """A warning if effort labels all think alike. vLLM takes any, and Qwen3 reads none."""
     tokens_by_label = defaultdict(list)
     for trial in trials:
@@ -163,13 +165,10 @@ def _label_warnings(trials: Sequence[TrialRecord]) -> Iterator[str]:
             tokens_by_label[trial.budget].append(trial.thinking_tokens)
     means = [fmean(tokens) for tokens in tokens_by_label.values()]
     if len(means) > 1 and max(means) < _LEAST_EFFORT_RATIO * min(means):
-        yield (
-            f"The labels {listed(tokens_by_label)} all thought for about {fmean(means):,.0f} "
-            "tokens, so this model may not tell them apart; try budgets in tokens."
-        )
+        yield Notice("efforts_alike", labels=tokens_by_label, tokens=fmean(means))
 
 
-def _host_warnings(records: Sequence[TrialRecord] | Sequence[EpisodeRecord]) -> Iterator[str]:
+def _host_warnings(records: Sequence[TrialRecord] | Sequence[EpisodeRecord]) -> Iterator[Notice]:
     """A warning if the times come from machines that differ in their hardware or their speed."""
     calls_by_host = defaultdict(list)
     for each in records:
@@ -182,10 +181,7 @@ def _host_warnings(records: Sequence[TrialRecord] | Sequence[EpisodeRecord]) -> 
     unlike_hardware = len({each.hardware for each in records}) > 1
     unlike_speed = bool(latencies_s) and max(latencies_s) > ALIKE * min(latencies_s)
     if unlike_hardware or unlike_speed:
-        yield (
-            f"Recorded times are pooled from unlike hosts: {listed(calls_by_host, 4)}. Use "
-            "--latency or --speed for the one that will serve."
-        )
+        yield Notice("unlike_hosts", hosts=calls_by_host)
 
 
 def _episode_table(run: Run, columns: Columns) -> Table:
@@ -229,38 +225,29 @@ def _episode_row(episode: EpisodeRecord, model: str) -> Json:
     }
 
 
-def _episode_warnings(episodes: Sequence[EpisodeRecord]) -> Iterator[str]:
+def _episode_warnings(episodes: Sequence[EpisodeRecord]) -> Iterator[Notice]:
     """Signs that the run says more about how it was set up than about the model."""
     none_parsed = not any(each.parsed_replies for each in episodes)
     if none_parsed and any(each.cause == UNPARSED for each in episodes):
-        yield (
-            "No reply named an action, so these results say nothing about time. Read some with "
-            "thinkclock show; the answers may be cut off, or may need a prefix or clearer rules."
-        )
+        yield Notice("no_action_parsed")
     with_verdict = {each.world for each in episodes if each.outcome != "timeout"}
     without = dict.fromkeys(each.world for each in episodes if each.world not in with_verdict)
     if without:
-        yield (
-            f"No episode of {listed(without, 4)} got a verdict: each ran to its horizon. Check "
-            "that the world sets passed, or that the page sets data-outcome on its body."
-        )
+        yield Notice("no_verdict", worlds=without)
 
 
 def probe_table(run: Run, columns: Columns) -> Table | None:
     """A row for each probe that has a verdict; None if there is none."""
     probed = {entry.facts.attempt_key for entry in run.probes.values()}
     whole = {attempt for attempt in probed if not run.lacks_probes(attempt)}
-    rows = list(_rows(run, {attempt: run.traces[attempt][-1].facts for attempt in whole}))
+    rows = list(_probe_rows(run, {attempt: run.traces[attempt][-1].facts for attempt in whole}))
     if not any(row["confidence"] is not None for row in rows):
         return None
     table = from_records(enumerate(rows, start=1), columns, str(run.path))
     table.settings = policy_settings(run)
     unprobed = sum(run.lacks_probes(attempt) for attempt in run.traces)
     if unprobed:
-        table.warnings.append(
-            f"{counted(unprobed, 'trace')} of {run.path} lack probes, and have no say in the stop "
-            "rule; measure with --probes to add them."
-        )
+        table.warnings.append(Notice("unprobed_traces", traces=unprobed, run=run.path))
     return table
 
 
@@ -285,7 +272,9 @@ def probe_notes(run: Run) -> Iterator[str]:
         )
 
 
-def _rows(run: Run, traces: dict[AttemptKey, TraceRecord]) -> Iterator[Json]:
+def _probe_rows(run: Run, traces: dict[AttemptKey, TraceRecord]) -> Iterator[Json]:
+    """The probes of some traces, and the brief trials that were cut from them."""
+    prefix = (run.check and run.check.brief_prefix) or ""
     for entry in (*run.probes.values(), *run.trials.values()):
         reply = entry.facts
         trace = traces.get(reply.attempt_key)
@@ -304,7 +293,7 @@ def _rows(run: Run, traces: dict[AttemptKey, TraceRecord]) -> Iterator[Json]:
             "task": reply.task,
             "attempt": reply.attempt,
             "thinking_tokens": tokens,
-            "answer": (verdict.extracted or "?") if verdict.answered else None,
+            "answer": bare_answer(run.load(entry).answer, prefix) or None,
             "correct": verdict.correct,
             "confidence": reply.confidence if isinstance(reply, ProbeRecord) else None,
             "finished": trace.complete and tokens == trace.tokens,

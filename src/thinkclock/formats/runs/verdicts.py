@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from statistics import fmean
 
 from thinkclock.core.errors import counted, listed
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import TrialKey, Verdict
 from thinkclock.core.tasks import AGREE, JUDGE_PREFIX
 from thinkclock.formats.runs.folder import Run
@@ -25,7 +26,7 @@ class Suspicion:
         examples: A few trials that show it, each of another task.
     """
 
-    warning: str
+    warning: Notice
     examples: list[TrialKey]
 
 
@@ -80,16 +81,15 @@ class Verdicts:
             "the time, and may be wrong."
         )
 
-    def warnings(self) -> Iterator[str]:
+    def warnings(self) -> Iterator[Notice]:
         """A warning if some replies have no verdict yet."""
         if not self.awaited:
             return
-        causes = [cause for cause in self.awaited.values() if cause is not None]
-        why = f" ({causes[0]})" if causes else ""
-        remedy = f"to finish, run: thinkclock grade {self._path}"
+        cause = next((cause for cause in self.awaited.values() if cause is not None), None)
         if self._lacks_references:
-            remedy = "measure with more --attempts, or afresh with more --answer-tokens"
-        yield f"{counted(len(self.awaited), 'trial')} not yet graded{why}, and left out; {remedy}"
+            yield Notice("no_reference", trials=len(self.awaited), cause=cause)
+        else:
+            yield Notice("ungraded", trials=len(self.awaited), cause=cause, run=self._path)
 
     def suspicion(self, least_tasks: int = 2) -> Suspicion | None:
         """Why the grading looks broken, if it does, and at least that many tasks are graded."""
@@ -103,18 +103,15 @@ class Verdicts:
         best_rate = max(self._pass_rate(each) for each in keys_by_budget.values())
 
         if best_rate <= _NEARLY_ALL_WRONG:
-            seen = f"even at the best budget, {best_rate:.0%} of replies pass"
+            warning = Notice("grading_suspect", run=self._path, pass_rate=best_rate)
             telling = [key for key in keys if not self.given[key].correct]
         elif len(unfound) >= _MANY_WITHOUT_ANSWER * len(keys):
-            seen = f"no answer was found in {len(unfound):,} of {len(keys):,} replies"
+            warning = Notice(
+                "grading_suspect", run=self._path, unanswered=len(unfound), replies=len(keys)
+            )
             telling = unfound
         else:
             return None
-        warning = (
-            f"The grading may be broken: {seen}. Read them with: thinkclock show {self._path}. "
-            "The grader, the gold, the prompt or --answer-tokens may be at fault; replies in "
-            "prose need a judge."
-        )
         return Suspicion(warning, self._examples(telling))
 
     def _examples(self, keys: list[TrialKey]) -> list[TrialKey]:

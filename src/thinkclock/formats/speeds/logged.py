@@ -24,9 +24,10 @@ def speeds(log: RequestLog) -> list[Speed]:
                 load="logged" if len(log.models) == 1 else f"{model}, logged",
                 first_token=spread_of([each.first_token_s for each in timed]),
                 per_token=spread_of([each.token_s for each in timed]),
-                caveat=" ".join([caveat, *(() if found else log.warnings + log.models_note)]),
+                caveat=caveat,
                 streams=mean(each.streams for each in timed),
                 model=model,
+                notes=(*log.warnings, *log.models_note),
             )
         )
     if not found:

@@ -3,8 +3,10 @@
 import re
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
+from difflib import get_close_matches
 
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.notices import Notice
 
 _NEAR_MISS = 0.75
 """How like one of our names an ignored column has to be, from 0 to 1, to be worth a warning."""
@@ -79,7 +81,7 @@ class Columns:
                     + suggestion(ours, self.names)
                 )
 
-    def check(self, header: Sequence[object], source: str) -> list[str]:
+    def check(self, header: Sequence[object], source: str) -> list[Notice]:
         """Refuse a header that lacks or repeats a column.
 
         Args:
@@ -126,11 +128,11 @@ class Columns:
         return (name, *(alias for alias in self.aliases.get(name, ()) if alias not in mapped))
 
 
-def _near_misses(ignored: Sequence[str], absent: Sequence[str], source: str) -> list[str]:
+def _near_misses(ignored: Sequence[str], absent: Sequence[str], source: str) -> list[Notice]:
     """A warning for each ignored column whose name is close to that of an absent one."""
     warnings = []
     for name in ignored:
-        hint = suggestion(column_key(name), absent, cutoff=_NEAR_MISS)
-        if hint:
-            warnings.append(f"{source}: the column {quoted(name)} is ignored.{hint}")
+        close = get_close_matches(column_key(name), absent, n=1, cutoff=_NEAR_MISS)
+        if close:
+            warnings.append(Notice("column_misspelt", file=source, column=name, like=close[0]))
     return warnings

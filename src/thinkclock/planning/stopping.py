@@ -1,21 +1,31 @@
 """From probes to a stop rule: its frontier, and its gain over fixed budgets on held-out tasks."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import polars as pl
 
 from thinkclock.core.budgets import BOXED_PREFIX, LINE_PREFIX, MAX_BUDGET, Budget, Ending
-from thinkclock.core.errors import InputError, counted, quoted
+from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Note, Notice
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.prices import Price
-from thinkclock.core.probes import PROBE_TOKENS
+from thinkclock.core.probes import PROBE_TOKENS, StopRule
 from thinkclock.core.reply import Floats
-from thinkclock.core.trials import TASK, Probes
+from thinkclock.core.trials import TASK, UNKNOWN_ANSWER, Probes
 from thinkclock.planning.estimators import interval, t_interval
 from thinkclock.planning.policies import FOLDS
-from thinkclock.planning.stopping.replay import Mask, Replay, Rules, Scores, Spending, best_within
+from thinkclock.planning.replay import (
+    Mask,
+    MeanLimit,
+    ProbedTraces,
+    Rules,
+    Scores,
+    best_within,
+    task_scores,
+)
 
 _SHARES_SHOWN = (0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
 """The frontier is shown at these shares of the tokens that thinking to the end takes."""
@@ -23,7 +33,7 @@ _SHARES_SHOWN = (0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.75, 0.9)
 
 @dataclass(frozen=True)
 class HeldOut:
-    """The best rule within a limit, on each task while that task's fold had no say in it.
+    """A rule's scores on tasks that it was not fitted on.
 
     Attributes:
         success: Each task's share of right answers.
@@ -45,7 +55,7 @@ class HeldOut:
     def record(self) -> dict[str, float]:
         """Its means and their 95% intervals, as JSON gives them."""
         low, high = interval(self.success)
-        gain_low, gain_high = gain_interval(self.gains)
+        gain_low, gain_high = _gain_interval(self.gains)
         return {
             "mean_tokens": float(self.tokens.mean()),
             "success": float(self.success.mean()),
@@ -58,18 +68,18 @@ class HeldOut:
         }
 
 
-def gain_interval(gains: Floats) -> tuple[float, float]:
+def _gain_interval(gains: Floats) -> tuple[float, float]:
     """A 95% interval for the mean of the tasks' gains, within what a rate can gain or lose."""
     low, high = t_interval(gains) or (-1.0, 1.0)
     return max(low, -1.0), min(high, 1.0)
 
 
-class CrossValidation:
+class _CrossValidation:
     """Chooses rules without one fold of the tasks, and scores them on that fold.
 
     Args:
         rules: Every rule's scores, on two tasks or more.
-        seed: Deals the tasks into folds.
+        seed: Seeds the split into folds.
     """
 
     def __init__(self, rules: Rules, seed: int) -> None:
@@ -78,18 +88,18 @@ class CrossValidation:
         self._folds = [fold_of == fold for fold in np.unique(fold_of)]
         self._means_without = [rules.by_task.mean_of(~fold) for fold in self._folds]
 
-    def held_out(self, spending: Spending, among: Mask) -> HeldOut:
+    def held_out(self, limit: MeanLimit, among: Mask) -> HeldOut:
         """How the best of some rules within a limit does on new tasks."""
         rules = self._rules
         chosen = np.empty(rules.task_count, dtype=np.intp)
         for fold, means in zip(self._folds, self._means_without, strict=True):
-            best = best_within(means, spending, among)
+            best = best_within(means, limit, among)
             chosen[fold] = means.tokens.argmin() if best is None else best
         tasks = np.arange(rules.task_count)
         scores = Scores(*(each[tasks, chosen] for each in rules.by_task))
-        return HeldOut(*scores, self._fixed_success(float(scores.tokens.mean())))
+        return HeldOut(*scores, self.fixed_success(float(scores.tokens.mean())))
 
-    def _fixed_success(self, mean_tokens: float) -> Floats:
+    def fixed_success(self, mean_tokens: float) -> Floats:
         """Each task's success under the best that fixed budgets do with so many tokens.
 
         That is the best cap within them, or a mix of the two caps on either side. It is chosen
@@ -98,7 +108,7 @@ class CrossValidation:
         rules = self._rules
         tokens = rules.means.tokens[rules.plain]
         by_task = rules.by_task.success[:, rules.plain]
-        within = best_within(rules.means, Spending(tokens=mean_tokens), rules.plain) or 0
+        within = best_within(rules.means, MeanLimit(tokens=mean_tokens), rules.plain) or 0
         above = int(tokens.searchsorted(mean_tokens, side="right"))
         if above in (0, len(tokens)):
             return by_task[:, within]
@@ -120,14 +130,29 @@ class Point:
     held_out: HeldOut
 
 
+@dataclass(frozen=True)
+class OwnRule:
+    """A user's stop rule, replayed with no cap.
+
+    Attributes:
+        name: What the user calls it.
+        scores: How it did.
+        fitted: How the best cap and threshold within as many tokens did, on held-out tasks.
+    """
+
+    name: str
+    scores: HeldOut
+    fitted: HeldOut
+
+
 @dataclass(frozen=True, kw_only=True)
 class Stopping:
-    """All that probes say of when to stop.
+    """A stop rule that was fitted to probes, with the evidence for it.
 
     Attributes:
         probes: What it was fitted to.
-        replay: Their traces.
-        spending: The limit that was asked for.
+        traces: Their traces.
+        limit: The limit that was asked for.
         is_priced: Whether tokens have a price.
         points: The frontier with probes, at several numbers of tokens.
         fixed: Each cap alone.
@@ -135,13 +160,14 @@ class Stopping:
         chosen: The best rule within the limit; the cheapest, if none is within it.
         qualifies: Whether any is within it.
         frontier: The rules for a policy, cheapest first and up to the chosen one.
+        own_rules: Any that the user gave, to compare.
         notes: How the figures were reached.
         warnings: What to know before relying on them.
     """
 
     probes: Probes
-    replay: Replay
-    spending: Spending
+    traces: ProbedTraces
+    limit: MeanLimit
     is_priced: bool
     points: tuple[Point, ...]
     fixed: tuple[FittedRule, ...]
@@ -149,14 +175,53 @@ class Stopping:
     chosen: Point
     qualifies: bool
     frontier: tuple[FittedRule, ...]
-    notes: tuple[str, ...]
-    warnings: tuple[str, ...]
+    own_rules: tuple[OwnRule, ...]
+    notes: tuple[Note, ...]
+    warnings: tuple[Notice, ...]
 
     @property
     def pays(self) -> bool:
         """Whether stopping when sure beats fixed budgets by more than chance."""
         _, low, _ = self.gain
         return low > 0
+
+    def record(self) -> dict[str, Any]:
+        """All of it as JSON."""
+        gain, low, high = self.gain
+        return {
+            "pays": self.pays,
+            "gain": gain,
+            "gain_low": low,
+            "gain_high": high,
+            "chosen": self.point_record(self.chosen),
+            "frontier": [self.point_record(point) for point in self.points],
+            "fixed": [
+                {"budget": rule.cap, "success": rule.success, "mean_tokens": rule.mean_tokens}
+                for rule in self.fixed
+            ],
+            "own_rules": self.own_rule_records(),
+        }
+
+    def point_record(self, point: Point) -> dict[str, Any]:
+        """A fitted rule and its scores on new tasks, as JSON."""
+        rule = {"budget": point.rule.cap, "threshold": point.rule.threshold}
+        return rule | self._scores_record(point.held_out)
+
+    def own_rule_records(self) -> list[dict[str, Any]]:
+        """The user's rules and their scores, as JSON."""
+        return [
+            {
+                "rule": own.name,
+                **self._scores_record(own.scores),
+                "fitted_success": float(own.fitted.success.mean()),
+                "fitted_mean_tokens": float(own.fitted.tokens.mean()),
+            }
+            for own in self.own_rules
+        ]
+
+    def _scores_record(self, scores: HeldOut) -> dict[str, Any]:
+        mean_cost = float(scores.dollars.mean()) if self.is_priced else None
+        return {**scores.record(), "mean_cost": mean_cost}
 
     def policy(self) -> Policy:
         """A policy with one step, which the frontier and the deadline cut short."""
@@ -176,7 +241,7 @@ class Stopping:
         """A policy with this frontier; or as it is, if stopping early does not pay."""
         if not self.pays:
             return policy
-        # On an idle server the steps hold as they were planned, so the last cap is none lower.
+        # On an idle server the steps hold as they were planned, so the last cap must not cut them.
         *cheaper, last = self.frontier
         largest = policy.budgets[-1].tokens
         last = replace(last, cap=max(last.cap, MAX_BUDGET if largest is None else largest))
@@ -184,54 +249,73 @@ class Stopping:
             policy = replace(policy, brief_prefix=_brief_prefix(self.probes))
         return replace(policy, frontier=(*cheaper, last))
 
-    def wording_warnings(self, policy: Policy) -> Iterator[str]:
+    def prefix_warnings(self, policy: Policy) -> Iterator[Notice]:
         """A warning if a policy's brief answers may not be worded as the table's probes were."""
         if policy.has_brief_prefix and not self.probes.settings:
-            yield (
-                "The table does not say how its probes were worded, so the policy starts answers "
-                f'with {quoted(policy.brief_prefix)}. If they had other words, edit "brief_prefix".'
-            )
+            yield Notice("probe_prefix_guessed", prefix=policy.brief_prefix)
 
 
-def fit_stopping(probes: Probes, spending: Spending, price: Price | None, seed: int) -> Stopping:
-    """Choose a cap and a threshold together. `seed` deals the tasks into folds."""
+def fit_stopping(
+    probes: Probes,
+    limit: MeanLimit,
+    price: Price | None,
+    seed: int,
+    own_rules: Mapping[str, StopRule],
+) -> Stopping:
+    """Choose a cap and a threshold together, and replay the user's own rules beside them.
+
+    `seed` seeds the split of the tasks into folds.
+    """
     if not probes.can_be_scored:
         raise InputError("A stop rule is scored on other tasks; give probes of two or more.")
     frame = probes.comparable
-    replay = Replay(frame)
-    rules = Rules(replay, price)
-    validation = CrossValidation(rules, seed)
+    traces = ProbedTraces(frame)
+    rules = Rules(traces, price)
+    validation = _CrossValidation(rules, seed)
     every_rule = np.ones_like(rules.plain)
 
     point_by_rule: dict[int, Point] = {}
     for tokens in _tokens_to_show(rules):
-        best = best_within(rules.means, Spending(tokens), every_rule)
+        best = best_within(rules.means, MeanLimit(tokens), every_rule)
         if best is not None and best not in point_by_rule:
-            held_out = validation.held_out(Spending(tokens), every_rule)
+            held_out = validation.held_out(MeanLimit(tokens), every_rule)
             point_by_rule[best] = Point(rules.fitted(best), held_out)
     points = list(point_by_rule.values())
     gains = np.mean([point.held_out.gains for point in points], axis=0)
-    low, high = gain_interval(gains)
-    if not replay.probe_count:
+    low, high = _gain_interval(gains)
+    if not traces.probe_count:
         low = min(low, 0.0)
 
+    def replayed(name: str, rule: StopRule) -> OwnRule:
+        by_cap = task_scores(traces, traces.outcomes_of(rule), price)
+        # The last cap is the longest trace's length, and so cuts nothing.
+        success, tokens, dollars = (each[:, -1] for each in by_cap)
+        mean_tokens = float(tokens.mean())
+        scores = HeldOut(success, tokens, dollars, validation.fixed_success(mean_tokens))
+        return OwnRule(name, scores, validation.held_out(MeanLimit(mean_tokens), every_rule))
+
+    warnings = [*probes.warnings, *_cost_warnings(traces, price)]
+    if own_rules and (frame["answer"] == UNKNOWN_ANSWER).all(ignore_nulls=False):
+        warnings.append(Notice("probes_without_answers"))
+
     among = every_rule if low > 0 else rules.plain
-    best = best_within(rules.means, spending, among)
+    best = best_within(rules.means, limit, among)
     # A cap with no probes is always the cheapest, in dollars as in tokens.
     chosen = 0 if best is None else best
     return Stopping(
         probes=probes,
-        replay=replay,
-        spending=spending,
+        traces=traces,
+        limit=limit,
         is_priced=price is not None,
         points=tuple(points),
-        fixed=tuple(rules.fitted(rule) for rule in range(len(replay.caps))),
+        fixed=tuple(rules.fitted(rule) for rule in range(len(traces.caps))),
         gain=(float(gains.mean()), low, high),
-        chosen=Point(rules.fitted(chosen), validation.held_out(spending, among)),
+        chosen=Point(rules.fitted(chosen), validation.held_out(limit, among)),
         qualifies=best is not None,
         frontier=rules.frontier(chosen, among),
-        notes=(*_notes(probes, frame, replay, price), *probes.notes),
-        warnings=(*probes.warnings, *_warnings(replay, price)),
+        own_rules=tuple(replayed(name, rule) for name, rule in own_rules.items()),
+        notes=(*_notes(probes, frame, traces, price), *probes.notes),
+        warnings=tuple(warnings),
     )
 
 
@@ -255,32 +339,28 @@ def _brief_prefix(probes: Probes) -> str:
 
 
 def _notes(
-    probes: Probes, used: pl.DataFrame, replay: Replay, price: Price | None
-) -> Iterator[str]:
+    probes: Probes, used: pl.DataFrame, traces: ProbedTraces, price: Price | None
+) -> Iterator[Notice]:
     tasks = used.select(TASK).n_unique()
-    yield (
-        f"From {counted(len(replay.task_of), 'trace')} of {counted(tasks, 'task')}, replayed with "
-        f"{counted(replay.probe_count, 'probe')} at the spacing that is served. Each rule is "
-        f"scored on tasks that it was not fitted on, in {min(FOLDS, tasks)} folds."
+    yield Notice(
+        "replayed",
+        traces=len(traces.task_of),
+        tasks=tasks,
+        probes=traces.probe_count,
+        folds=min(FOLDS, tasks),
     )
     left_out = probes.task_count - tasks
     if left_out:
-        yield f"Left out, for want of any confidence: {counted(left_out, 'task')}."
-    if replay.has_own_replies:
-        yield (
-            "Where a model ended by itself, its reply's verdict stands for that of a brief answer "
-            f"of {replay.brief_tokens} tokens."
-        )
-    if not replay.has_cuts:
-        yield "A cap between two rows is given the earlier one's answer."
+        yield Notice("unprobed_tasks", tasks=left_out)
+    if traces.has_own_replies:
+        yield Notice("own_replies_as_brief", tokens=traces.brief_tokens)
+    if not traces.has_cuts:
+        yield Notice("caps_between_rows")
     if price is not None:
-        rate = "as cached input" if price.cached < price.input else "in full, with no cache"
-        yield f"What a probe or a forced answer reads again is priced {rate}."
+        has_cache = price.cached < price.input
+        yield Notice("rereading_cached") if has_cache else Notice("rereading_uncached")
 
 
-def _warnings(replay: Replay, price: Price | None) -> Iterator[str]:
-    if price is not None and price.input > 0 and np.isnan(replay.prompt_tokens).any():
-        yield (
-            'Some traces have no "prompt_tokens", so costs leave out their prompts and are too '
-            "low: every probe reads the prompt again."
-        )
+def _cost_warnings(traces: ProbedTraces, price: Price | None) -> Iterator[Notice]:
+    if price is not None and price.input > 0 and np.isnan(traces.prompt_tokens).any():
+        yield Notice("probe_costs_omit_prompts")

@@ -1,6 +1,7 @@
-"""What every trace would give under a cap and a threshold, as the governor would serve it."""
+"""Replays stop rules on a table of probes, charging tokens as the governor would spend them."""
 
 import math
+from collections import defaultdict
 from dataclasses import dataclass
 from typing import NamedTuple, TypeAlias
 
@@ -10,7 +11,7 @@ from numpy.typing import NDArray
 
 from thinkclock.core.policy import FittedRule
 from thinkclock.core.prices import Price
-from thinkclock.core.probes import LEAST_SPACING, PROBE_TOKENS, next_probe_from
+from thinkclock.core.probes import LEAST_SPACING, PROBE_TOKENS, Probe, StopRule, next_probe_from
 from thinkclock.core.reply import Floats
 from thinkclock.core.trials import TASK, TRACE
 from thinkclock.planning.estimators import first_best
@@ -27,7 +28,7 @@ THRESHOLDS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999)
 
 
 class Outcomes(NamedTuple):
-    """Each is a matrix of traces by caps.
+    """What a stop rule gives, as matrices of traces by caps.
 
     Attributes:
         correct: 1 where the answer is right, and 0 elsewhere.
@@ -65,7 +66,7 @@ class _Rows:
         return np.asarray(running[ends] - running[self.starts])
 
 
-class Replay:
+class ProbedTraces:
     """The traces of a table of probes, ready to be stopped by any rule.
 
     A reply's ending is brief. So where a row holds a model's own long reply, its verdict stands
@@ -107,6 +108,7 @@ class Replay:
         is_last = pl.col("trace").is_last_distinct()
         probes = _as_served(frame.filter(pl.col("confidence").is_not_null(), ~is_last))
         self._probes = _Rows(probes, traces.height, span)
+        self._probe_answers = probes["answer"].fill_null("")
         self._confidence = (probes["confidence"] * probes["answer"].is_not_null()).to_numpy()
 
         # Cuts and probes may have been worded or sampled differently. Where there are cuts
@@ -124,18 +126,41 @@ class Replay:
 
     def outcomes(self, threshold: float | None) -> Outcomes:
         """Those under each cap, with a stop at the first probe that is above any threshold."""
-        capped = self._at_caps
         if threshold is None:
-            return capped
+            return self._at_caps
+        return self._stopped_at_probes(self._first_sure(threshold))
+
+    def outcomes_of(self, rule: StopRule) -> Outcomes:
+        """Those under each cap, with a stop at the first probe after which a rule says so."""
+        first = np.full(len(self.task_of), self.probe_count)
+        seen: defaultdict[int, list[Probe]] = defaultdict(list)
+        rows = zip(
+            self._probes.trace.tolist(),
+            self._probes.tokens.tolist(),
+            self._probe_answers,
+            self._confidence.tolist(),
+            strict=True,
+        )
+        for index, (trace, tokens, answer, confidence) in enumerate(rows):
+            if first[trace] < index:
+                continue  # it has stopped
+            seen[trace].append(Probe(tokens, answer, confidence))
+            if rule(tuple(seen[trace])):
+                first[trace] = index
+        return self._stopped_at_probes(first)
+
+    def _stopped_at_probes(self, first: Integers) -> Outcomes:
+        """Those under each cap, given the index of the probe that stops each trace."""
+        capped = self._at_caps
         probes = self._probes
-        sure = self._first_sure(threshold)[:, None]
+        sure = first[:, None]
         # A trace with no sure probe reads the added last value, which no cap reaches.
         sure_at = np.append(probes.tokens, np.iinfo(np.int64).max)[sure]
         stops = sure_at <= self.caps
         thinking = np.minimum(np.minimum(sure_at, self._lengths), self.caps)
         made = probes.ends(thinking)
 
-        # The sure probe is the answer. While it is written, the thinking runs on as far again.
+        # The sure probe is the answer. While it is written, as many more tokens are thought.
         when_sure = thinking + np.append(probes.answer_tokens, 0)[sure]
         return Outcomes(
             correct=np.where(stops, np.append(probes.correct, False)[sure], capped.correct),
@@ -213,7 +238,7 @@ def _caps(places: Integers, lengths: Integers) -> Integers:
 
 
 @dataclass(frozen=True)
-class Spending:
+class MeanLimit:
     """The most that a request may spend, on average.
 
     Attributes:
@@ -242,7 +267,7 @@ class Rules:
     """The rules that are tried. Those with no threshold come first, one for each cap.
 
     Args:
-        replay: The traces.
+        traces: The traces.
         price: What tokens cost. With None, they are free.
 
     Attributes:
@@ -251,12 +276,11 @@ class Rules:
         plain: For each rule, whether it is a cap alone.
     """
 
-    def __init__(self, replay: Replay, price: Price | None) -> None:
-        self._replay = replay
-        thresholds = [None, *THRESHOLDS] if replay.probe_count else [None]
-        self._pairs = [(int(cap), each) for each in thresholds for cap in replay.caps]
+    def __init__(self, traces: ProbedTraces, price: Price | None) -> None:
+        thresholds = [None, *THRESHOLDS] if traces.probe_count else [None]
+        self._pairs = [(int(cap), each) for each in thresholds for cap in traces.caps]
         self.plain = np.array([threshold is None for _, threshold in self._pairs])
-        blocks = [self._task_scores(replay.outcomes(each), price) for each in thresholds]
+        blocks = [task_scores(traces, traces.outcomes(each), price) for each in thresholds]
         self.by_task = Scores(*map(np.hstack, zip(*blocks, strict=True)))
         self.task_count = len(self.by_task.success)
         self.means = self.by_task.mean_of(np.ones(self.task_count, dtype=bool))
@@ -270,7 +294,7 @@ class Rules:
     def frontier(self, last: int, among: Mask) -> tuple[FittedRule, ...]:
         """The rules that are the best at some price for a token, up to a given one.
 
-        They are the upper hull of success against tokens: along it, each token adds less.
+        They are the upper convex hull of success against tokens.
         """
         success, tokens, _ = self.means
         # Whole tokens apart, so that they are still in order once they are rounded.
@@ -283,21 +307,22 @@ class Rules:
             cheaper = cheaper[tokens[cheaper] < tokens[hull[-1]] - 1]
         return tuple(self.fitted(rule) for rule in reversed(hull))
 
-    def _task_scores(self, outcomes: Outcomes, price: Price | None) -> Scores:
-        dollars = np.zeros_like(outcomes.tokens)
-        if price is not None:
-            prompt_tokens = np.nan_to_num(self._replay.prompt_tokens)[:, None]
-            read = outcomes.calls * prompt_tokens + outcomes.reread_tokens
-            # All that a later call reads has been read or written before.
-            dollars = price.dollars(read, read - prompt_tokens, outcomes.tokens)
-        task_of = self._replay.task_of
-        by_trace = (outcomes.correct, outcomes.tokens, dollars)
-        return Scores(*(_means_by_task(each, task_of) for each in by_trace))
+
+def task_scores(traces: ProbedTraces, outcomes: Outcomes, price: Price | None) -> Scores:
+    """Each task's means over its traces, as tasks by caps. With no price, tokens are free."""
+    dollars = np.zeros_like(outcomes.tokens)
+    if price is not None:
+        prompt_tokens = np.nan_to_num(traces.prompt_tokens)[:, None]
+        read = outcomes.calls * prompt_tokens + outcomes.reread_tokens
+        # Only the first call's prompt misses the prefix cache.
+        dollars = price.dollars(read, read - prompt_tokens, outcomes.tokens)
+    by_trace = (outcomes.correct, outcomes.tokens, dollars)
+    return Scores(*(_means_by_task(each, traces.task_of) for each in by_trace))
 
 
-def best_within(means: Scores, spending: Spending, among: Mask) -> int | None:
+def best_within(means: Scores, limit: MeanLimit, among: Mask) -> int | None:
     """The rule with the most success within a limit; of equals, that with the fewest tokens."""
-    is_within = among & (means.tokens <= spending.tokens) & (means.dollars <= spending.dollars)
+    is_within = among & (means.tokens <= limit.tokens) & (means.dollars <= limit.dollars)
     within = np.flatnonzero(is_within)
     if not len(within):
         return None

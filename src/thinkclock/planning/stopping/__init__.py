@@ -1,1 +1,0 @@
-"""Fitting a rule that stops thinking when the model is sure, to a table of probes."""
