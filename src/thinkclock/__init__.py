@@ -8,7 +8,7 @@ from thinkclock.core.errors import InputError
 if TYPE_CHECKING:
     from thinkclock.api.demo import demo
     from thinkclock.api.governor import Governor
-    from thinkclock.api.measure import measure
+    from thinkclock.api.measure import measure, measure_async
     from thinkclock.api.plan import plan
     from thinkclock.api.play import play
     from thinkclock.api.reproduce import reproduce
@@ -73,6 +73,7 @@ __all__ = [
     "demo",
     "grade",
     "measure",
+    "measure_async",
     "plan",
     "play",
     "proxy_app",
@@ -86,7 +87,7 @@ __all__ = [
 _HOMES = {
     "api.demo": ["demo"],
     "api.governor": ["Governor"],
-    "api.measure": ["measure"],
+    "api.measure": ["measure", "measure_async"],
     "api.plan": ["plan"],
     "api.play": ["play"],
     "api.reproduce": ["reproduce"],

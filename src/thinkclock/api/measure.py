@@ -1,27 +1,29 @@
 """`measure`: accuracy against budget, on a real model."""
 
+import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 
+from thinkclock.api.arguments import FilePath, check_types, run_folder
 from thinkclock.api.question import (
     DeadlineOption,
     PriceOption,
+    Words,
     clocks_of,
     deadlines_of,
     modelled_walls,
     prices_of,
 )
-from thinkclock.api.results.base import FilePath
 from thinkclock.api.results.run import CostResult, RunResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget, Ending
-from thinkclock.core.concurrency import run_to_end
+from thinkclock.core.concurrency import blocking
 from thinkclock.core.errors import InputError
 from thinkclock.core.records import RunConfig
 from thinkclock.formats.files import text_or_file
-from thinkclock.models.protocol import parse_control
+from thinkclock.models.protocol import Model, parse_control
+from thinkclock.models.providers import ModelSpec
 from thinkclock.planning.results import Question
 from thinkclock.report.notices import Notices
 from thinkclock.report.terminal import progress_bar
@@ -30,26 +32,27 @@ from thinkclock.run.measure.dry_run import bounds_of
 from thinkclock.run.measure.grading import Grading
 from thinkclock.run.measure.measurement import Measurement
 from thinkclock.run.measure.rounds import Rounds
-from thinkclock.run.measure.task_graders import TaskGraders, settings_to_measure
+from thinkclock.run.measure.task_graders import TaskGraders, given_grader, settings_to_measure
 from thinkclock.run.runner import RunSettings, Workload, complete
-from thinkclock.run.task_sets import load_tasks
+from thinkclock.run.task_sets import TaskSource, load_tasks
+from thinkclock.tasks.graders.own import GraderFunction
 
 
-def measure(
-    model: str,
+async def measure_async(
+    model: str | Model,
     *,
-    tasks: FilePath,
+    tasks: TaskSource,
     budgets: str | Iterable[int | str],
-    out: FilePath,
+    out: FilePath | None = None,
     endings: str | Iterable[str] | None = None,
     probes: bool = False,
     base_url: str | None = None,
-    attempts: int = defaults.ATTEMPTS,
+    attempts: int = 3,
     count: int | None = None,
     concurrency: int | None = None,
     columns: Mapping[str, str] | None = None,
     system: FilePath | None = None,
-    grader: str | None = None,
+    grader: str | GraderFunction | None = None,
     judge_base_url: str | None = None,
     rubric: FilePath | None = None,
     control: str | None = None,
@@ -64,10 +67,10 @@ def measure(
     check: bool = defaults.CHECK,
     until_clear: bool = False,
     deadline: DeadlineOption = None,
-    clock: str | None = None,
-    latency: str | None = None,
+    clock: Words = None,
+    latency: Words = None,
     tolerance: float = defaults.TOLERANCE,
-    token_cap: int | None = None,
+    token_cap: float | None = None,
     executor: str = defaults.EXECUTOR,
     ray_address: str | None = None,
     workers: int | None = None,
@@ -81,14 +84,20 @@ def measure(
     The same call resumes a run that was stopped, or extends it with more tasks, budgets or
     attempts. It makes only the calls that the run lacks.
 
+    In Python, `measure` blocks until the run has ended. `measure_async` takes the same arguments,
+    and runs on the caller's event loop.
+
     Args:
         model: `PROVIDER:NAME`. The providers are local, ollama, llamacpp, vllm, openai, anthropic
-            and gemini.
+            and gemini. In Python, also an object that follows the `Model` protocol.
         tasks: A file of prompts or of whole requests, such as a public set or a log; or a
-            built-in family: `chains`, `chains-plain` or `reasoning-gym:NAME`.
-        budgets: Caps on thinking tokens, `unlimited`, or effort labels; as a list, or as one
-            text with commas.
-        out: The run's folder.
+            built-in family: `chains`, `chains-plain` or `reasoning-gym:NAME`. In Python, also a
+            list of dicts or of `Task`, a pandas or Polars data frame, or any iterable of rows,
+            such as a Hugging Face data set.
+        budgets: Caps on thinking tokens, `unlimited`, or effort labels, such as `"0,256,1024"`.
+            In Python, also a list.
+        out: The run's folder. In Python, it may be left out for a temporary one, which is deleted
+            when Python exits.
         endings: How replies go on after their thinking: `brief`, `full` or both. Each budget is
             measured with each, from one trace. By default, an answer is forced only where the
             thinking is cut, and is read to its end.
@@ -100,13 +109,15 @@ def measure(
         count: How many tasks to take. By default, all of a file, 20 of a family, and a seeded
             sample of 100 from the log of `serve`.
         concurrency: How many attempts run at once. By default one; for `local`, `attempts`.
-        columns: For any of our column names, the file's own: `{"answer": "label"}`. With an
-            empty name, the file's column is not read.
+        columns: For any of our column names, the file's own. With an empty name, the file's
+            column is not read. In Python, a dict such as `{"answer": "label"}`.
         system: A system text for every task, or the file that holds it.
         grader: What judges the answers, where a task names no grader of its own: `auto`,
             `number`, `math`, `choice`, `text`, `exact`, `json`, `tool-call`, `regex`,
             `regex:PATTERN`, `agree`, `judge:PROVIDER:NAME` or `module:function`. By default
-            `auto`; for conversations with no gold at all, `agree`.
+            `auto`; for conversations with no gold at all, `agree`. In Python, also any plain or
+            async `function(answer, expected)` that returns a bool. One with a parameter `task` is
+            given the `Task`, whose `row` has every column.
         judge_base_url: The judge's server, if not its provider's usual one.
         rubric: What the judge is to ask of a reply, as a text or a file.
         control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
@@ -151,16 +162,21 @@ def measure(
         run = thinkclock.measure("vllm:qwen3", tasks="tasks.csv", budgets=[0, 256], out="run")
         thinkclock.plan(run, deadline="5s")
     """
-    model_price = prices_of(price).of_models([model])[model]
+    check_types(measure_async, locals())
+    spec = ModelSpec.of(model, base_url, budget_field, precision)
+    grader_name, own_grader = given_grader(grader)
+    folder = run_folder(out)
+    model_price = prices_of(price).of_models([spec.model])[spec.model]
     if model_price is not None and not dry_run:
         raise InputError("`price` is for `dry_run=True`; add that, or give the price to plan.")
-    task_set = load_tasks(str(tasks), count, seed, columns, Path(out))
+    task_set = load_tasks(tasks, count, seed, columns, folder)
     task_set = task_set.with_system(text_or_file(system, "`system`"))
     rubric_text = text_or_file(rubric, "`rubric`")
     settings = RunSettings(
-        out=Path(out),
+        out=folder,
+        spec=spec,
         config=RunConfig(
-            model=model,
+            model=spec.model,
             base_url=base_url,
             budget_field=budget_field,
             precision=precision,
@@ -169,8 +185,8 @@ def measure(
             answer_prefix=task_set.answer_prefix if answer_prefix is None else answer_prefix,
             answer_tokens=answer_tokens,
             max_thinking=max_thinking,
-            task_source=str(tasks),
-            grader=grader or task_set.grader,
+            task_source=str(tasks) if isinstance(tasks, str | os.PathLike) else None,
+            grader=grader_name or task_set.grader,
             judge_base_url=judge_base_url,
             rubric=rubric_text,
         ),
@@ -190,9 +206,9 @@ def measure(
     )
     earlier = settings.earlier_run()
     grader_settings = settings_to_measure(
-        earlier, task_set.tasks, task_set.grader, grader, judge_base_url, rubric_text
+        earlier, task_set.tasks, task_set.grader, grader_name, judge_base_url, rubric_text
     )
-    graders = TaskGraders(grader_settings, task_set.tasks)
+    graders = TaskGraders(grader_settings, task_set.tasks, own_grader)
     settings = replace(settings, brief_prefix=settings.config.answer_prefix or graders.brief_prefix)
     read_as = [*task_set.notes, graders.note]
     warnings = [*task_set.warnings, *graders.warnings]
@@ -209,16 +225,19 @@ def measure(
         )
 
     if dry_run:
-        run_to_end(workload.prepare())
-        request = run_to_end(measurement.example_request(earlier))
+        await workload.prepare()
+        request = await measurement.example_request(earlier)
         bounds = bounds_of(measurement.planned_attempts(earlier))
         return CostResult(bounds, model_price, request, read_as, warnings)
     notices.before_run(read_as, warnings)
     bar = partial(progress_bar, noun="trials", shown=progress)
-    run = run_to_end(complete(workload, earlier, bar))
+    run = await complete(workload, earlier, bar)
     return RunResult(
         run, warnings + measurement.grading.warnings, read_as=read_as, told=notices.told
     )
+
+
+measure = blocking(measure_async)
 
 
 def _budgets(
@@ -232,9 +251,7 @@ def _budgets(
     return tuple(amount.with_ending(ending) for amount in amounts for ending in chosen)
 
 
-def _question(
-    deadline: DeadlineOption, clock: str | None, latency: str | None, attempts: int
-) -> Question:
+def _question(deadline: DeadlineOption, clock: Words, latency: Words, attempts: int) -> Question:
     """What measuring in rounds has to decide."""
     deadlines = deadlines_of(deadline)
     clocks = clocks_of(clock, modelled_walls(latency, None, 0, ()), True, [])

@@ -1,12 +1,13 @@
 """`play`: episodes in a world that goes on while the model thinks."""
 
+import os
 from collections.abc import Iterable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from thinkclock.api.arguments import FilePath, check_types, run_folder
 from thinkclock.api.question import Words, split
-from thinkclock.api.results.base import FilePath
 from thinkclock.api.results.run import RunResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
@@ -17,15 +18,19 @@ from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import RunConfig
 from thinkclock.core.time import DeadlineFor, parse_duration
-from thinkclock.formats.policies import policy_document, read_policy
-from thinkclock.models.protocol import parse_control
+from thinkclock.formats.policies import PolicyLike, policy_document, policy_of
+from thinkclock.formats.runs.folder import Run
+from thinkclock.models.protocol import Model, parse_control
+from thinkclock.models.providers import ModelSpec
 from thinkclock.report.terminal import progress_bar
 from thinkclock.run.executors import Placement
 from thinkclock.run.play.episode import AGENTS, EpisodeSettings, parse_seeds
 from thinkclock.run.play.player import History
 from thinkclock.run.play.series import Series
 from thinkclock.run.runner import RunSettings, Sampling, complete
-from thinkclock.run.task_sets import TaskSet, load_tasks
+from thinkclock.run.task_sets import TaskSet, TaskSource, load_tasks
+from thinkclock.tasks.graders import is_own_grader, load_grader
+from thinkclock.tasks.graders.own import GraderFunction, OwnGrader
 from thinkclock.worlds.catalogue import Maker, members_of, world_name
 from thinkclock.worlds.desk import check_tickets
 
@@ -37,22 +42,22 @@ _BY_POLICY = Budget(label="policy")
 
 def play(
     world: str | Maker | Sequence[str | Maker],
-    model: str,
+    model: str | Model,
     *,
-    out: FilePath,
-    clock: Words = defaults.EPISODE_CLOCKS,
+    out: FilePath | None = None,
+    clock: Words = "paused,token,wall",
     budgets: str | Iterable[int | str] | None = None,
-    episodes: int = defaults.EPISODES,
-    attempts: int = defaults.EPISODE_ATTEMPTS,
+    episodes: int = 10,
+    attempts: int = 1,
     agent: str | None = None,
-    policy: FilePath | None = None,
-    quick_budget: int | str = defaults.QUICK_BUDGET,
-    tasks: FilePath | None = None,
-    grader: str | None = None,
+    policy: PolicyLike | None = None,
+    quick_budget: int | str = 0,
+    tasks: TaskSource | None = None,
+    grader: str | GraderFunction | None = None,
     options: Mapping[str, Any] | None = None,
     observe: str | None = None,
-    history: int = defaults.HISTORY,
-    history_pictures: int = defaults.HISTORY_PICTURES,
+    history: int = 0,
+    history_pictures: int = 3,
     world_seeds: int | str | Iterable[int] | None = None,
     base_url: str | None = None,
     concurrency: int | None = None,
@@ -63,7 +68,7 @@ def play(
     answer_prefix: str | None = None,
     answer_tokens: int = defaults.ANSWER_TOKENS,
     max_thinking: int = defaults.MAX_THINKING,
-    watchdog: str = defaults.WATCHDOG,
+    watchdog: str = "10m",
     seed: int = defaults.SEED,
     retry_errors: bool = False,
     check: bool = defaults.CHECK,
@@ -79,26 +84,31 @@ def play(
     clocks or budgets.
 
     Args:
-        world: A world's name or a subclass of World; or several, as a list or with commas.
-            `miniwob:all` and the like name all the worlds of a benchmark.
-        model: `PROVIDER:NAME`, as for `measure`.
-        out: The run's folder.
+        world: `desk`, `auction`, `crossing`, `board`, `booking`, `gym:ID`, `web:PAGE`,
+            `miniwob:TASK`, `realtimegym:GAME`, `realtime-bench:TASK` or `module:Class`; or several,
+            with commas. `miniwob:all` and the like name all the worlds of a benchmark. In Python,
+            also a subclass of `World`, or a list.
+        model: `PROVIDER:NAME`, as for `measure`. In Python, also a `Model`.
+        out: The run's folder. In Python, it may be left out for a temporary one, which is deleted
+            when Python exits.
         clock: The clocks to play under: `paused`, `wall`, `token` or `token:RATE`.
         budgets: Caps on thinking tokens, `unlimited`, or effort labels. Not with a policy.
-        episodes: How many seeds of each world are played; of one with its own, at most those.
+        episodes: How many seeds of each world are played. A benchmark's world may have fewer.
         attempts: How many times each seed is played.
-        agent: `reactive`, `governed`, `planning` or `dual`. By default the first, or with a
-            policy the second.
-        policy: The file that the governed agent follows.
+        agent: `reactive`, `governed`, `planning` or `dual`. By default `reactive`, or with a
+            policy, `governed`.
+        policy: The policy that the governed agent follows, as `plan` saved it. In Python, also
+            the result of `plan`, a `Policy`, or a dict as in that file.
         quick_budget: The budget of the dual agent's quick calls.
-        tasks: The tickets of `desk`: a file or a family, as for `measure`.
+        tasks: The tickets of `desk`: a file, a family or the like, as for `measure`.
         grader: What judges those tickets, as for `measure`.
-        options: Arguments for each world, such as `{"tickets": 10}`.
+        options: Arguments for each world, such as tickets=10. In Python, a dict.
         observe: How a page or a Gymnasium environment is shown: `text`, `screenshot` or `both`.
             By default as text, or as its benchmark shows it.
         history: How many earlier turns the model is shown, each with its action and the result.
         history_pictures: The most pictures of those turns that it is shown again.
-        world_seeds: The exact seeds to play, such as `[42]` or `"0-7"`, in place of `episodes`.
+        world_seeds: The exact seeds to play, such as `42` or `"0-7"`, in place of `episodes`.
+            In Python, also a list.
         base_url: The server's address, if not the provider's usual one.
         concurrency: How many episodes run at once. By default one for each worker.
         control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
@@ -133,6 +143,9 @@ def play(
         run = thinkclock.play("auction", "vllm:qwen3", budgets=[0, 64], out="run")
         thinkclock.plan(run)
     """
+    check_types(play, locals())
+    spec = ModelSpec.of(model, base_url, budget_field, precision)
+    folder = run_folder(out)
     world_options = dict(options or {})
     if observe is not None:
         check_observe(observe)
@@ -140,19 +153,20 @@ def play(
     named = _worlds(world)
     members = (each for source in named for each in members_of(source, world_options))
     worlds = list(dict.fromkeys(members))
-    agent = _agent(agent, has_policy=bool(policy), has_budgets=bool(budgets))
-    followed = read_policy(Path(policy)) if policy else None
+    followed = None if policy is None else policy_of(policy)
+    agent = _agent(agent, has_policy=followed is not None, has_budgets=bool(budgets))
     if followed is not None and followed.deadline_for is DeadlineFor.FIRST_ANSWER:
         raise InputError(
             "`policy` times only the start of an answer, but a world acts on all of it; save one "
             "without `deadline_for`."
         )
     filed_under = Budget.parse_list(budgets, "`budgets`") if budgets else (_BY_POLICY,)
-    tickets = _tickets(worlds, tasks, seed, Path(out))
+    tickets = _tickets(worlds, tasks, seed, folder)
+    ticket_grader = _ticket_grader(grader or tickets.grader)
     episode_settings = EpisodeSettings(
         options=world_options,
         tickets=tickets.tasks,
-        grader=grader or tickets.grader,
+        grader=ticket_grader,
         agent=agent,
         policy=followed,
         quick_budget=Budget.parse(quick_budget, "`quick_budget`"),
@@ -162,9 +176,10 @@ def play(
         history=History(history, history_pictures),
     )
     settings = RunSettings(
-        out=Path(out),
+        out=folder,
+        spec=spec,
         config=RunConfig(
-            model=model,
+            model=spec.model,
             base_url=base_url,
             budget_field=budget_field,
             precision=precision,
@@ -179,7 +194,8 @@ def play(
             agent=agent,
             policy=None if followed is None else policy_document(followed),
             quick_budget=episode_settings.quick_budget.value,
-            ticket_grader=episode_settings.grader,
+            ticket_grader=ticket_grader if isinstance(ticket_grader, str) else ticket_grader.name,
+            ticket_grader_fingerprint=getattr(ticket_grader, "fingerprint", None),
             history=history,
             history_pictures=history_pictures if history else None,
         ),
@@ -207,7 +223,9 @@ def play(
         attempts=attempts,
     )
     bar = partial(progress_bar, noun="episodes", shown=progress)
-    return RunResult(run_to_end(complete(series, settings.earlier_run(), bar)), tickets.warnings)
+    earlier = settings.earlier_run()
+    warnings = [*tickets.warnings, *_changed_grader_warnings(earlier, settings.config)]
+    return RunResult(run_to_end(complete(series, earlier, bar)), warnings)
 
 
 def _worlds(world: str | Maker | Sequence[str | Maker]) -> Sequence[str | Maker]:
@@ -219,19 +237,24 @@ def _worlds(world: str | Maker | Sequence[str | Maker]) -> Sequence[str | Maker]
         worlds = [world]
     if not worlds:
         raise InputError("No world was named; give one, such as auction.")
+    for each in worlds:
+        if not isinstance(each, str) and not callable(each):
+            raise InputError(
+                f"A world is of the type {type(each).__name__}; give its name, or its class."
+            )
     return worlds
 
 
 def _seeds(world_seeds: int | str | Iterable[int] | None) -> list[int]:
     if world_seeds is None:
         return []
-    if isinstance(world_seeds, int | str):
+    if isinstance(world_seeds, str) or not isinstance(world_seeds, Iterable):
         return parse_seeds(split(str(world_seeds)))
     return parse_seeds([str(seed) for seed in world_seeds])
 
 
 def _clocks(clock: Words) -> list[Clock]:
-    """The distinct clocks. `wall` goes first, while a prompt cache still holds the check's."""
+    """The distinct clocks. `wall` goes first, while the check's prompt is still cached."""
     clocks = {parse_clock(word) for word in split(clock)}
     if not clocks:
         raise InputError("`clock` is empty; use paused, wall, token or token:RATE.")
@@ -253,19 +276,38 @@ def _agent(asked: str | None, *, has_policy: bool, has_budgets: bool) -> str:
 
 
 def _tickets(
-    worlds: Sequence[str | Maker], tasks: FilePath | None, seed: int, out: Path
+    worlds: Sequence[str | Maker], tasks: TaskSource | None, seed: int, out: Path
 ) -> TaskSet:
     """The tasks of a desk; none if no desk is played."""
-    if ("desk" in worlds) != bool(tasks):
+    if ("desk" in worlds) != (tasks is not None):
         raise InputError(
             "desk needs `tasks`, a file or a family such as chains; no other world does."
         )
-    if not tasks:
+    if tasks is None:
         return TaskSet([])
-    count = None if Path(tasks).is_file() else _DESK_FAMILY_COUNT
-    tickets = load_tasks(str(tasks), count, seed, out=out)
+    is_family = isinstance(tasks, str | os.PathLike) and not os.path.isfile(tasks)
+    tickets = load_tasks(tasks, _DESK_FAMILY_COUNT if is_family else None, seed, out=out)
     check_tickets(tickets.tasks)
     return tickets
+
+
+def _ticket_grader(given: str | GraderFunction) -> str | OwnGrader:
+    """The user's own grader, loaded once for all episodes; or else a built-in one's name."""
+    if not isinstance(given, str):
+        return OwnGrader(given)
+    loaded = load_grader(given) if is_own_grader(given) else None
+    return loaded if isinstance(loaded, OwnGrader) else given
+
+
+def _changed_grader_warnings(earlier: Run | None, config: RunConfig) -> list[str]:
+    """A verdict on a ticket decides how its episode goes on, so it cannot be given again."""
+    stored = None if earlier is None else earlier.config.ticket_grader_fingerprint
+    if stored in (None, config.ticket_grader_fingerprint):
+        return []
+    return [
+        "The grader has changed since this run began, and its earlier episodes keep their "
+        "verdicts. To compare like with like, play again in a new folder."
+    ]
 
 
 def _answer_prefix(asked: str | None, tickets: TaskSet, policy: Policy | None) -> str:

@@ -3,9 +3,8 @@
 from collections.abc import Iterable
 from pathlib import Path
 
-from thinkclock.api.results.base import FilePath
+from thinkclock.api.arguments import FilePath, check_types
 from thinkclock.api.results.run import RunResult, TraceResult
-from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
 from thinkclock.core.concurrency import run_to_end
 from thinkclock.core.episodes import CAUSE_PHRASES
@@ -15,6 +14,7 @@ from thinkclock.formats.files import text_or_file
 from thinkclock.formats.runs.folder import read_run
 from thinkclock.formats.runs.views import EPISODE_OUTCOMES, TRIAL_OUTCOMES, outcome_of, views_of
 from thinkclock.run.measure.grading import regrade
+from thinkclock.tasks.graders.own import GraderFunction
 
 
 def show(
@@ -24,12 +24,12 @@ def show(
     budget: int | str | None = None,
     outcome: str | None = None,
     cause: str | None = None,
-    limit: int = defaults.SHOWN_TRIALS,
+    limit: int = 20,
 ) -> TraceResult:
     """Read what a model thought and answered, in the trials that match every filter given.
 
     Args:
-        run: A folder that `measure` or `play` wrote, or the result that it returned.
+        run: A folder that `measure` or `play` wrote. In Python, also their result.
         task: Only the trials of the task with this id.
         budget: Only those under this budget.
         outcome: Only those that were `right`, `wrong`, `no-answer`, `ungraded` or `error`; for
@@ -47,6 +47,7 @@ def show(
     Example:
         thinkclock.show("runs/pilot", budget=256, outcome="wrong")
     """
+    check_types(show, locals())
     check_range("`limit`", limit, 1, 10**9)
     stored = read_run(Path(run))
     records: list[TrialRecord | EpisodeRecord] = [
@@ -88,7 +89,7 @@ def _check_known(setting: str, value: object, known: Iterable[object], run: Path
 
 def grade(
     run: FilePath,
-    grader: str | None = None,
+    grader: str | GraderFunction | None = None,
     *,
     judge_base_url: str | None = None,
     rubric: FilePath | None = None,
@@ -98,8 +99,9 @@ def grade(
     It also finishes what a judge left ungraded. A judge is never asked the same thing twice.
 
     Args:
-        run: A folder that `measure` wrote, or the result that it returned.
-        grader: The grader to use from now on, named as for `measure`. By default, the run's own.
+        run: A folder that `measure` wrote. In Python, also its result.
+        grader: The grader to use from now on, as for `measure`. By default, the run's own.
+            In Python, also a function, which has to be given each time.
         judge_base_url: The judge's server. By default the run's own, if the judge is the same.
         rubric: What makes a reply pass, as a text or a file. It has the same default.
 
@@ -112,6 +114,7 @@ def grade(
     Example:
         thinkclock.grade("runs/pilot", "math")
     """
+    check_types(grade, locals())
     rubric_text = text_or_file(rubric, "`rubric`")
     stored, warnings = run_to_end(regrade(Path(run), grader, judge_base_url, rubric_text))
     return RunResult(stored, warnings)

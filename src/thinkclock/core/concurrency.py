@@ -2,12 +2,14 @@
 
 import asyncio
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
-from typing import Any, TypeVar
+from functools import wraps
+from typing import Any, ParamSpec, TypeVar
 
 from anyio.from_thread import start_blocking_portal
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
+Arguments = ParamSpec("Arguments")
 
 
 async def for_each(
@@ -36,6 +38,19 @@ def run_to_end(work: Coroutine[Any, Any, Result]) -> Result:
     with start_blocking_portal() as portal:
         result: Result = portal.call(lambda: work)
         return result
+
+
+def blocking(
+    function: Callable[Arguments, Coroutine[Any, Any, Result]],
+) -> Callable[Arguments, Result]:
+    """The blocking form of a function called NAME_async, with its signature and docstring."""
+
+    @wraps(function)
+    def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        return run_to_end(function(*args, **kwargs))
+
+    run.__name__ = run.__qualname__ = function.__name__.removesuffix("_async")
+    return run
 
 
 def is_event_loop_running() -> bool:

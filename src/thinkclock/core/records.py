@@ -58,7 +58,7 @@ class RunConfig(Struct, kw_only=True, frozen=True):
     """The settings that a run was made with. They are the arguments of `measure` and `play`.
 
     Attributes:
-        model: `PROVIDER:NAME`.
+        model: `PROVIDER:NAME`; for a model that was given as an object, `own:NAME`.
         base_url: The server's address, if not the provider's usual one.
         budget_field: Where the server takes a number of thinking tokens.
         precision: The type of an embedded model's weights.
@@ -67,7 +67,7 @@ class RunConfig(Struct, kw_only=True, frozen=True):
         answer_prefix: The words with which a forced answer starts.
         answer_tokens: The answer's own cap.
         max_thinking: The cap on thinking under `unlimited` and effort labels.
-        task_source: The file or the family that the tasks came from.
+        task_source: The file or the family that the tasks came from; None for Python objects.
         grader: The grader that the run began with.
         judge_base_url: The server of that grader, if it is a judge.
         rubric: What that judge was to ask of a reply.
@@ -77,6 +77,7 @@ class RunConfig(Struct, kw_only=True, frozen=True):
         policy: A governed agent's policy, whole.
         quick_budget: The budget of a dual agent's quick calls.
         ticket_grader: The grader of a desk's tickets.
+        ticket_grader_fingerprint: A digest of that grader's code, if it is the user's own.
         history: How many earlier turns the model was shown.
         history_pictures: How many of their pictures it was shown.
     """
@@ -104,6 +105,7 @@ class RunConfig(Struct, kw_only=True, frozen=True):
     policy: dict[str, Any] | None = None
     quick_budget: int | str | None = None
     ticket_grader: str | None = None
+    ticket_grader_fingerprint: str | None = None
     history: int = 0
     history_pictures: int | None = None
 
@@ -138,6 +140,7 @@ class TaskRecord(Struct, kw_only=True, omit_defaults=True):
     choices: tuple[str, ...] = ()
     answer_is_list: bool = False
     grader: str | None = None
+    row: dict[str, Any] | None = None
 
 
 class JobRecord(Struct, kw_only=True, tag_field="type"):
@@ -277,6 +280,8 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
         reason: Why, in a judge's words; or which reply it was compared with.
         grader_error: How the grader's own code failed. The trial counts as an error.
         ungraded: Why there is no verdict yet. The trial is left out until there is one.
+        fingerprint: For a grader of the user's own, a digest of its code and of the task's row.
+            The trial is graded again when that changes.
     """
 
     correct: bool | None
@@ -287,6 +292,7 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
     reason: str | None = None
     grader_error: str | None = None
     ungraded: str | None = None
+    fingerprint: str | None = None
 
 
 class TrialRecord(AttemptRecord, kw_only=True, tag="trial"):

@@ -4,9 +4,9 @@ import hashlib
 import json
 import re
 import string
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from dataclasses import dataclass, field
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from thinkclock.core.chat import Request, ToolCall
 
@@ -37,6 +37,8 @@ class Task:
         answer_is_list: Whether `answer` is the JSON of a list of answers, any of which is right.
         grader: The name of its own grader, if it is not the run's.
         place: The file and row that it came from, for messages.
+        row: The whole row that it came from, by column, for a grader. Its values are as JSON
+            holds them; in a CSV file or a workbook, each is a text, or None if it is empty.
     """
 
     id: str
@@ -49,6 +51,7 @@ class Task:
     answer_is_list: bool = False
     grader: str | None = None
     place: str | None = field(default=None, compare=False)
+    row: Mapping[str, Any] = field(default_factory=dict, compare=False, repr=False)
 
     @property
     def has_gold(self) -> bool:
@@ -62,7 +65,7 @@ class Task:
 
     @property
     def key(self) -> TaskKey:
-        """What a trial knows its task by."""
+        """Its scenario and id, by which trials refer to it."""
         return self.scenario, self.id
 
 

@@ -30,7 +30,7 @@ from thinkclock.formats.runs.folder import (
     read_run,
 )
 from thinkclock.formats.runs.packing import encode_line, task_record
-from thinkclock.run.resuming import added_tasks, earlier_run
+from thinkclock.run.resuming import earlier_run, needs_new_task_file
 
 _LOCK = "lock"
 
@@ -82,7 +82,7 @@ def start_or_resume(path: Path, config: RunConfig, tasks: Sequence[Task]) -> Ite
             run = Run(path, config)
         else:
             _migrate(path)
-            if added_tasks(run, tasks):
+            if needs_new_task_file(run, tasks):
                 _write_tasks(path, tasks)
         yield Log(run, file)
 

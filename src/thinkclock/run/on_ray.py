@@ -10,6 +10,7 @@ from pathlib import Path
 from typing import Any, TypeAlias
 
 import ray
+from ray import cloudpickle
 from ray.exceptions import RayError, RayTaskError
 from ray.util import ActorPool
 
@@ -55,6 +56,7 @@ class OnRay:
         workers: int | None,
         gpus: float,
     ) -> None:
+        _check_sendable(spec, "`model`")
         self._embedded = spec.embedded
         self._actors: list[Any] = []
         # A user's own connection to Ray is used, and left open.
@@ -81,6 +83,7 @@ class OnRay:
         self._actors = [worker.remote(spec, warm_up, home) for _ in range(self.workers)]
 
     async def run(self, jobs: Sequence[Job], store: Store, concurrency: int) -> None:
+        _check_sendable(jobs[:1], "A world or its `grader`")
         # The pool gives each of its entries one job at a time, so an actor that is to run
         # several at once is entered several times.
         entries = list(islice(cycle(self._actors), min(concurrency, len(jobs))))
@@ -109,6 +112,18 @@ class OnRay:
             ray.kill(actor)
         if self._owns_connection:
             ray.shutdown()
+
+
+def _check_sendable(value: object, where: str) -> None:
+    """Refuse a user's object that Ray cannot copy to a worker, such as one that holds a lock."""
+    untyped_pickle: Any = cloudpickle
+    try:
+        untyped_pickle.dumps(value)
+    except Exception as error:  # pickling runs the user's code
+        raise InputError(
+            f"{where} cannot be sent to a Ray worker ({error}); have it open its connections on "
+            'first use, or use `executor="local"`.'
+        ) from None
 
 
 def _connect(address: str | None) -> None:

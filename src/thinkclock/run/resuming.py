@@ -12,8 +12,12 @@ from thinkclock.formats.runs.folder import CONFIG, LOG, Run, began_as_version1, 
 from thinkclock.formats.runs.packing import task_record
 from thinkclock.models.protocol import Control, Prefill
 
-_MAY_CHANGE = ("base_url", "task_source", "grader", "judge_base_url", "rubric", "world")
-"""A server or a file may move, and worlds may be added. `grade` changes the grader."""
+_MAY_CHANGE = (
+    *("base_url", "task_source", "world"),  # a server or a file may move, and worlds may be added
+    *("grader", "judge_base_url", "rubric", "ticket_grader_fingerprint"),  # compared elsewhere
+)
+_ARGUMENT_NAMES = {"ticket_grader": "grader"}
+"""What the user calls a stored setting, where that differs."""
 
 
 def earlier_run(path: Path, config: RunConfig, tasks: Sequence[Task]) -> Run | None:
@@ -32,10 +36,10 @@ def earlier_run(path: Path, config: RunConfig, tasks: Sequence[Task]) -> Run | N
     return run
 
 
-def added_tasks(run: Run, tasks: Sequence[Task]) -> list[Task]:
-    """Those of the tasks that the run was not given before."""
-    known = {task.key for task in run.tasks()}
-    return [task for task in tasks if task.key not in known]
+def needs_new_task_file(run: Run, tasks: Sequence[Task]) -> bool:
+    """Whether a task has been added, or has a row that differs from the stored one."""
+    stored_rows = {task.key: task.row for task in run.tasks()}
+    return any(stored_rows.get(task.key) != task.row for task in tasks)
 
 
 def tasks_of_version1_run(path: Path) -> list[Task]:
@@ -53,7 +57,7 @@ def count_unchanged(stored: Sequence[Task], tasks: Sequence[Task]) -> int:
 
 
 def kept_control(earlier: Run | None, asked: Control | None) -> Control | None:
-    """The control to insist on: a run keeps the way in which it has enforced numbers."""
+    """The control to require. A run that has enforced a token budget keeps its control."""
     if earlier is None or earlier.check is None:
         return asked
     used = Control(earlier.check.control)
@@ -65,7 +69,7 @@ def kept_control(earlier: Run | None, asked: Control | None) -> Control | None:
 
 
 def kept_prefill(earlier: Run | None) -> Prefill | None:
-    """How a run has forced its answers so far, if it has. One that stored no way used CONTENT."""
+    """The prefill that a run has used to force answers, if any. Older runs all used CONTENT."""
     if earlier is None or earlier.check is None or earlier.check.control != Control.CUT:
         return None
     return Prefill(earlier.check.prefill or Prefill.CONTENT)
@@ -90,19 +94,21 @@ def _refuse_orphaned_log(path: Path) -> None:
 def _refuse_other_settings(run: Run, config: RunConfig) -> None:
     if run.is_played != (config.world is not None):
         raise InputError(f"{run.path} was made by another command; choose another `out`.")
-    stored = _as_in_file(run.config)
-    for name, value in _as_in_file(config).items():
-        if name not in _MAY_CHANGE and stored[name] != value:
+    stored = _compared_settings(run.config)
+    for name, value in _compared_settings(config).items():
+        if stored[name] != value:
             raise InputError(
-                f"{run.path} was made with a different {name} ({quoted(stored[name])}, not "
-                f"{quoted(value)}); choose another `out`."
+                f"{run.path} was made with a different {_ARGUMENT_NAMES.get(name, name)} "
+                f"({quoted(stored[name])}, not {quoted(value)}); choose another `out`."
             )
 
 
-def _as_in_file(config: RunConfig) -> dict[str, object]:
-    """The settings after a trip through JSON, which makes a tuple among the options a list."""
-    fields: dict[str, object] = msgspec.json.decode(msgspec.json.encode(config))
-    return fields
+def _compared_settings(config: RunConfig) -> dict[str, object]:
+    """The settings that may not change, as JSON gives them back: a tuple becomes a list."""
+    settings = msgspec.json.decode(msgspec.json.encode(config))
+    # It is stored among a world's options, but the user gives it as an argument of its own.
+    settings["observe"] = (settings["options"] or {}).pop("observe", None)
+    return {name: value for name, value in settings.items() if name not in _MAY_CHANGE}
 
 
 def _refuse_other_tasks(run: Run, tasks: Sequence[Task]) -> None:
@@ -119,8 +125,11 @@ def _refuse_other_tasks(run: Run, tasks: Sequence[Task]) -> None:
 
 
 def _as_compared(task: Task) -> TaskRecord:
-    """A task's record, less what tells a list from its text, which run format 1 did not store."""
-    return msgspec.structs.replace(task_record(task), answer_is_list=False)
+    """The part of a task that may not change.
+
+    Its row is for graders only, and run format 1 did not store `answer_is_list`.
+    """
+    return msgspec.structs.replace(task_record(task), answer_is_list=False, row=None)
 
 
 def _other_task_set(run: Run, cause: str) -> InputError:

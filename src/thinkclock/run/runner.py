@@ -52,6 +52,7 @@ class RunSettings:
 
     Attributes:
         out: The run's folder.
+        spec: How to reach the model.
         config: What is stored with it, and has to stay the same when it is resumed.
         tasks: Its tasks; for `play`, the tickets of a desk.
         budgets: Every budget that the model will be given, smallest first.
@@ -64,6 +65,7 @@ class RunSettings:
     """
 
     out: Path
+    spec: ModelSpec
     config: RunConfig
     tasks: Sequence[Task]
     budgets: tuple[Budget, ...]
@@ -81,14 +83,8 @@ class RunSettings:
         check_range("`max_thinking`", config.max_thinking, 1, MAX_BUDGET)
 
     @property
-    def spec(self) -> ModelSpec:
-        """How to reach the model."""
-        config = self.config
-        return ModelSpec(config.model, config.base_url, config.budget_field, config.precision)
-
-    @property
     def sampling(self) -> Sampling:
-        """How to sample from it."""
+        """How to sample from the model."""
         return Sampling(self.config.temperature, self.config.seed)
 
     def earlier_run(self) -> Run | None:

@@ -1,22 +1,37 @@
-"""From what a user gives as `tasks` to the tasks: a file, or a built-in family."""
+"""From what a user gives as `tasks` to the tasks: a file, a built-in family, or objects."""
 
 import os
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence, Sized
 from dataclasses import dataclass, replace
+from itertools import islice
 from pathlib import Path
+from typing import Any, TypeAlias
+
+import polars as pl
 
 from thinkclock.core.errors import InputError, check_range, counted, quoted
 from thinkclock.core.tasks import AGREE, Task
 from thinkclock.formats.request_log import request_log_at
-from thinkclock.formats.tasks import TaskFile, read_tasks, read_version1_tasks
+from thinkclock.formats.tasks import (
+    TaskFile,
+    checked_tasks,
+    read_tasks,
+    read_version1_tasks,
+    tasks_of_rows,
+)
 from thinkclock.formats.tasks.logged import sample_of
+from thinkclock.formats.tasks.objects import is_columnar, rows_of
 from thinkclock.run.resuming import count_unchanged, tasks_of_version1_run
 from thinkclock.tasks import gym
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 
-FAMILY_COUNT = 20
+TaskSource: TypeAlias = str | os.PathLike[str] | pl.DataFrame | pl.LazyFrame | Iterable[Any]
+"""A file or a family's name; or a data frame, or any iterable of dicts or of Tasks."""
+
+_MOST_TASKS = 1_000_000
+_FAMILY_COUNT = 20
 """How many tasks a family gives, unless the user says."""
-LOG_COUNT = 100
+_LOG_COUNT = 100
 """The same, for a request log, which may hold millions."""
 
 
@@ -50,25 +65,28 @@ class TaskSet:
 
 
 def load_tasks(
-    source: str,
+    source: TaskSource,
     count: int | None,
     seed: int,
     renames: Mapping[str, str] | None = None,
     out: Path | None = None,
 ) -> TaskSet:
-    """A file's first `count` tasks, or that many of a family or a request log, by the seed.
+    """The first `count` tasks of a source; or of a family or a request log, a seeded sample.
 
     `renames` maps any of our column names to a file's own. `out` is the folder of the run that
     they are for: a file is read as it was for any results that are already there.
     """
-    check_range("`count`", count, 1, 1_000_000)
+    check_range("`count`", count, 1, _MOST_TASKS)
+    if not isinstance(source, str | os.PathLike):
+        return _objects(source, count, renames)
+    source = str(os.fspath(source))
     log = request_log_at(source)
     if log is not None:
         if renames:
             raise InputError(f"`columns` has no use for the request log {source}; leave it out.")
-        sample = sample_of(log, count or LOG_COUNT, seed)
+        sample = sample_of(log, count or _LOG_COUNT, seed)
         return TaskSet(sample.tasks, AGREE, notes=sample.notes, warnings=sample.warnings)
-    family = _family(source, count or FAMILY_COUNT, seed)
+    family = _family(source, count or _FAMILY_COUNT, seed)
     if family is None:
         return _file(source, count, renames, out)
     if renames:
@@ -97,7 +115,29 @@ def _file(
             f"chains, chains-plain and {gym.NAME}:NAME."
         )
     stored = [] if out is None else tasks_of_version1_run(out)
-    file = _read_to_match(stored, Path(source), renames)
+    return _task_set(_read_to_match(stored, Path(source), renames), count, f"from {source}")
+
+
+def _objects(source: object, count: int | None, renames: Mapping[str, str] | None) -> TaskSet:
+    rows = rows_of(source)
+    # A stream may never end, so no more of it is read than is needed.
+    most = None if isinstance(rows, Sized) else count or _MOST_TASKS + 1
+    items = list(islice(rows, most))
+    if not items:
+        raise InputError("`tasks` is empty; give at least one.")
+    if len(items) > _MOST_TASKS:
+        raise InputError(f"`tasks` has over {_MOST_TASKS:,} rows; give fewer, or add `count`.")
+    if not isinstance(items[0], Task):
+        read = tasks_of_rows(items, renames, is_columnar=is_columnar(source))
+    elif renames:
+        raise InputError("`columns` is for rows, and these are Tasks; leave it out.")
+    else:
+        read = checked_tasks(items)
+    return _task_set(read, count, "in memory")
+
+
+def _task_set(file: TaskFile, count: int | None, origin: str) -> TaskSet:
+    """The first `count` of the tasks that were read, with the grader that suits them."""
     tasks = file.tasks[:count]
     extent = counted(len(file.tasks), "task")
     if len(tasks) < len(file.tasks):
@@ -109,7 +149,7 @@ def _file(
     return TaskSet(
         tasks,
         grader=AGREE if is_log else "auto",
-        notes=[f"{extent} from {source}.", *file.notes],
+        notes=[f"{extent} {origin}.", *file.notes],
         warnings=file.warnings,
     )
 

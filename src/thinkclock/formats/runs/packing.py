@@ -1,6 +1,6 @@
-"""A run's records as lines of JSON, of any format version, and as the values that they store.
+"""Converts between a run's lines of JSON, its records, and the traces and tasks that they store.
 
-They are converted as they are read, and never rewritten. A run that is carried on with keeps
+Lines of an older format are upgraded as they are read, and never rewritten. A resumed run keeps
 its old lines and gains new ones, so no kill can leave it half migrated.
 """
 
@@ -117,6 +117,7 @@ def task_record(task: Task) -> TaskRecord:
         choices=task.choices,
         answer_is_list=task.answer_is_list,
         grader=task.grader,
+        row=dict(task.row) or None,
     )
 
 
@@ -133,6 +134,7 @@ def task_of(record: TaskRecord) -> Task:
         choices=record.choices,
         answer_is_list=record.answer_is_list,
         grader=record.grader,
+        row=record.row or {},
     )
 
 
@@ -146,13 +148,13 @@ def encode_line(record: Record | TaskRecord) -> bytes:
 
 def decode_log_line(line: bytes) -> Record:
     """A line of the log, checked against its declaration."""
-    record: Record = msgspec.convert(upgraded_log_line(json.loads(line)), Record)
+    record: Record = msgspec.convert(_upgraded_log_line(json.loads(line)), Record)
     return record
 
 
 def decode_task_line(line: bytes) -> TaskRecord:
     """A stored task, checked against its declaration."""
-    return msgspec.convert(upgraded_task_line(json.loads(line)), TaskRecord)
+    return msgspec.convert(_upgraded_task_line(json.loads(line)), TaskRecord)
 
 
 def whole_lines(path: Path) -> Iterator[bytes]:
@@ -163,7 +165,7 @@ def whole_lines(path: Path) -> Iterator[bytes]:
                 yield line
 
 
-def upgraded_log_line(line: Json) -> Json:
+def _upgraded_log_line(line: Json) -> Json:
     """A line of the log in today's layout, whichever version wrote it."""
     if "pieces" in line:
         return _packed_trace(line)
@@ -176,7 +178,7 @@ def upgraded_log_line(line: Json) -> Json:
     return line
 
 
-def upgraded_task_line(line: Json) -> Json:
+def _upgraded_task_line(line: Json) -> Json:
     """A stored task in today's layout. Version 1 had a prompt, and the messages before it."""
     if "prompt" not in line:
         return line

@@ -43,6 +43,7 @@ class TrialView:
         row["tool_calls"] = list(row["tool_calls"])
         row["answer_probabilities"] = list(row["answer_probabilities"])
         row |= msgspec.structs.asdict(self.trial.verdict or Verdict(correct=None))
+        del row["fingerprint"]
         row["outcome"] = outcome_of(self.trial)
         if self.task is not None:
             row["prompt"] = self.task.request.prompt

@@ -1,30 +1,46 @@
-"""A user's file of tasks: a table, a public set, a fine-tuning file, a request log or a batch.
+"""Reading a user's tasks: from a file, from rows in memory, or from `Task` objects.
 
-That reader knew five columns, and took every cell as plain text. Today's makes other tasks of the
-same file if it has a system text, tools, a schema, choices, a grader or messages in it. So a run
-that was begun by the old reader is continued with this one.
+A file may be a table, a public set, a fine-tuning file, a log of requests or a batch. Rows in
+memory go through the same checks as its rows do.
 """
 
 import json
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import takewhile
 from pathlib import Path
 from typing import Any
 
 import polars as pl
 
-from thinkclock.core.chat import Request
-from thinkclock.core.errors import listed, quoted
-from thinkclock.core.tasks import CHOICE_LETTERS, Task, is_list_of_texts
-from thinkclock.formats.cells import Table
+from thinkclock.core.chat import Json, Request
+from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.tasks import CHOICE_LETTERS, Task, TaskKey, is_list_of_texts
+from thinkclock.formats.cells import ROW, Table
 from thinkclock.formats.deadlines import deadline_column
-from thinkclock.formats.files import json_records, read_text
+from thinkclock.formats.files import form_of, json_records, read_text
+from thinkclock.formats.runs.packing import (
+    DAMAGE,
+    decode_task_line,
+    encode_line,
+    task_of,
+    task_record,
+)
 from thinkclock.formats.tables import JSON_SUFFIXES, Columns, from_records, read_table
 from thinkclock.formats.tables.columns import column_key
 from thinkclock.formats.tasks.choices import with_choices
-from thinkclock.formats.tasks.rows import TaskRow, task_rows
+from thinkclock.formats.tasks.objects import storable_row, without_null_fields
+from thinkclock.formats.tasks.rows import (
+    RowError,
+    TaskRow,
+    check_answer_fields,
+    checked_messages,
+    task_rows,
+)
 
+_IN_MEMORY = "`tasks`"
+"""What messages call rows that came from no file."""
 _LOOKS_LIKE_CHOICES = r'^\[|^\{\s*"(\w|text|label)"'
 """A list, or an object whose keys are labels."""
 _REQUEST_WRAPPERS = ("body", "request")
@@ -66,7 +82,7 @@ _REMEDIES = {
 
 @dataclass(frozen=True)
 class TaskFile:
-    """What a file of tasks holds.
+    """What a file of tasks, or a list of them, holds.
 
     Attributes:
         tasks: Its tasks, in order.
@@ -83,20 +99,78 @@ class TaskFile:
 
 def read_tasks(path: Path, renames: Mapping[str, str] | None = None) -> TaskFile:
     """Read and check every row. `renames` maps any of our column names to the file's own."""
-    columns = task_columns(renames or {})
-    table = _table(path, columns)
+    return _read(partial(_file_table, path), renames)
+
+
+def tasks_of_rows(
+    rows: Sequence[Any], renames: Mapping[str, str] | None, *, is_columnar: bool
+) -> TaskFile:
+    """Check rows that are in memory, as those of a file are checked.
+
+    Args:
+        rows: A dict for each task.
+        renames: For any of our column names, the rows' own.
+        is_columnar: Whether they come from columnar storage, which pads structs with nulls.
+    """
+    return _read(partial(_rows_table, rows, is_columnar), renames)
+
+
+def checked_tasks(tasks: Sequence[Task]) -> TaskFile:
+    """Check `Task` objects that a user built, and give them as a run will store them."""
+    checked: dict[TaskKey, Task] = {}
+    for number, given in enumerate(tasks, start=1):
+        task = _checked_task(given, f"{_IN_MEMORY}, item {number}")
+        if task.key in checked:
+            raise InputError(f"{task.where} repeats the id {quoted(task.id)}; give each its own.")
+        checked[task.key] = task
+    warnings = []
+    if any(_has_sampling_settings(task.request) for task in tasks):
+        warnings.append(f"A request's own settings are not used; {_REMEDIES[_SETTINGS]}.")
+    return TaskFile(list(checked.values()), has_conversations=False, notes=[], warnings=warnings)
+
+
+def _checked_task(given: object, place: str) -> Task:
+    if not isinstance(given, Task):
+        raise InputError(f"{place} is a {type(given).__name__} among Tasks; use one kind for all.")
+    if not isinstance(given.request, Request):
+        raise InputError(f'{place}: its request is no Request; use Request.of_prompt("...").')
+    try:
+        # Reading its stored form back checks the type of every field.
+        line = encode_line(task_record(replace(given, row=storable_row(given.row))))
+        task = task_of(decode_task_line(line))
+    except (*DAMAGE, AttributeError) as error:
+        raise InputError(f"{place} has a field of the wrong type ({error}); see Task.") from None
+    try:
+        checked_messages(list(task.request.messages))
+        check_answer_fields(task.request)
+    except RowError as error:
+        raise InputError(f"{place}: {error}.") from None
+    if task.deadline_s is not None and not task.deadline_s > 0:
+        raise InputError(f"{place}: deadline_s is {task.deadline_s}; use seconds above 0.")
+    return replace(task, place=given.place or place)
+
+
+def _has_sampling_settings(request: Request) -> bool:
+    settings = (request.max_tokens, request.temperature, request.seed)
+    return bool(request.extra or request.headers) or any(each is not None for each in settings)
+
+
+def _read(table_of: Callable[[Columns], Table], renames: Mapping[str, str] | None) -> TaskFile:
+    """The tasks of a table. It may be read again, once its header has shown what to look for."""
+    columns = _task_columns(renames or {})
+    table = table_of(columns)
     if _has_other_options(table, columns):
-        columns = task_columns({**(renames or {}), "choices": ""})
-        table = _table(path, columns)
+        columns = _task_columns({**(renames or {}), "choices": ""})
+        table = table_of(columns)
     letters = _lettered_columns(table)
     if letters:
         columns = replace(columns, optional=columns.optional + letters)
-        table = _with_choices_from(_table(path, columns), letters)
+        table = _with_choices_from(table_of(columns), letters)
     table.cells = table.cells.with_columns(answer=table.answers("answer"))
     rows = list(task_rows(table))
     tasks = _tasks(table, rows)
 
-    notes = column_notes(table, columns)
+    notes = _column_notes(table, columns)
     ending_in_gold = sum(row.gold_message is not None for row in rows)
     if ending_in_gold:
         notes.append(_gold_message_note(rows, ending_in_gold))
@@ -107,19 +181,64 @@ def read_tasks(path: Path, renames: Mapping[str, str] | None = None) -> TaskFile
         tasks=choices.tasks,
         has_conversations=any(row.is_conversation for row in rows),
         notes=[*notes, *choices.notes],
-        warnings=[*table.warnings, *choices.warnings, *unused_column_warnings(table, columns)],
+        warnings=[*table.warnings, *choices.warnings, *_unused_column_warnings(table, columns)],
     )
 
 
-def _table(path: Path, columns: Columns) -> Table:
+def _file_table(path: Path, columns: Columns) -> Table:
     if path.suffix.lower() in JSON_SUFFIXES:
         records = json_records(read_text(path), path)
-        return from_records(_unwrapped(records), columns, str(path))
-    return read_table(path, columns)
+        table = from_records(_unwrapped(records), columns, str(path))
+    else:
+        table = read_table(path, columns)
+    _add_whole_rows(table, path)
+    return table
 
 
-def _unwrapped(records: Iterator[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
-    """The records, with the fields of any request that is wrapped in one beside its own."""
+def _add_whole_rows(table: Table, path: Path) -> None:
+    """Give the table of a JSON or Parquet file its whole rows. That of a sheet has them already."""
+    if form_of(path) in JSON_SUFFIXES:
+        table.rows = dict(json_records(read_text(path), path))
+    elif form_of(path) == ".parquet":
+        scan = pl.scan_parquet(path, glob=False)
+        # Bytes cannot be stored, and a column of images may not even fit in memory.
+        kinds = scan.collect_schema()
+        storable = [name for name, kind in kinds.items() if "Binary" not in str(kind)]
+        table.rows = dict(enumerate(scan.select(storable).collect().to_dicts(), start=1))
+
+
+def _rows_table(rows: Sequence[Any], is_columnar: bool, columns: Columns) -> Table:
+    records = []
+    for number, row in enumerate(rows, start=1):
+        record = _record(row, columns, f"{_IN_MEMORY}, row {number}")
+        if is_columnar:
+            record = {name: without_null_fields(cell) for name, cell in record.items()}
+        records.append((number, record))
+    table = from_records(_unwrapped(records), columns, _IN_MEMORY)
+    table.rows = dict(enumerate(rows, start=1))
+    return table
+
+
+def _record(row: object, columns: Columns, place: str) -> Json:
+    """A row in memory as a JSON record. A cell that JSON cannot hold is empty, if it is unused."""
+    if not isinstance(row, Mapping):
+        raise InputError(
+            f"{place} is a {type(row).__name__}; write each row as a dict, such as "
+            '{"prompt": "...", "answer": "..."}.'
+        )
+    header = [str(name) for name in row]
+    cells = storable_row(row)
+    for position in columns.match(header).values():
+        if header[position] not in cells:
+            raise InputError(
+                f"{place}: {quoted(header[position])} holds an object that JSON cannot; use texts, "
+                "numbers, lists and dicts."
+            )
+    return dict.fromkeys(header) | cells
+
+
+def _unwrapped(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
+    """Flatten each record that has its request under "body" or "request"."""
     for number, record in records:
         for wrapper in _REQUEST_WRAPPERS:
             request = record.get(wrapper) if isinstance(record, dict) else None
@@ -159,13 +278,19 @@ def _with_choices_from(table: Table, letters: tuple[str, ...]) -> Table:
 
 
 def _tasks(table: Table, rows: list[TaskRow]) -> list[Task]:
+    labelled = zip(rows, _task_labels(table), _whole_rows(table), strict=True)
     return [
-        replace(row.task(id), scenario=scenario, deadline_s=deadline_s)
-        for row, (id, scenario, deadline_s) in zip(rows, task_labels(table), strict=True)
+        replace(row.task(id), scenario=scenario, deadline_s=deadline_s, row=whole_row)
+        for row, (id, scenario, deadline_s), whole_row in labelled
     ]
 
 
-def task_labels(table: Table) -> list[tuple[str, str | None, float | None]]:
+def _whole_rows(table: Table) -> list[Json]:
+    """The whole row of each task. A row that was skipped as empty has none."""
+    return [storable_row(table.rows[number]) for number in table.cells[ROW]]
+
+
+def _task_labels(table: Table) -> list[tuple[str, str | None, float | None]]:
     """Each row's id, scenario and deadline, which are checked a column at a time."""
     for column in ("id", "scenario"):
         if table.text(column).is_not_null().any():
@@ -190,7 +315,7 @@ def _gold_message_note(rows: list[TaskRow], count: int) -> str:
     return f"The assistant's message that ends {which} is the gold reply, and is not sent."
 
 
-def task_columns(renames: Mapping[str, str]) -> Columns:
+def _task_columns(renames: Mapping[str, str]) -> Columns:
     """The columns to look for, given the user's own names. An empty name leaves one out."""
     left_out = {ours for ours, theirs in renames.items() if not theirs and ours in _OPTIONAL}
     renames = {ours: theirs for ours, theirs in renames.items() if ours not in left_out}
@@ -202,6 +327,7 @@ def task_columns(renames: Mapping[str, str]) -> Columns:
         optional=optional,
         renames=renames,
         remedy="rename the one that holds it, or map your name with `columns` {}=THEIRS",
+        keep_rows=True,
         aliases=_ALIASES,
         stand_ins={"prompt": "messages"},
         may_hold_json=("prompt", "answer", "system", *_JSON_COLUMNS),
@@ -210,7 +336,7 @@ def task_columns(renames: Mapping[str, str]) -> Columns:
     return columns
 
 
-def column_notes(table: Table, columns: Columns) -> list[str]:
+def _column_notes(table: Table, columns: Columns) -> list[str]:
     """Sentences that say which of a file's columns were read, and as what, and which were not."""
     read = []
     for ours, theirs in _used(table, columns).items():
@@ -222,7 +348,7 @@ def column_notes(table: Table, columns: Columns) -> list[str]:
     return notes
 
 
-def unused_column_warnings(table: Table, columns: Columns) -> list[str]:
+def _unused_column_warnings(table: Table, columns: Columns) -> list[str]:
     """A warning for each kind of column that is not used, though it looks as if it should be."""
     unused = _unused(table, columns)
     warnings = []
@@ -248,16 +374,22 @@ def _unused(table: Table, columns: Columns) -> list[str]:
 
 
 def read_version1_tasks(path: Path, renames: Mapping[str, str] | None = None) -> TaskFile:
-    """Read only the prompts, answers and labels. `renames` may map no other column."""
+    """Read a file as run format 1 did, to resume a run that was begun in that format.
+
+    That reader knew five columns, and took every cell as plain text. Today's makes other tasks of
+    the same file if it has a system text, tools, a schema, choices, a grader or messages in it.
+    """
     mapped = {ours: theirs for ours, theirs in (renames or {}).items() if theirs}
-    columns = Columns(("prompt", "answer"), ("id", "scenario", "deadline"), mapped)
+    columns = Columns(("prompt", "answer"), ("id", "scenario", "deadline"), mapped, keep_rows=True)
     columns.check_renames("task")
     table = read_table(path, columns)
+    _add_whole_rows(table, path)
 
     answers = table.text("answer")
     if table.decimal_comma:
         answers = answers.str.replace(r"^(-?\d+),(\d+)$", "$1.$2")
-    rows = zip(table.required("prompt"), answers, task_labels(table), strict=True)
+    rows = zip(table.required("prompt"), answers, _task_labels(table), strict=True)
+    whole_rows = _whole_rows(table)
     tasks = [
         Task(
             id,
@@ -267,6 +399,7 @@ def read_version1_tasks(path: Path, renames: Mapping[str, str] | None = None) ->
             deadline_s=deadline_s,
             answer_is_list=is_list_of_texts(answer),
             place=table.place(index),
+            row=whole_rows[index],
         )
         for index, (prompt, answer, (id, scenario, deadline_s)) in enumerate(rows)
     ]

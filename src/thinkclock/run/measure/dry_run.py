@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError
-from thinkclock.models.protocol import Call, Control, Events, Model, ModelError
+from thinkclock.models.protocol import Call, Capabilities, Control, Events, Model, ModelError
 from thinkclock.run.measure.attempt import Attempt
 from thinkclock.run.runner import RunSettings
 
@@ -86,7 +86,7 @@ class _Interceptor(Model):
     """Stands in for a model, and only notes what it is asked."""
 
     name = ""
-    controls = tuple(Control)
+    capabilities = Capabilities(controls=tuple(Control))
 
     def __init__(self) -> None:
         self.calls: list[Call] = []

@@ -5,22 +5,25 @@ from collections.abc import Awaitable, Iterator
 from contextlib import aclosing
 from pathlib import Path
 
+from msgspec.structs import replace
+
 from thinkclock.core.concurrency import for_each
-from thinkclock.core.errors import InputError
+from thinkclock.core.errors import InputError, counted
 from thinkclock.core.records import GRADING_RULES, GradeRecord, TrialKey, TrialRecord, Verdict
 from thinkclock.core.tasks import AGREE, FinalAnswer, Grade, Task, TaskKey, UngradedError
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.log import Log, reopen
-from thinkclock.run.measure.task_graders import TaskGraders, settings_to_regrade
+from thinkclock.run.measure.task_graders import TaskGraders, given_grader, settings_to_regrade
 from thinkclock.tasks.graders import is_own_grader
 from thinkclock.tasks.graders.built_in import grade_agreement
+from thinkclock.tasks.graders.own import GraderFunction
 
 GRADERS_AT_ONCE = 8
 _LONGEST_EXTRACT = 300
 """A run's verdicts are all held in memory, so they keep only the start of a long answer."""
 
 
-class References:
+class _References:
     """The trials of a run that can stand in for a gold reply.
 
     A reference comes from another attempt, because the trials of one attempt share their
@@ -35,7 +38,7 @@ class References:
                 self._replied[entry.facts.task_key].append(key)
 
     def for_trial(self, trial: TrialRecord) -> Iterator[TrialRecord]:
-        """Its candidates, best first: under the largest budget, from the next attempt on.
+        """The other attempts under the largest budget, starting from the next and wrapping round.
 
         So each attempt is the reference of just one other, and no one reply decides a task.
         """
@@ -62,6 +65,7 @@ class Grading:
         self.graders = graders
         self.warnings: list[str] = []
         self._tasks = {task.key: task for task in graders.tasks}
+        self._fingerprints = {task.key: graders.fingerprint_for(task) for task in graders.tasks}
         self._tried: set[TrialKey] = set()
 
     async def grade_new(self, log: Log) -> None:
@@ -74,6 +78,8 @@ class Grading:
             )
             await self.grade_all(log)
             return
+        if await self._regrade_changed(log, has_new_trials=bool(keys)):
+            keys = self._awaiting(log.run)
         self._tried.update(keys)
         verdicts: dict[TrialKey, Verdict] = {}
         try:
@@ -85,6 +91,39 @@ class Grading:
     async def grade_all(self, log: Log) -> None:
         """Grade every trial again, and make this the run's grader."""
         keys = [key for key, entry in log.run.replies.items() if entry.facts.error is None]
+        await self._regrade(log, keys)
+
+    async def _regrade_changed(self, log: Log, *, has_new_trials: bool) -> bool:
+        """Grade again each trial whose grader, one of the user's own, has changed since.
+
+        Older releases stored no fingerprint. Their verdicts stand until new ones would join them.
+        Returns whether it graded any.
+        """
+        run = log.run
+        is_replaced = run.grader is not None and run.grader.name != self.graders.settings.name
+        changed = []
+        unknown = []
+        for key, entry in run.replies.items():
+            verdict = entry.facts.verdict
+            fingerprint = self._fingerprints[entry.facts.task_key]
+            if verdict is None or fingerprint in (None, verdict.fingerprint):
+                continue
+            if verdict.fingerprint is not None or is_replaced:
+                changed.append(key)
+            elif has_new_trials:
+                unknown.append(key)
+        if changed:
+            self.warnings.append(
+                f"Graded {counted(len(changed), 'earlier trial')} again, since the grader has "
+                "changed: its code, a value that it uses, or a task's row."
+            )
+        if not changed and not unknown:
+            return False
+        self._tried.update(changed + unknown)
+        await self._regrade(log, changed + unknown)
+        return True
+
+    async def _regrade(self, log: Log, keys: list[TrialKey]) -> None:
         verdicts: dict[TrialKey, Verdict] = {}
         await self._grade(log, keys, verdicts)
         # All in one record, so that a run is never half graded by one grader and half by another.
@@ -96,7 +135,7 @@ class Grading:
         return any(entry.facts.verdict is not None for entry in run.trials.values())
 
     def _awaiting(self, run: Run) -> list[TrialKey]:
-        """The trials that are new, that a new one bears on, or that an earlier command left."""
+        """The trials that are new, may have a new reference, or were left ungraded earlier."""
         replied = [entry.facts for entry in run.replies.values() if entry.facts.error is None]
         new = [trial for trial in replied if trial.verdict is None]
         with_new_trials = {trial.task_key for trial in new}
@@ -115,11 +154,12 @@ class Grading:
         self, log: Log, keys: list[TrialKey], verdicts: dict[TrialKey, Verdict]
     ) -> None:
         """Grade several trials at once, and put each verdict into `verdicts` as it comes."""
-        references = References(log.run)
+        references = _References(log.run)
 
         async def grade_one(key: TrialKey) -> None:
             trial = log.run.load(log.run.replies[key])
-            verdicts[key] = await self._verdict(trial, references, log)
+            verdict = await self._verdict(trial, references, log)
+            verdicts[key] = replace(verdict, fingerprint=self._fingerprints[trial.task_key])
 
         await for_each(keys, grade_one, GRADERS_AT_ONCE)
 
@@ -134,7 +174,7 @@ class Grading:
         )
         log.append(record)
 
-    async def _verdict(self, trial: TrialRecord, references: References, log: Log) -> Verdict:
+    async def _verdict(self, trial: TrialRecord, references: _References, log: Log) -> Verdict:
         task = self._tasks[trial.task_key]
         name = self.graders.name_for(task)
         by = None if name in self.graders.functions else name
@@ -168,16 +208,17 @@ class Grading:
 
 
 async def regrade(
-    path: Path, name: str | None, judge_base_url: str | None, rubric: str | None
+    path: Path, grader: str | GraderFunction | None, judge_base_url: str | None, rubric: str | None
 ) -> tuple[Run, list[str]]:
     """Grade all of a stored run again. Returns it, and any warnings."""
+    name, own = given_grader(grader)
     with reopen(path) as log:
         run = log.run
         if run.grader is None:
             raise InputError(f"{path} holds episodes, which their world has scored; play it again.")
         tasks = run.tasks()
         settings = settings_to_regrade(run.grader, tasks, name, judge_base_url, rubric)
-        async with aclosing(TaskGraders(settings, tasks)) as graders:
+        async with aclosing(TaskGraders(settings, tasks, own)) as graders:
             await graders.check()
             if graders.any_by_agreement:
                 require_other_attempts(len({key.attempt for key in run.trials}))
@@ -198,7 +239,7 @@ def require_other_attempts(attempts: int) -> None:
         )
 
 
-async def _by_agreement(trial: TrialRecord, task: Task, references: References) -> Grade:
+async def _by_agreement(trial: TrialRecord, task: Task, references: _References) -> Grade:
     reference = _reference(trial, references)
     if reference is None:
         raise UngradedError("no other attempt has an answer under the largest budget")
@@ -207,7 +248,7 @@ async def _by_agreement(trial: TrialRecord, task: Task, references: References) 
     return Grade(grade.correct, grade.extracted, grade.found, reason)
 
 
-def _reference(trial: TrialRecord, references: References) -> TrialRecord | None:
+def _reference(trial: TrialRecord, references: _References) -> TrialRecord | None:
     """The first of a trial's candidates that has an answer."""
     candidates = references.for_trial(trial)
     return next((each for each in candidates if not _final_answer(each).is_empty), None)

@@ -42,7 +42,7 @@ class Rounds:
     measurement: Measurement
     question: Question
     tolerance: float
-    token_cap: int | None
+    token_cap: float | None
 
     def __post_init__(self) -> None:
         check_range("`tolerance`", self.tolerance, 0, 1)

@@ -18,9 +18,18 @@ from thinkclock.tasks.graders import (
 )
 from thinkclock.tasks.graders.built_in import is_prose, kind_of
 from thinkclock.tasks.graders.data import gold_calls
+from thinkclock.tasks.graders.own import GraderFunction, OwnGrader, was_an_object
 
 _NEED_THEIR_OWN_KIND_OF_GOLD = ("number", "regex", "json")
 _LOOKS_LIKE_A_CALL = re.compile(r"\{|\[.*\w|[\w.]+\(")
+
+
+def given_grader(grader: str | GraderFunction | None) -> tuple[str | None, OwnGrader | None]:
+    """The name of what a user gave as `grader`, and the grader itself if that was a function."""
+    if grader is None or isinstance(grader, str):
+        return grader, None
+    own = OwnGrader(grader)
+    return own.name, own
 
 
 def settings_to_regrade(
@@ -30,14 +39,14 @@ def settings_to_regrade(
     judge_base_url: str | None,
     rubric: str | None,
 ) -> GraderSettings:
-    """What is asked for, and those of the run's own settings that still apply."""
+    """The grader settings for `grade`: those that are given, and else the run's stored ones."""
     name = name or stored.name
-    providers = judge_providers(name, tasks)
+    providers = _judge_providers(name, tasks)
     if providers and rubric is None:
         rubric = stored.rubric
     # An address stays with its provider. Dropped, a private conversation would go to that
     # provider's public server; handed to another, that one's key would go to the wrong place.
-    if providers & judge_providers(stored.name, tasks) and judge_base_url is None:
+    if providers & _judge_providers(stored.name, tasks) and judge_base_url is None:
         judge_base_url = stored.judge_base_url
     return GraderSettings(name, judge_base_url, rubric)
 
@@ -50,13 +59,23 @@ def settings_to_measure(
     judge_base_url: str | None,
     rubric: str | None,
 ) -> GraderSettings:
-    """The same for a measurement. A run that is resumed keeps its grader; its judge may move."""
+    """The grader settings for `measure`.
+
+    A resumed run keeps its grader, though its judge may move to another server. A function that
+    is given as an object may replace any other function, since its name says little.
+    """
     if earlier is None or earlier.grader is None:
         return GraderSettings(name or default, judge_base_url, rubric)
     stored = earlier.grader
     asked = settings_to_regrade(stored, tasks, name, judge_base_url, rubric)
     remedy = f"change that first, without calling its model: thinkclock grade {earlier.path}"
-    if asked.name != stored.name:
+    if was_an_object(asked.name):
+        if not is_own_grader(stored.name):
+            raise InputError(
+                f"{earlier.path} is graded with {stored.name}; change that first, without calling "
+                "its model: thinkclock.grade(run, grader)"
+            )
+    elif asked.name != stored.name:
         raise InputError(
             f'{earlier.path} is graded with {stored.name}; {remedy} `grader="{asked.name}"`'
         )
@@ -66,7 +85,7 @@ def settings_to_measure(
     return asked
 
 
-def judge_providers(name: str, tasks: Sequence[Task]) -> set[str]:
+def _judge_providers(name: str, tasks: Sequence[Task]) -> set[str]:
     """The providers of the judges among a run's grader and its tasks' own."""
     names = {name, *(task.grader for task in tasks if task.grader is not None)}
     return {each.split(":")[1] for each in names if each.startswith(JUDGE_PREFIX)}
@@ -78,17 +97,20 @@ class TaskGraders:
     Args:
         settings: The run's grader, with the address and the rubric of any judge.
         tasks: The run's tasks.
+        own: The run's grader itself, if it is the user's and has been loaded already.
 
     Attributes:
         judges: The graders that are models, by name.
         functions: All the others but `agree`, which needs nothing to be made.
     """
 
-    def __init__(self, settings: GraderSettings, tasks: Sequence[Task]) -> None:
+    def __init__(
+        self, settings: GraderSettings, tasks: Sequence[Task], own: OwnGrader | None = None
+    ) -> None:
         self.settings = settings
         self.tasks = tasks
         self.judges: dict[str, Judge] = {}
-        self.functions: dict[str, Grader] = {}
+        self.functions: dict[str, Grader] = {} if own is None else {own.name: own}
         self._add(settings.name, named_by=None)
         for task in tasks:
             self._add(self.name_for(task), named_by=task)
@@ -96,7 +118,7 @@ class TaskGraders:
             raise InputError(
                 '`judge_base_url` and `rubric` are for a judge; add `grader="judge:PROVIDER:NAME"`.'
             )
-        if settings.judge_base_url and len(judge_providers(settings.name, tasks)) > 1:
+        if settings.judge_base_url and len(_judge_providers(settings.name, tasks)) > 1:
             raise InputError(
                 "`judge_base_url` is one server, and the judges have several providers; use one."
             )
@@ -104,6 +126,11 @@ class TaskGraders:
     def name_for(self, task: Task) -> str:
         """The name of a task's grader."""
         return task.grader or self.settings.name
+
+    def fingerprint_for(self, task: Task) -> str | None:
+        """A digest that changes with a task's grader, if that is the user's own."""
+        grader = self.functions.get(self.name_for(task))
+        return grader.fingerprint_for(task) if isinstance(grader, OwnGrader) else None
 
     @property
     def any_by_agreement(self) -> bool:
@@ -194,9 +221,14 @@ class TaskGraders:
             await self.functions[name](FinalAnswer(task.answer or "", task.tool_calls), task)
         except Exception as error:  # it may be the user's own code
             raise InputError(
-                f"{task.where}: the grader {quoted(name)} fails on its gold answer: {error}; mend "
-                "that, or choose another `grader`."
+                f"{task.where}: the grader {quoted(name)} fails on its gold answer: "
+                f"{_problem(error)}; mend that, or choose another `grader`."
             ) from None
+
+
+def _problem(error: Exception) -> str:
+    """What a grader's error says. A KeyError says only its key, often a column that a row lacks."""
+    return repr(error) if isinstance(error, KeyError) else str(error)
 
 
 def _check_gold(name: str, task: Task) -> None:

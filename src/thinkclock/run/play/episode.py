@@ -23,13 +23,14 @@ from thinkclock.run.play.player import History, Player
 from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.run.runner import Sampling
 from thinkclock.tasks.graders import load_grader
+from thinkclock.tasks.graders.own import OwnGrader
 from thinkclock.thinking.loop import Limits
 from thinkclock.worlds.catalogue import Maker, open_world, world_name
 from thinkclock.worlds.desk import Desk, GradedWorld
 from thinkclock.worlds.protocol import PlannedWorld, World, WorldError, score_of
 
-_LARGEST = 2**32 - 1
-_MOST = 1_000_000
+_LARGEST_SEED = 2**32 - 1
+_MOST_SEEDS = 1_000_000
 
 AGENTS = ("reactive", "governed", "planning", "dual")
 
@@ -61,13 +62,13 @@ def parse_seeds(words: Sequence[str]) -> list[int]:
     for word in words:
         found = re.fullmatch(r"(\d{1,10})(?:(?:-|\.\.)(\d{1,10}))?", word)
         span = range(int(found[1]), int(found[2] or found[1]) + 1) if found else range(0)
-        if not span or span[-1] > _LARGEST:
+        if not span or span[-1] > _LARGEST_SEED:
             raise InputError(
-                f"`world_seeds`: {quoted(word)} is not a seed from 0 to {_LARGEST}, or a range "
-                "such as 0-7."
+                f"`world_seeds`: {quoted(word)} is not a seed from 0 to {_LARGEST_SEED}, or a "
+                "range such as 0-7."
             )
-        if len(seeds) + len(span) > _MOST:
-            raise InputError(f"`world_seeds` names more than {_MOST:,} seeds; name fewer.")
+        if len(seeds) + len(span) > _MOST_SEEDS:
+            raise InputError(f"`world_seeds` names more than {_MOST_SEEDS:,} seeds; name fewer.")
         seeds.extend(span)
     if not seeds:
         raise InputError("`world_seeds` is empty; name some, such as 0-7.")
@@ -81,7 +82,7 @@ class EpisodeSettings:
     Attributes:
         options: The arguments of each world.
         tickets: The tasks that a desk draws from.
-        grader: The name of what grades a desk's tickets.
+        grader: What grades a desk's tickets, or its name.
         agent: One of AGENTS.
         policy: What the governed agent follows.
         quick_budget: The budget of the dual agent's quick calls.
@@ -93,7 +94,7 @@ class EpisodeSettings:
 
     options: Mapping[str, Any]
     tickets: Sequence[Task]
-    grader: str
+    grader: str | OwnGrader
     agent: str
     policy: Policy | None
     quick_budget: Budget
@@ -104,7 +105,8 @@ class EpisodeSettings:
 
     def open_world(self, source: str | Maker) -> World:
         """A new world, from its name or its class."""
-        return open_world(source, self.options, self.tickets, load_grader(self.grader))
+        grader = load_grader(self.grader) if isinstance(self.grader, str) else self.grader
+        return open_world(source, self.options, self.tickets, grader)
 
     def new_agent(self, player: Player, budget: Budget) -> Agent:
         """The agent for one episode."""

@@ -67,8 +67,9 @@ class Series:
 
     async def prepare(self) -> None:
         if self.settings.tasks:
-            grader = GraderSettings(self.episode_settings.grader)
-            await TaskGraders(grader, self.settings.tasks).check()
+            grader = self.episode_settings.grader
+            name, own = (grader, None) if isinstance(grader, str) else (grader.name, grader)
+            await TaskGraders(GraderSettings(name), self.settings.tasks, own).check()
 
     def sample_request(self) -> Request:
         source = self.worlds[0]
