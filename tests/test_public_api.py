@@ -10,7 +10,7 @@ import pytest
 
 import thinkclock
 from thinkclock.cli.app import known_flags
-from thinkclock.cli.spelling import flag_of
+from thinkclock.cli.options import flag_of
 
 SOURCE = Path(thinkclock.__file__).parent
 FUNCTIONS = [

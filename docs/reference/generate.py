@@ -19,7 +19,7 @@ import typer
 
 import thinkclock
 from thinkclock.cli.app import app
-from thinkclock.cli.spelling import flag_of
+from thinkclock.cli.options import flag_of
 from thinkclock.core import records
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.reply import End, Reply, Sequel

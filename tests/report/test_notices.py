@@ -9,7 +9,7 @@ import pytest
 
 import thinkclock
 from thinkclock.cli.app import known_flags
-from thinkclock.cli.spelling import flag_of
+from thinkclock.cli.options import flag_of
 from thinkclock.core.notices import Notice
 from thinkclock.report.catalogue import NOTES, WARNINGS
 from thinkclock.report.notices import TEMPLATES, sentence

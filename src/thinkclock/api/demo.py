@@ -25,7 +25,7 @@ def demo() -> PlanResult:
     """Plan on a real measurement of a reasoning model, which ships with thinkclock.
 
     This is `plan` on trials of SmolLM3-3B on GSM8K, with a deadline of 8 s at 20 ms a token. It
-    takes no arguments and needs no model or network, so it raises no `InputError`.
+    needs no model or network. In Python, it takes no arguments and raises no `InputError`.
 
     Returns:
         What `plan` returns, with a first note on how the trials were measured, and a table of

@@ -88,29 +88,31 @@ async def measure_async(
     and runs on the caller's event loop.
 
     Args:
-        model: `PROVIDER:NAME`. The providers are local, ollama, llamacpp, vllm, openai, anthropic
-            and gemini. In Python, also an object that follows the `Model` protocol.
+        model: The model to measure, as `PROVIDER:NAME`. The providers are local, ollama, llamacpp,
+            vllm, openai, anthropic and gemini. In Python, also an object that follows the `Model`
+            protocol.
         tasks: A file of prompts or of whole requests, such as a public set or a log; or a
             built-in family: `chains`, `chains-plain` or `reasoning-gym:NAME`. In Python, also a
             list of dicts or of `Task`, a pandas or Polars data frame, or any iterable of rows,
             such as a Hugging Face data set.
-        budgets: Caps on thinking tokens, `unlimited`, or effort labels, such as `"0,256,1024"`.
+        budgets: Caps on thinking tokens, `unlimited`, or effort labels, such as `0,256,1024`.
             In Python, also a list.
-        out: The run's folder. In Python, it may be left out for a temporary one, which is deleted
-            when Python exits.
+        out: The folder of the run to start, resume or extend. In Python, it may be left out for a
+            temporary one, which is deleted when Python exits.
         endings: How replies go on after their thinking: `brief`, `full` or both. Each budget is
             measured with each, from one trace. By default, an answer is forced only where the
             thinking is cut, and is read to its end.
-        probes: Whether to force a brief answer at the ends of steps along each trace, and store
-            how sure the model was. `plan` can then fit a rule that stops thinking when it is
-            sure. A stored run gets them without thinking again.
-        base_url: The server's address, if not the provider's usual one.
+        probes: Also force a brief answer at the ends of steps along each trace, and store how sure
+            the model was. `plan` can then fit a rule that stops thinking when it is sure. A stored
+            run gets them without thinking again.
+        base_url: The server's address, such as `http://HOST/v1`, if not the provider's usual one.
         attempts: How many times each task is tried.
         count: How many tasks to take. By default, all of a file, 20 of a family, and a seeded
             sample of 100 from the log of `serve`.
         concurrency: How many attempts run at once. By default one; for `local`, `attempts`.
-        columns: For any of our column names, the file's own. With an empty name, the file's
-            column is not read. In Python, a dict such as `{"answer": "label"}`.
+        columns: The file's own name for one of our columns, as in `answer=label`; several may be
+            given. With an empty name, the file's column is not read. In Python, a dict such as
+            `{"answer": "label"}`.
         system: A system text for every task, or the file that holds it.
         grader: What judges the answers, where a task names no grader of its own: `auto`,
             `number`, `math`, `choice`, `text`, `exact`, `json`, `tool-call`, `regex`,
@@ -124,7 +126,8 @@ async def measure_async(
             the first that works on the server.
         budget_field: Where a Chat Completions server takes a number of thinking tokens, such as
             `reasoning.max_tokens`.
-        precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
+        precision: For `local`, the type of the weights: `float16` (the default), `float32` or
+            `int8`.
         temperature: The sampling temperature. By default the model's own, and 0 for an answer
             that is forced.
         answer_prefix: The words with which a forced answer starts, such as "The answer is".
@@ -132,24 +135,24 @@ async def measure_async(
         answer_tokens: The answer's own cap.
         max_thinking: The cap on thinking under `unlimited` and effort labels.
         seed: Seeds a family's tasks, and the sampling.
-        retry_errors: Whether to run again the trials that ended in an error.
-        check: Whether to try the server with a few calls first.
-        until_clear: Whether to add tasks in rounds, drop the budgets that are beaten, and stop
-            once the choice is clear.
+        retry_errors: Run again the trials that ended in an error.
+        check: Try the server with a few calls first.
+        until_clear: Add tasks in rounds, drop the budgets that are beaten, and stop once the choice
+            is clear.
         deadline: For `until_clear`, the deadline to decide for, as in `plan`.
         clock: For `until_clear`, the clock to decide under. By default `wall`.
-        latency: For `until_clear`, a time per token with which to model that clock: "20ms".
+        latency: For `until_clear`, a time per token with which to model that clock, such as `20ms`.
         tolerance: For `until_clear`, a gap in pass^k that does not matter.
         token_cap: For `until_clear`, the output tokens to stay under.
         executor: Where the calls are made: `local` for this process, or `ray`.
         ray_address: A Ray cluster to join. By default one is started on this machine.
         workers: How many Ray workers to start. By default one for each node, or claim of GPUs.
         gpus: The GPUs that each Ray worker claims.
-        dry_run: Whether only to show one request and count the calls, and store nothing.
-        price: For `dry_run`, the dollars for a million tokens of input and of output, as
-            `"1.25,10"`. It then gives the most that the run can cost.
-        progress: Whether to show on stderr how the tasks were read, a progress bar, and early
-            warning of a broken grading.
+        dry_run: Only show one request and count the calls, and store nothing.
+        price: For `dry_run`, the dollars for a million tokens of input and of output, such as
+            `1.25,10`. It then gives the most that the run can cost.
+        progress: In Python, whether to show on stderr how the tasks were read, a progress bar, and
+            early warning of a broken grading. The command always does.
 
     Returns:
         The run, which `plan` takes as it is; from a dry run, its cost.

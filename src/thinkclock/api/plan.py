@@ -79,38 +79,40 @@ def plan(
     also fits a rule that stops thinking when the model is sure.
 
     Args:
-        trials: A table, another tool's log, a folder of those, a run, a Polars or pandas data
-            frame, or a list of any of them. A table has a row for each attempt, with the columns
-            `task` and `correct`, and usually `budget` and `seconds` or `output_tokens`. For a
-            file that does not name its budget, write `"FILE=BUDGET"`. A table may hold probes
-            instead, with `thinking_tokens`, `confidence`, `finished` and `answer_tokens`.
-        deadline: The time allowed for a task: `"5s"` or a number of seconds, a uniform range
-            `"2s..12s"`, `"exponential:5s"`, `"lognormal:5s,0.6"`, a file of observed
-            deadlines, or the log of `serve`. For each scenario its own, give `{"chat": "2s"}`, or
-            a list such as `["chat=2s", "10s"]`. By default each trial has that of its `deadline`
-            column.
-        deadline_for: `"last-token"`, or `"first-answer"` if only the first token of the answer
-            has to come by the deadline, as in voice and streamed chat. Clocks then charge
+        trials: Tables, runs, other tools' logs, or folders of those. A table has a row for each
+            attempt, with the columns `task` and `correct`, and usually `budget` and `seconds` or
+            `output_tokens`. For a file that does not name its budget, write `FILE=BUDGET`. A table
+            may hold probes instead, with `thinking_tokens`, `confidence`, `finished` and
+            `answer_tokens`. In Python, one of these or a list; also a Polars or pandas data frame,
+            or the result of `measure` or `play`.
+        deadline: The time allowed for a task: `5s`, a uniform range `2s..12s`, `exponential:5s`,
+            `lognormal:5s,0.6`, a file of observed deadlines, or the log of `serve`. For one
+            scenario, write `SCENARIO=DEADLINE`, as in `chat=2s`; several may be given. By default
+            each trial has the one in its deadline column. In Python, also a number of seconds, a
+            dict such as `{"chat": "2s"}`, or a list such as `["chat=2s", "10s"]`.
+        deadline_for: `last-token`, or `first-answer` if only the first token of the answer has to
+            come by the deadline, as in voice and streamed chat. Clocks then charge
             `first_answer_seconds` or `thinking_tokens`.
         on_time: Choose only among the budgets with at least this share of their replies on
             time, right or not, such as 0.95.
         price: Dollars for a million tokens of input and of output, and perhaps of cached input:
-            `"1.25,10"` or `(1.25, 10, 0.125)`. For each model its own, give `{"o3": "2,8"}`, or
-            a list such as `["o3=2,8", "1,4"]`. A trial with its own `cost` keeps that.
+            `1.25,10` or `1.25,10,0.125`. For one model, write `MODEL=IN,OUT`, as in `o3=2,8`;
+            several may be given. A trial with its own `cost` keeps that. In Python, also a tuple
+            such as `(1.25, 10)`, a dict such as `{"o3": "2,8"}`, or a list such as `["o3=2,8",
+            "1,4"]`.
         max_cost: Choose only among the budgets that cost at most this many dollars a request,
             on average.
         mean_tokens: With probes, choose the best stop rule that writes at most this many tokens
             a request, on average. It needs no deadline or times.
         capacity: Also say how many requests a second one server carries with this share right
             and on time, such as 0.75. Needs `deadline`, and `speed` or `per_stream`.
-        per_stream: For `capacity`, what each other stream adds to `latency`, such as `"0.25ms"`.
-        clock: What a trial is charged: `"wall"` (its seconds), `"token"` or `"token:RATE"` (its
-            tokens, at so many a second) or `"paused"` (nothing). Give a list or
-            `"paused,wall"` to compare several. By default `wall` if there is a deadline, and
-            `paused` if not.
-        latency: Model the wall clock at this time for each token, such as `"20ms"`, in place
-            of the recorded seconds. Give a list or `"10ms,20ms"` to compare several.
-        first_token: The modelled wait for the first token, such as `"300ms"`. Needs `latency`.
+        per_stream: For `capacity`, what each other stream adds to `latency`, such as `0.25ms`.
+        clock: What a trial is charged: `wall` (its seconds), `token` or `token:RATE` (its tokens,
+            at so many a second) or `paused` (nothing). Write `paused,wall` to compare several. By
+            default `wall` if there is a deadline, and `paused` if not. In Python, also a list.
+        latency: Model the wall clock at this time for each token, such as `20ms`, in place of the
+            recorded seconds. Write `10ms,20ms` to compare several. In Python, also a list.
+        first_token: The modelled wait for the first token, such as `300ms`. Needs `latency`.
         jitter: The sigma, up to 3, of a lognormal factor on the modelled time. Needs `latency`.
         shared_jitter: Draw that factor once for each task, not for each attempt.
         speed: A result file of vllm bench serve, GuideLLM or llama-bench, or the log of `serve`.
@@ -120,15 +122,17 @@ def plan(
             any task has.
         redraw_deadlines: Draw a random deadline for each attempt, not once for each task.
         steps: Also give the chance that a chain of this many decisions all succeed.
-        columns: A table's own names for our columns, such as `{"correct": "reward"}`.
+        columns: A table's own name for one of our columns, as in `correct=reward`; several may be
+            given. In Python, a dict such as `{"correct": "reward"}`.
         score: Which scorer, filter or metric to use, in a log that has several.
         as_recorded: Keep the times of a run's batched calls, not correcting them to those of a
             single stream.
-        require: A pass^k from 0 to 1 that the best budget must reach. The result's `met` says
-            whether it does, and its text what deadline or speed would.
+        require: A pass^k from 0 to 1 that the best budget must reach. If it falls short, the result
+            says what deadline or speed would reach it, and the command exits with code 1.
+            In Python, the result's `met` says whether it is reached.
         seed: Seeds the estimates for new tasks: of the best budget, and of a policy's gain.
-        stop_rule: With probes, a `StopRule` of your own to replay beside the fitted one, or a
-            dict of them by name. The result's `own_rules` says how each does.
+        stop_rule: In Python, a `StopRule` of your own to replay on probes beside the fitted one, or
+            a dict of them by name. The result's `own_rules` says how each does.
 
     Returns:
         The best budget, every budget's rates with their intervals, and any warnings. It prints

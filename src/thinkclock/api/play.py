@@ -88,9 +88,10 @@ def play(
             `miniwob:TASK`, `realtimegym:GAME`, `realtime-bench:TASK` or `module:Class`; or several,
             with commas. `miniwob:all` and the like name all the worlds of a benchmark. In Python,
             also a subclass of `World`, or a list.
-        model: `PROVIDER:NAME`, as for `measure`. In Python, also a `Model`.
-        out: The run's folder. In Python, it may be left out for a temporary one, which is deleted
-            when Python exits.
+        model: The model that plays, as `PROVIDER:NAME`. The providers are those of `measure`.
+            In Python, also a `Model`.
+        out: The folder of the run to start, resume or extend. In Python, it may be left out for a
+            temporary one, which is deleted when Python exits.
         clock: The clocks to play under: `paused`, `wall`, `token` or `token:RATE`.
         budgets: Caps on thinking tokens, `unlimited`, or effort labels. Not with a policy.
         episodes: How many seeds of each world are played. A benchmark's world may have fewer.
@@ -102,19 +103,21 @@ def play(
         quick_budget: The budget of the dual agent's quick calls.
         tasks: The tickets of `desk`: a file, a family or the like, as for `measure`.
         grader: What judges those tickets, as for `measure`.
-        options: Arguments for each world, such as tickets=10. In Python, a dict.
+        options: An argument for each world, as in `tickets=10`; several may be given. In Python, a
+            dict such as `{"tickets": 10}`.
         observe: How a page or a Gymnasium environment is shown: `text`, `screenshot` or `both`.
             By default as text, or as its benchmark shows it.
         history: How many earlier turns the model is shown, each with its action and the result.
         history_pictures: The most pictures of those turns that it is shown again.
-        world_seeds: The exact seeds to play, such as `42` or `"0-7"`, in place of `episodes`.
+        world_seeds: The exact seeds to play, such as `42` or `0-7`, in place of `episodes`.
             In Python, also a list.
-        base_url: The server's address, if not the provider's usual one.
+        base_url: The server's address, such as `http://HOST/v1`, if not the provider's usual one.
         concurrency: How many episodes run at once. By default one for each worker.
         control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
             the first that works on the server.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
-        precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
+        precision: For `local`, the type of the weights: `float16` (the default), `float32` or
+            `int8`.
         temperature: The sampling temperature. By default the model's own, and 0 for an answer
             that is forced.
         answer_prefix: The words with which a forced answer starts. By default those of the
@@ -123,14 +126,13 @@ def play(
         max_thinking: The cap on thinking under `unlimited` and effort labels.
         watchdog: The real time after which a decision that hangs ends its episode as an error.
         seed: Seeds the worlds, and the sampling.
-        retry_errors: Whether to play again the episodes that ended in an error.
-        check: Whether to first try the server with a few calls, and your own world with
-            `check_world`.
+        retry_errors: Play again the episodes that ended in an error.
+        check: First try the server with a few calls, and a world of your own with `check_world`.
         executor: Where the episodes run: `local` for this process, or `ray`.
         ray_address: A Ray cluster to join. By default one is started on this machine.
         workers: How many Ray workers to start. By default one for each node, or claim of GPUs.
         gpus: The GPUs that each Ray worker claims.
-        progress: Whether to show a progress bar on stderr.
+        progress: In Python, whether to show a progress bar on stderr. The command always does.
 
     Returns:
         The run, which `plan` takes as it is.

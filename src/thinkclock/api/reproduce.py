@@ -9,8 +9,8 @@ def reproduce() -> StudyResult:
 
     The study asks how the best thinking budget moves with the clock, the latency and the
     deadlines, for 2,000 simulated tasks. It is recomputed with the same clocks and estimators that
-    `plan` and `simulate` use. It takes no arguments, reads no file and calls no model, so it
-    raises no `InputError`.
+    `plan` and `simulate` use. It reads no file and calls no model. In Python, it takes no
+    arguments and raises no `InputError`.
 
     Returns:
         The study's tables, a verdict on each claim, and the same question under other curves and

@@ -36,7 +36,7 @@ def show(
             episodes, `pass`, `fail`, `timeout` or `error`.
         cause: Only the episodes that were lost so: `wrong`, `late`, `unparsed`, `out-of-time`
             or `error`.
-        limit: The most trials to return.
+        limit: The most trials to show.
 
     Returns:
         The first `limit` matching trials, in the order in which they were first stored.

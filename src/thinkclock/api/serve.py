@@ -30,8 +30,8 @@ def serve(
     *,
     config: str | os.PathLike[str] | None = None,
     base_url: str | None = None,
-    host: str = defaults.HOST,
-    port: int = defaults.PORT,
+    host: str = "127.0.0.1",
+    port: int = 8400,
     deadline: str | None = None,
     api_key: str | None = None,
     api_key_env: str | None = None,
@@ -51,21 +51,29 @@ def serve(
     """Run a proxy for Chat Completions, Responses and Messages, until it is interrupted.
 
     Args:
-        model: `PROVIDER:NAME`, as for `measure`. All requests go to it, whatever they name.
+        model: The upstream model, as `PROVIDER:NAME`. The providers are local, ollama, llamacpp,
+            vllm, openai, anthropic and gemini. All requests go to it, whatever they name.
+            In Python, also a `Model`.
         policy: The file that `plan` saved. A change to it is taken up while the proxy runs.
+            In Python, also the result of `plan`, a `Policy`, or a dict as in that file.
         config: In place of `model` and `policy`, a TOML file with a table `[models.NAME]` for
             each model. The settings that are for one model are then the defaults of every table.
-        base_url: The upstream server's address, if not the provider's usual one.
-        host: The address to listen on. Any but loopback needs a key.
+        base_url: The upstream server's address, such as `http://HOST/v1`, if not the provider's
+            usual one.
+        host: The address to listen on. Any but loopback needs a key for clients to send, in
+            THINKCLOCK_API_KEY. In Python, `api_key` may give it instead.
         port: The port to listen on; 0 picks a free one.
-        deadline: The deadline of requests that name none, such as "5s".
-        api_key: The key that clients have to send. By default THINKCLOCK_API_KEY, if it is set.
+        deadline: The deadline of requests that name none, such as `5s`.
+        api_key: In Python, the key that clients have to send. By default THINKCLOCK_API_KEY, if it
+            is set.
         api_key_env: The variable with the upstream's key, if not the provider's usual one.
         control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
             as in the policy's trials.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
-        precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
-        hedge: Whether to start a cheaper call as well, when one that is not cut is running late.
+        precision: For `local`, the type of the weights: `float16` (the default), `float32` or
+            `int8`.
+        hedge: Start a cheaper call as well, when one that is not cut is running late. `fallback` is
+            another name for it.
         fallback: Another name for `hedge`.
         slots: How many calls the upstream server runs at once, if it queues the others. Requests
             then wait here, and share the slots' time.
@@ -73,9 +81,9 @@ def serve(
         max_body_mib: The size of the largest request, in MiB.
         client_timeout: A client that sends or reads nothing for this long is dropped.
         log: A file to add a JSON line to for each request. `plan` and `measure` read it.
-        log_bodies: Whether to keep the prompts and the replies in those lines.
-        stop_rule: A function of a request's probes that says when to stop thinking, as for
-            `Governor`.
+        log_bodies: Keep the prompts and the replies in those lines.
+        stop_rule: In Python, a function of a request's probes that says when to stop thinking, as
+            for `Governor`.
 
     Raises:
         InputError: A setting or a policy is bad, or the address cannot be listened on.

@@ -34,7 +34,7 @@ def simulate(
     shared_jitter: bool = False,
     speed: FilePath | None = None,
     budgets: str | Iterable[int] | None = None,
-    difficulty: float = defaults.DIFFICULTY,
+    difficulty: float = 0.0,
     k: int = defaults.K,
     redraw_deadlines: bool = False,
     steps: int | None = None,
@@ -46,39 +46,39 @@ def simulate(
     its whole budget. The figures are integrated, not sampled, so they have no intervals.
 
     Args:
-        curve: Accuracy at a budget of B tokens. `"saturating:H"` is B / (B + H).
-            `"plateau:H,TOP"` is the same until it reaches TOP. `"overthinking:H,PEAK"` falls
-            again after PEAK tokens. For straight lines between points, give
-            `{64: 0.2, 256: 0.6}`, `"table:64=0.2,256=0.6"`, or a file with the columns `budget`
-            and `accuracy`.
-        deadline: The time allowed for a task: `"5s"` or a number of seconds, a uniform range
-            `"2s..12s"`, `"exponential:5s"`, `"lognormal:5s,0.6"`, or a file of observed
-            deadlines.
-        deadline_for: `"last-token"`, or `"first-answer"` if only the first token of the answer
-            has to come by the deadline, as in voice and streamed chat. A curve has no answer
-            tokens, so the figures are the same.
+        curve: Accuracy at a budget of B tokens. `saturating:H` is B / (B + H). `plateau:H,TOP` is
+            the same until it reaches TOP. `overthinking:H,PEAK` falls again after PEAK tokens. For
+            straight lines between points, give `table:64=0.2,256=0.6`, or a file with the columns
+            `budget` and `accuracy`. In Python, also a dict such as `{64: 0.2, 256: 0.6}`.
+        deadline: The time allowed for a task: `5s`, a uniform range `2s..12s`, `exponential:5s`,
+            `lognormal:5s,0.6`, or a file of observed deadlines. In Python, also a number of
+            seconds.
+        deadline_for: `last-token`, or `first-answer` if only the first token of the answer has to
+            come by the deadline, as in voice and streamed chat. A curve has no answer tokens, so
+            the figures are the same.
         on_time: Choose only among the budgets with at least this share of their replies on
             time, right or not, such as 0.95.
-        clock: What thinking is charged: `"wall"` (the time at `latency` or `speed`), `"token"`
-            or `"token:RATE"` (its tokens, at so many a second) or `"paused"` (nothing). Give a
-            list or `"paused,wall"` to compare several. By default `wall` if there is a
-            deadline, and `paused` if not.
-        latency: The wall clock's time for each token, such as `"20ms"`. Give a list or
-            `"10ms,20ms"` to compare several.
-        first_token: The wait for the first token, such as `"300ms"`. Needs `latency`.
+        clock: What thinking is charged: `wall` (the time at `latency` or `speed`), `token` or
+            `token:RATE` (its tokens, at so many a second) or `paused` (nothing). Write
+            `paused,wall` to compare several. By default `wall` if there is a deadline, and `paused`
+            if not. In Python, also a list.
+        latency: The wall clock's time for each token, such as `20ms`. Write `10ms,20ms` to compare
+            several. In Python, also a list.
+        first_token: The wait for the first token, such as `300ms`. Needs `latency`.
         jitter: The sigma, up to 3, of a lognormal factor on the time. Needs `latency`.
         shared_jitter: Draw that factor once for each task, not for each attempt.
         speed: A result file of vllm bench serve, GuideLLM or llama-bench. Each load in it gives
             a wall clock, in place of `latency`, `first_token` and `jitter`.
-        budgets: The numbers of tokens to compare, as a list or `"64,256"`. By default every
-            whole budget is searched, up to 131,072 or the end of a table.
+        budgets: The numbers of tokens to compare, such as `64,256`. By default every whole budget
+            is searched, up to 131,072 or the end of a table. In Python, also a list.
         difficulty: How much tasks differ: each needs a lognormal multiple of the curve's
             tokens, with this sigma, up to 5.
         k: How many attempts at a task must all pass.
         redraw_deadlines: Draw a random deadline for each attempt, not once for each task.
         steps: Also give the chance that a chain of this many decisions all succeed.
-        require: A pass^k from 0 to 1 that the best budget must reach. The result's `met` says
-            whether it does, and its text what deadline or speed would.
+        require: A pass^k from 0 to 1 that the best budget must reach. If it falls short, the result
+            says what deadline or speed would reach it, and the command exits with code 1.
+            In Python, the result's `met` says whether it is reached.
 
     Returns:
         The best budget, and the rates of the budgets around it. It prints as a summary, and can

@@ -1,1 +1,1 @@
-"""Parse flags, call the library, print. Heavy imports wait until a command runs."""
+"""The command line, built from the public functions. Heavy imports wait for a command."""

@@ -1,48 +1,184 @@
-"""The `thinkclock` command: its subcommands, and how their errors end."""
+"""The `thinkclock` command: how its subcommands are built, their help, and how errors end.
 
+Typer keeps the classes of its help formatter and base context private, so they are typed as Any.
+"""
+
+import inspect
 import io
 import shlex
 import sys
+import textwrap
+import typing
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from functools import cache
 from typing import Annotated, Any
 
 import typer
+from typer.core import TyperCommand, TyperGroup
 
 import thinkclock
-from thinkclock.cli.commands import (
-    demo,
-    grade,
-    measure,
-    plan,
-    play,
-    reproduce,
-    serve,
-    show,
-    simulate,
+from thinkclock.cli import commands
+from thinkclock.cli.options import (
+    GROUPS,
+    Setting,
+    description_of,
+    flag_of,
+    help_text,
+    settings_of,
+    with_flags,
 )
-from thinkclock.cli.output import tell
-from thinkclock.cli.spelling import with_flags
 from thinkclock.core.notices import settings_spelt_by
 
+_COMMAND_GROUPS = {
+    "Main commands": ["serve", "measure", "plan"],
+    "Other commands": ["demo", "show", "grade"],
+    "Research commands": ["play", "simulate", "reproduce"],
+}
+_COMMANDS = [name for names in _COMMAND_GROUPS.values() for name in names]
+
+_COMMAND_COLUMN = 11
+_FLAG_COLUMN = 24
+"""The room for a flag and its metavar. A longer one gets a line of its own."""
+_INDENT = "  "
+
+
+# Building a command
+
+
+def build_command(command: Callable[..., None], function: Callable[..., Any]) -> Any:
+    """The Typer command that runs `command`, with a flag for each setting of `function`."""
+    settings = settings_of(function)
+    # Only these are mentioned in docstrings: `json` there is a grader, and not the flag.
+    flags = {flag_of(name) for name in settings}
+    settings |= _own_settings(command, settings)
+    takes_context = "context" in inspect.signature(command).parameters
+
+    def run(context: typer.Context, **given: Any) -> None:
+        arguments = {name: settings[name].value_of(value) for name, value in given.items()}
+        if takes_context:
+            arguments["context"] = context
+        command(**arguments)
+
+    # Typer reads a command's flags from its function's signature and annotations.
+    parameters = [inspect.signature(run).parameters["context"]]
+    parameters += [setting.parameter(flags) for setting in settings.values()]
+    run.__signature__ = inspect.Signature(parameters)  # type: ignore[attr-defined]
+    run.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
+
+    # The summary of `command` is left out, since that of `function` says the same.
+    paragraphs = [*description_of(function), *description_of(command)[1:]]
+    help_paragraphs = [help_text(paragraph, flags) for paragraph in paragraphs]
+    # A proxy is started by a container's settings more often than by hand.
+    variables = {"auto_envvar_prefix": "THINKCLOCK"} if command is commands.serve else None
+    single = typer.Typer(add_completion=False, rich_markup_mode=None)
+    single.command(
+        command.__name__,
+        cls=_GroupedFlags,
+        help="\n\n".join(filter(None, help_paragraphs)),
+        context_settings=variables,
+    )(run)
+    return typer.main.get_command(single)
+
+
+def _own_settings(
+    command: Callable[..., None], inherited: Mapping[str, Setting]
+) -> dict[str, Setting]:
+    """The flags that a command adds to its function's, and the settings that it declares anew."""
+    settings = {}
+    for name, parameter in inspect.signature(command).parameters.items():
+        if name == "context" or parameter.kind is parameter.VAR_KEYWORD:
+            continue
+        if name in inherited:
+            annotation, meaning = parameter.annotation, inherited[name].help
+        else:
+            annotation, meaning = typing.get_args(parameter.annotation)
+        is_positional = parameter.kind is not parameter.KEYWORD_ONLY
+        settings[name] = Setting(name, annotation, parameter.default, meaning, is_positional)
+    return settings
+
+
+@cache
+def _command_named(name: str) -> Any:
+    return build_command(getattr(commands, name), getattr(thinkclock, name))
+
+
+class _LazyCommands(Mapping[str, Any]):
+    """The commands by name. Each is built when it is asked for, since that imports its function."""
+
+    def __getitem__(self, name: str) -> Any:
+        if name not in _COMMANDS:
+            raise KeyError(name)
+        return _command_named(name)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(_COMMANDS)
+
+    def __len__(self) -> int:
+        return len(_COMMANDS)
+
+
+# Help
+
+
+class _GroupedFlags(TyperCommand):
+    """A command whose help lists its flags under headings."""
+
+    def format_options(self, ctx: Any, formatter: Any) -> None:
+        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        *_, last_heading = GROUPS
+        for heading, names in GROUPS.items():
+            rows = [records.pop(name, None) for name in names]
+            if heading == last_heading:
+                rows += records.values()
+            _write_section(formatter, heading, filter(None, rows), _FLAG_COLUMN)
+
+
+class _GroupedCommands(TyperGroup):
+    """The root command. Its help lists the commands under headings, and builds none of them."""
+
+    def __init__(self, **attributes: Any) -> None:
+        super().__init__(**attributes | {"commands": _LazyCommands()})
+
+    def format_commands(self, ctx: Any, formatter: Any) -> None:
+        for heading, names in _COMMAND_GROUPS.items():
+            rows = [(name, description_of(getattr(commands, name))[0]) for name in names]
+            _write_section(formatter, heading, rows, _COMMAND_COLUMN)
+
+
+def _write_section(
+    formatter: Any, heading: str, rows: Iterable[tuple[str, str]], column: int
+) -> None:
+    """Write terms and their meanings under a heading, or nothing if there are none.
+
+    The formatter's own lists would break a flag at its hyphens, and align each section differently.
+    """
+    margin = _INDENT + " " * column
+    lines = []
+    for term, meaning in rows:
+        start = _INDENT + f"{term}  ".ljust(column)
+        if len(start) > len(margin):
+            lines.append(start.rstrip())
+            start = margin
+        lines += textwrap.wrap(
+            meaning,
+            formatter.width,
+            initial_indent=start,
+            subsequent_indent=margin,
+            break_on_hyphens=False,
+        )
+    if lines:
+        formatter.write("\n".join(["", f"{heading}:", *lines, ""]))
+
+
+# Running
+
 app = typer.Typer(
+    cls=_GroupedCommands,
     no_args_is_help=True,
     add_completion=False,
     rich_markup_mode=None,
     pretty_exceptions_enable=False,
 )
-for command in (
-    demo.demo,
-    measure.measure,
-    show.show,
-    grade.grade,
-    plan.plan,
-    serve.serve,
-    play.play,
-    simulate.simulate,
-    reproduce.reproduce,
-):
-    # A proxy is started by a container's settings more often than by hand.
-    variables = {"auto_envvar_prefix": "THINKCLOCK"} if command is serve.serve else None
-    app.command(context_settings=variables)(command)
 
 
 def _version(asked: bool) -> None:
@@ -62,9 +198,8 @@ def _root(
 
 def known_flags() -> set[str]:
     """The flags of all commands."""
-    root: Any = typer.main.get_command(app)
-    commands = root.commands.values()
-    return {flag for command in commands for option in command.params for flag in option.opts}
+    options = (option for name in _COMMANDS for option in _command_named(name).params)
+    return {flag for option in options for flag in option.opts}
 
 
 def _with_known_flags(message: str) -> str:
@@ -81,5 +216,5 @@ def main(arguments: list[str] | None = None) -> None:
         with settings_spelt_by(_with_known_flags):
             app(arguments, prog_name="thinkclock", obj=shlex.join(["thinkclock", *arguments]))
     except (thinkclock.InputError, OSError) as error:
-        tell(f"error: {_with_known_flags(str(error))}")
+        commands.tell(f"error: {_with_known_flags(str(error))}")
         sys.exit(2)
