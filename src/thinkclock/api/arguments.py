@@ -1,5 +1,6 @@
-"""Arguments of the public functions: checking their types, and the folder that a run goes in."""
+"""Arguments of the public functions: their types and defaults, and the folder that a run goes in."""
 
+import inspect
 import os
 import typing
 from collections.abc import Callable, Iterable, Mapping, Sequence
@@ -58,6 +59,12 @@ def kinds_of(annotation: object) -> list[object]:
     is_union = typing.get_origin(annotation) in (typing.Union, UnionType)
     options = typing.get_args(annotation) if is_union else [annotation]
     return [typing.get_origin(option) or option for option in options]
+
+
+def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
+    """The default of each argument that has one."""
+    parameters = inspect.signature(function).parameters.values()
+    return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
 def run_folder(out: FilePath | None) -> Path:

@@ -2,7 +2,8 @@
 
 from pathlib import Path
 
-from thinkclock.api.plan import plan_trials
+from thinkclock.api.arguments import defaults_of
+from thinkclock.api.plan import plan, plan_trials
 from thinkclock.api.question import QuestionSettings
 from thinkclock.api.results.base import call_text
 from thinkclock.api.results.plan import PlanResult
@@ -39,16 +40,19 @@ def demo() -> PlanResult:
     """
     trials = Reader({}).read([TRIALS]).trials
     assert trials is not None
-    settings = QuestionSettings.parse(deadline=DEADLINE, latency=LATENCY)
+    settings = _settings(DEADLINE)
     moving = Section("Other deadlines", [_best_by_deadline(trials)])
     return plan_trials(trials, settings, call_text("demo", {}), preface=[METHOD], sections=[moving])
+
+
+def _settings(deadline: str) -> QuestionSettings:
+    return QuestionSettings.parse(defaults_of(plan) | {"deadline": deadline, "latency": LATENCY})
 
 
 def _best_by_deadline(trials: Trials) -> Grid:
     rows = []
     for deadline in OTHER_DEADLINES:
-        settings = QuestionSettings.parse(deadline=deadline, latency=LATENCY)
-        [best] = plan_trials(trials, settings, call="").to_dict()["best"]
+        [best] = plan_trials(trials, _settings(deadline), call="").to_dict()["best"]
         choice = f"{best['budget']} {best['ending']}"
         interval = percent_range(best["low"], best["high"])
         rows.append([deadline, choice, percent(best["pass_k"]), interval])

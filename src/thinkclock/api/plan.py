@@ -159,24 +159,9 @@ def plan(
         64
     """
     # This comes first, while the arguments are the only local names.
-    call = call_text("plan", locals())
-    settings = QuestionSettings.parse(
-        deadline=deadline,
-        deadline_for=deadline_for,
-        on_time=on_time,
-        max_cost=max_cost,
-        clock=clock,
-        latency=latency,
-        first_token=first_token,
-        jitter=jitter,
-        shared_jitter=shared_jitter,
-        speed=speed,
-        k=k,
-        redraw_deadlines=redraw_deadlines,
-        steps=steps,
-        require=require,
-        seed=seed,
-    )
+    arguments = dict(locals())
+    call = call_text("plan", arguments)
+    settings = QuestionSettings.parse(arguments)
     prices = prices_of(price)
     reader = Reader(dict(columns) if columns else {}, score)
     sources = trials if isinstance(trials, list | tuple) else [trials]

@@ -4,7 +4,7 @@ import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import TypeAlias
+from typing import Any, TypeAlias
 
 from thinkclock.core import defaults
 from thinkclock.core.clocks import (
@@ -71,42 +71,34 @@ class QuestionSettings:
     seed: int
 
     @classmethod
-    def parse(
-        cls,
-        *,
-        deadline: DeadlineOption = None,
-        deadline_for: str = defaults.DEADLINE_FOR,
-        on_time: float | None = None,
-        max_cost: float | None = None,
-        clock: Words = None,
-        latency: Words = None,
-        first_token: str | None = None,
-        jitter: float = defaults.JITTER,
-        shared_jitter: bool = False,
-        speed: str | os.PathLike[str] | None = None,
-        k: int | None = None,
-        redraw_deadlines: bool = False,
-        steps: int | None = None,
-        require: float | None = None,
-        seed: int = defaults.SEED,
-    ) -> "QuestionSettings":
-        """Check the arguments that `plan` documents, and read the files that they name."""
-        check_range("`require`", require, 0, 1)
-        check_range("`k`", k, 1, _MOST_K)
-        check_range("`steps`", steps, 1, _MOST_STEPS)
+    def parse(cls, arguments: Mapping[str, Any]) -> "QuestionSettings":
+        """Check the arguments of `plan` or `simulate`, and read the files that they name."""
+        # `simulate` has no costs and samples nothing, so it lacks these two.
+        max_cost = arguments.get("max_cost")
+        seed = arguments.get("seed", defaults.SEED)
+
+        check_range("`require`", arguments["require"], 0, 1)
+        check_range("`k`", arguments["k"], 1, _MOST_K)
+        check_range("`steps`", arguments["steps"], 1, _MOST_STEPS)
         check_range("`seed`", seed, 0, _MOST_SEED)
-        speeds = read_speeds(Path(speed)) if speed else []
+        speeds = read_speeds(Path(arguments["speed"])) if arguments["speed"] else []
+        walls = modelled_walls(
+            arguments["latency"], arguments["first_token"], arguments["jitter"], speeds
+        )
         return cls(
-            deadlines=deadlines_of(deadline),
-            deadline_for=DeadlineFor.parse(deadline_for, "`deadline_for`"),
-            constraints=Constraints(max_cost=max_cost, on_time=on_time),
-            clock_names=tuple(split(clock)) if clock else (),
-            walls=tuple(modelled_walls(latency, first_token, jitter, speeds)),
+            deadlines=deadlines_of(arguments["deadline"]),
+            deadline_for=DeadlineFor.parse(arguments["deadline_for"], "`deadline_for`"),
+            constraints=Constraints(max_cost=max_cost, on_time=arguments["on_time"]),
+            clock_names=tuple(split(arguments["clock"])) if arguments["clock"] else (),
+            walls=tuple(walls),
             speeds=tuple(speeds),
-            draws=Draws(redraw_deadlines=redraw_deadlines, shared_jitter=shared_jitter),
-            k=k,
-            steps=steps,
-            require=require,
+            draws=Draws(
+                redraw_deadlines=arguments["redraw_deadlines"],
+                shared_jitter=arguments["shared_jitter"],
+            ),
+            k=arguments["k"],
+            steps=arguments["steps"],
+            require=arguments["require"],
             seed=seed,
         )
 

@@ -1,12 +1,12 @@
 """`serve` and `proxy_app`: requests held to their deadlines, over HTTP."""
 
-import inspect
 import logging
 import os
 from dataclasses import fields, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from thinkclock.api.arguments import defaults_of
 from thinkclock.core import defaults
 from thinkclock.core.errors import InputError, check_range, needs_extra, quoted, suggestion
 from thinkclock.core.probes import StopRule
@@ -126,14 +126,13 @@ def proxy_app(
         app = fastapi.FastAPI(lifespan=proxy.lifespan)
         app.mount("/llm", proxy)
     """
-    parameters = inspect.signature(serve).parameters
-    known = parameters.keys() - {"host", "port"}
+    arguments = defaults_of(serve)
+    known = arguments.keys() - {"host", "port"}
     for name in settings.keys() - known:
         raise InputError(
             f"proxy_app has no setting {quoted(name)}; it takes those of serve, except host and "
             f"port.{suggestion(name, known)}"
         )
-    arguments = {name: parameters[name].default for name in known}
     return _app(*_checked(arguments | settings | {"model": model, "policy": policy}))
 
 

@@ -93,22 +93,9 @@ def simulate(
         318
     """
     # This comes first, while the arguments are the only local names.
-    call = call_text("simulate", locals())
-    settings = QuestionSettings.parse(
-        deadline=deadline,
-        deadline_for=deadline_for,
-        on_time=on_time,
-        clock=clock,
-        latency=latency,
-        first_token=first_token,
-        jitter=jitter,
-        shared_jitter=shared_jitter,
-        speed=speed,
-        k=k,
-        redraw_deadlines=redraw_deadlines,
-        steps=steps,
-        require=require,
-    )
+    arguments = dict(locals())
+    call = call_text("simulate", arguments)
+    settings = QuestionSettings.parse(arguments)
     simulator = _simulator(curve, difficulty, budgets)
 
     notes = ["Modelled from the stated curve; nothing was measured or sampled."]
