@@ -6,8 +6,10 @@ import venv
 from pathlib import Path
 
 import pytest
+import typer
 
 from tests.conftest import DATA
+from thinkclock.cli.app import app
 
 ROOT = Path(__file__).parents[1]
 PIP = [sys.executable, "-m", "pip", "-q"]
@@ -46,6 +48,12 @@ def test_the_demo_runs_without_torch(home, source):
     assert done.stdout.startswith("Use a budget of"), done.stderr
     assert (home / source / "report.html").is_file()
     assert not list(home.glob("lib/*/site-packages/torch"))
+
+
+@pytest.mark.parametrize("name", typer.main.get_command(app).commands)
+def test_help_needs_no_extra(home, name):
+    done = command(home, f"{name} --help")
+    assert done.stdout.startswith(f"Usage: thinkclock {name}"), done.stderr
 
 
 @pytest.mark.parametrize(

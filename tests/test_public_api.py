@@ -41,7 +41,7 @@ def test_every_returned_type_is_exported(function):
 
 def texts_of_raised_errors():
     for path in sorted(SOURCE.rglob("*.py")):
-        if path.parent.name in ("cli", "commands"):
+        if path.parent.name == "cli":
             continue
         for node in ast.walk(ast.parse(path.read_text())):
             if isinstance(node, ast.Call) and ast.unparse(node.func).endswith(("Error", "_range")):

@@ -81,8 +81,9 @@ def imported_by(*arguments):
     return {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
 
 
-def test_help_imports_nothing_heavy():
-    imported = imported_by("-m", "thinkclock", "--help")
+@pytest.mark.parametrize("flag", ["--help", "--version"])
+def test_help_imports_nothing_heavy(flag):
+    imported = imported_by("-m", "thinkclock", flag)
     assert "typer" in imported
     assert not imported & {"numpy", "scipy", "polars", "vl_convert", "torch", "openai"}
 

@@ -102,7 +102,7 @@ def play(
             the result of `plan`, a `Policy`, or a dict as in that file.
         quick_budget: The budget of the dual agent's quick calls.
         tasks: The tickets of `desk`: a file, a family or the like, as for `measure`.
-        grader: What judges those tickets, as for `measure`.
+        grader: What judges the tickets of `desk`, as for `measure`.
         options: An argument for each world, as in `tickets=10`; several may be given. In Python, a
             dict such as `{"tickets": 10}`.
         observe: How a page or a Gymnasium environment is shown: `text`, `screenshot` or `both`.

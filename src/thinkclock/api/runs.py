@@ -103,7 +103,8 @@ def grade(
         grader: The grader to use from now on, as for `measure`. By default, the run's own.
             In Python, also a function, which has to be given each time.
         judge_base_url: The judge's server. By default the run's own, if the judge is the same.
-        rubric: What makes a reply pass, as a text or a file. It has the same default.
+        rubric: What makes a reply pass, as a text or a file. By default the run's own, if the judge
+            is the same.
 
     Returns:
         The run, with its new verdicts.

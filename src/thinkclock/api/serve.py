@@ -48,7 +48,9 @@ def serve(
     log_bodies: bool = False,
     stop_rule: StopRule | None = None,
 ) -> None:
-    """Run a proxy for Chat Completions, Responses and Messages, until it is interrupted.
+    """Hold requests to their deadlines, as a proxy that runs until it is interrupted.
+
+    It serves OpenAI's Chat Completions and Responses APIs, and Anthropic's Messages API.
 
     Args:
         model: The upstream model, as `PROVIDER:NAME`. The providers are local, ollama, llamacpp,

@@ -10,7 +10,7 @@ import sys
 import textwrap
 import typing
 from collections.abc import Callable, Iterable, Iterator, Mapping
-from functools import cache
+from functools import cache, partial
 from typing import Annotated, Any
 
 import typer
@@ -124,7 +124,7 @@ class _GroupedFlags(TyperCommand):
     """A command whose help lists its flags under headings."""
 
     def format_options(self, ctx: Any, formatter: Any) -> None:
-        records = {each.name: each.get_help_record(ctx) for each in self.get_params(ctx)}
+        records = {each.name: _help_row(each, ctx) for each in self.get_params(ctx)}
         *_, last_heading = GROUPS
         for heading, names in GROUPS.items():
             rows = [records.pop(name, None) for name in names]
@@ -143,6 +143,17 @@ class _GroupedCommands(TyperGroup):
         for heading, names in _COMMAND_GROUPS.items():
             rows = [(name, description_of(getattr(commands, name))[0]) for name in names]
             _write_section(formatter, heading, rows, _COMMAND_COLUMN)
+
+
+def _help_row(parameter: Any, context: Any) -> tuple[str, str] | None:
+    """A parameter's term and meaning in the help, or None if it is hidden."""
+    record = parameter.get_help_record(context)
+    if record is None:
+        return None
+    term, meaning = record
+    # Typer would add a positional argument's Python type, such as <list[str]>.
+    is_positional = parameter.param_type_name == "argument"
+    return parameter.metavar if is_positional else term, meaning
 
 
 def _write_section(
@@ -196,15 +207,19 @@ def _root(
     """How long should your model think, given your latency and your deadlines?"""
 
 
-def known_flags() -> set[str]:
-    """The flags of all commands."""
-    options = (option for name in _COMMANDS for option in _command_named(name).params)
+def known_flags(names: Iterable[str] = _COMMANDS) -> set[str]:
+    """The flags of these commands; by default, of all."""
+    options = (option for name in names for option in _command_named(name).params)
     return {flag for option in options for flag in option.opts}
 
 
-def _with_known_flags(message: str) -> str:
-    # Listing the flags builds every command, so it is skipped if no setting is named.
-    return with_flags(message, known_flags()) if "`" in message else message
+def _with_known_flags(running: str, message: str) -> str:
+    """A message with its settings as flags, whichever command they belong to."""
+    # Building a command imports its function, so the others wait until a setting is left over.
+    for name in sorted(_COMMANDS, key=lambda name: name != running):
+        if "`" in message:
+            message = with_flags(message, known_flags([name]))
+    return message
 
 
 def main(arguments: list[str] | None = None) -> None:
@@ -212,9 +227,10 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
+    spell = partial(_with_known_flags, arguments[0] if arguments else "")
     try:
-        with settings_spelt_by(_with_known_flags):
+        with settings_spelt_by(spell):
             app(arguments, prog_name="thinkclock", obj=shlex.join(["thinkclock", *arguments]))
     except (thinkclock.InputError, OSError) as error:
-        commands.tell(f"error: {_with_known_flags(str(error))}")
+        commands.tell(f"error: {spell(str(error))}")
         sys.exit(2)

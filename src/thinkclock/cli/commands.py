@@ -43,7 +43,7 @@ _INTERRUPTED = 130
 
 
 def serve(**settings: Any) -> None:
-    """Hold requests to their deadlines, as an OpenAI and Anthropic proxy.
+    """Hold requests to their deadlines, as a proxy for a model.
 
     Each flag can also come from a variable: THINKCLOCK_BASE_URL for `base_url`.
     """
@@ -54,8 +54,9 @@ def serve(**settings: Any) -> None:
 
 def measure(*, out: Path, as_json: Json = False, **settings: Any) -> None:
     """Measure a model's accuracy against its thinking budget."""
+    settings["progress"] = True
     with _resumable(out):
-        result = thinkclock.measure(out=out, progress=True, **settings)
+        result = thinkclock.measure(out=out, **settings)
     _print_result(result, as_json)
 
 
@@ -119,8 +120,9 @@ def grade(run: Path, *, as_json: Json = False, **settings: Any) -> None:
 
 def play(world: str, *, out: Path, as_json: Json = False, **settings: Any) -> None:
     """Play episodes in a world that goes on while the model thinks."""
+    settings["progress"] = True
     with _resumable(out):
-        result = thinkclock.play(world, out=out, progress=True, **settings)
+        result = thinkclock.play(world, out=out, **settings)
     _print_result(result, as_json)
 
 

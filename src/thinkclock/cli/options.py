@@ -161,6 +161,7 @@ class Setting:
             "metavar": _METAVARS.get(self.name),
             "help": help_text(self.help, flags),
             "hidden": self.name in _ALIASES,
+            "show_envvar": False,
         }
         flag = flag_of(self.name)
         if self.is_positional:
@@ -202,13 +203,14 @@ class Setting:
 
 def settings_of(function: Callable[..., Any]) -> dict[str, Setting]:
     """The arguments of a public function, without those that are for Python only."""
-    meanings = {entry.arg_name: entry.description or "" for entry in _docstring(function).params}
+    meanings = {entry.arg_name: entry.description for entry in _docstring(function).params}
     annotations = typing.get_type_hints(function)
-    return {
-        name: Setting(name, annotations[name], parameter.default, meanings[name])
-        for name, parameter in inspect.signature(function).parameters.items()
-        if not meanings[name].startswith(_PYTHON_ONLY)
-    }
+    settings = {}
+    for name, parameter in inspect.signature(function).parameters.items():
+        meaning = meanings.get(name) or ""
+        if not meaning.startswith(_PYTHON_ONLY):
+            settings[name] = Setting(name, annotations[name], parameter.default, meaning)
+    return settings
 
 
 def description_of(function: Callable[..., Any]) -> list[str]:
@@ -217,7 +219,9 @@ def description_of(function: Callable[..., Any]) -> list[str]:
 
 
 def _docstring(function: Callable[..., Any]) -> docstring_parser.Docstring:
-    return docstring_parser.parse(inspect.getdoc(function), docstring_parser.Style.GOOGLE)
+    # Python drops docstrings under -OO. The commands still have to run then, if without help.
+    text = inspect.getdoc(function) or ""
+    return docstring_parser.parse(text, docstring_parser.DocstringStyle.GOOGLE)
 
 
 def _json_or_text(text: str) -> object:
