@@ -1,4 +1,4 @@
-"""Arguments of the public functions: their types and defaults, and the folder that a run goes in."""
+"""Arguments of the public functions: their types and defaults, and a run's folder."""
 
 import inspect
 import os

@@ -7,6 +7,8 @@ line of its docstring is its entry in `thinkclock --help`.
 
 Results go to stdout; progress and warnings to stderr. Files are saved before anything is printed,
 since a reader such as `head` may cut the printing short at any moment.
+
+The library is imported inside functions, so that `thinkclock --help` loads no numerical library.
 """
 
 import json
@@ -22,7 +24,6 @@ from typer import Context, Exit
 
 import thinkclock
 from thinkclock.core.errors import InputError
-from thinkclock.report.terminal import plain, render
 
 if TYPE_CHECKING:
     from thinkclock.api.results.base import ChartedResult, Result
@@ -90,7 +91,6 @@ def plan(
 
 def demo(*, context: Context, out: DemoFolder = Path("thinkclock-demo")) -> None:
     """Plan on a real measurement that ships with thinkclock."""
-    # Imported here, so that `thinkclock --help` loads no numerical library.
     from thinkclock.api.demo import TRIALS
     from thinkclock.formats.files import write_file
 
@@ -196,7 +196,6 @@ def _save_files(
 
 def _save_study(result: "thinkclock.StudyResult", folder: Path) -> None:
     """Save the study's figures as JSON and CSV, and its chart as PNG and SVG."""
-    # Imported here, so that `thinkclock --help` loads no numerical library.
     from thinkclock.formats.files import write_file
 
     write_file(folder / "study.json", json.dumps(result.to_dict(), indent=2))
@@ -210,11 +209,15 @@ def _save_study(result: "thinkclock.StudyResult", folder: Path) -> None:
 
 def tell(message: str) -> None:
     """Print a line to stderr, with any control characters in it spelt out."""
+    from thinkclock.report.terminal import plain
+
     print(plain(message).plain, file=sys.stderr, flush=True)
 
 
 def _print_result(result: "Result", as_json: bool, messages: Sequence[str] = ()) -> None:
     """Print a result to stdout, then its warnings and the `messages` to stderr."""
+    from thinkclock.report.terminal import render
+
     if as_json:
         text = json.dumps(result.to_dict(), indent=2, allow_nan=False)
     else:
