@@ -8,7 +8,7 @@ from functools import partial
 import gymnasium
 
 from benchmarks.common import figure, timed
-from thinkclock.core.clocks import Paused
+from thinkclock.core.time import Paused
 from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.worlds.gym import GymWorld, describe
 

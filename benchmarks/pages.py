@@ -11,7 +11,7 @@ from playwright.sync_api import sync_playwright
 import thinkclock
 from benchmarks.common import figure, results_folder
 from tests.players import action, as_the_model
-from thinkclock.core.clocks import TokenClock
+from thinkclock.core.time import TokenClock
 from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.worlds.web import WebPage
 

@@ -22,8 +22,8 @@ import psutil
 from benchmarks.common import figure, server, timed, upstream
 from tests.proxy.clients import APIS, Chat, Messages, body_for
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import ModelledWall
 from thinkclock.core.policy import Policy, Step
+from thinkclock.core.time import ModelledWall
 from thinkclock.formats.policies import write_policy
 
 LITELLM = os.environ.get("LITELLM", ".venv/litellm/bin/litellm")

@@ -11,8 +11,8 @@ from tests.scripted import EFFORTS, Script, one_call, serving, under_budget
 from thinkclock import DeadlineError
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
-from thinkclock.core.clocks import ModelledWall
 from thinkclock.core.policy import Policy, Step
+from thinkclock.core.time import ModelledWall
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.protocol import Control
 from thinkclock.models.providers import ModelSpec

@@ -4,10 +4,9 @@ from scipy import stats
 
 from thinkclock import InputError
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import ModelledWall, parse_clock
 from thinkclock.core.deadlines import Known, Observed, parse_deadline
 from thinkclock.core.reply import Usage, UsageColumns
-from thinkclock.core.time import parse_duration
+from thinkclock.core.time import ModelledWall, parse_clock, parse_duration
 
 
 def test_each_clock_charges_its_own_way():

@@ -10,10 +10,9 @@ import thinkclock
 from tests.real_servers import is_checking
 from tests.scripted import eventually, serving
 from tests.templated import THOUGHT_TOKENS, TemplatedServer
-from thinkclock.core.served import ServedModel
+from thinkclock.formats.serve_config import ProxySettings, ServedModel
 from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import open_backend
-from thinkclock.proxy.settings import ProxySettings
 
 BODY = {"messages": [{"role": "user", "content": "need 40 say 7 ?"}]}
 

@@ -24,11 +24,11 @@ from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.probes import confidence_of
 from thinkclock.formats.policies import read_policy
 from thinkclock.formats.runs.folder import read_run
+from thinkclock.formats.serve_config import ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import Backend
-from thinkclock.proxy.settings import ProxySettings
 
 # Unsure at 100, too soon for a probe at 120, and sure at 200.
 STEPS = {100: Row(False, 4, 0.4), 120: Row(False, 4, 0.99), 200: Row(True, 4, 0.95)}

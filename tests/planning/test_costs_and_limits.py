@@ -207,7 +207,7 @@ def test_a_quick_failure_keeps_no_promise_and_a_reply_that_never_came_has_no_per
 
 
 def test_a_policy_goes_by_the_costs_that_the_plan_shows(tmp_path):
-    # The dear task has too few attempts to be scored.
+    # The expensive task has too few attempts to be scored.
     costs = [0.001] * 6 + [0.05] * 2
     trials = pl.DataFrame({"task": list("aaabbbcc"), "budget": 64, "correct": True, "cost": costs})
     result = thinkclock.plan(trials, deadline=5, latency="1ms", k=3, max_cost=0.005)

@@ -4,10 +4,9 @@ import openai
 import pytest
 
 from tests.scripted import serving
-from thinkclock.core.served import ServedModel
+from thinkclock.formats.serve_config import ProxySettings, ServedModel
 from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import open_backend
-from thinkclock.proxy.settings import ProxySettings
 
 
 @pytest.fixture

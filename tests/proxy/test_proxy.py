@@ -16,10 +16,10 @@ from tests.conftest import COMMAND, KEY
 from tests.proxy.clients import APIS, body_for, root_of
 from tests.scripted import Direct, Script, eventually, in_virtual_time
 from thinkclock.formats.policies import read_policy
+from thinkclock.formats.serve_config import ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import Backend
-from thinkclock.proxy.settings import ProxySettings
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 
 MESSAGES = [{"role": "user", "content": "need 40 say 7"}]

@@ -9,7 +9,7 @@ from tests.scripted import Direct, Script, in_virtual_time, one_call
 from thinkclock import ModelError, World
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
-from thinkclock.core.clocks import Paused, RecordedWall, TokenClock
+from thinkclock.core.time import Paused, RecordedWall, TokenClock
 from thinkclock.formats.policies import read_policy
 from thinkclock.models.protocol import Control
 from thinkclock.run.failures import Retrying

@@ -10,10 +10,9 @@ from tests.scripted import serving
 from tests.templated import TemplatedServer
 from tests.vllm import cases, recordings
 from tests.vllm.server import MODEL, SETUPS, USUAL
-from thinkclock.core.served import ServedModel
+from thinkclock.formats.serve_config import ProxySettings, ServedModel
 from thinkclock.proxy.app import ProxyApp
 from thinkclock.proxy.backends import open_backend
-from thinkclock.proxy.settings import ProxySettings
 
 
 @pytest.mark.parametrize(

@@ -14,8 +14,8 @@ from PIL import Image
 import thinkclock
 from tests.scripted import in_virtual_time
 from thinkclock.core.chat import Request
-from thinkclock.core.clocks import Paused, TokenClock
 from thinkclock.core.tasks import Task
+from thinkclock.core.time import Paused, TokenClock
 from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.tasks.graders import load_grader
 from thinkclock.worlds.auction import Auction

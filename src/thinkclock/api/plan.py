@@ -32,10 +32,9 @@ from thinkclock.planning.capacity import (
     capacities_from_probes,
     capacities_from_trials,
 )
-from thinkclock.planning.choose import choose
+from thinkclock.planning.choose import choose, choose_played, sweeps_by_clock
 from thinkclock.planning.costs import priced
 from thinkclock.planning.findings import omitted_wait, with_assumptions
-from thinkclock.planning.played import choose_played, sweeps_by_clock
 from thinkclock.planning.replay import MeanLimit
 from thinkclock.planning.results import Arm, Plan, Question, Solver
 from thinkclock.planning.stopping import Stopping, fit_stopping

@@ -11,13 +11,12 @@ from thinkclock.api.question import Words, split
 from thinkclock.api.results.run import RunResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Clock, parse_clock
 from thinkclock.core.concurrency import run_to_end
 from thinkclock.core.episodes import check_observe
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import RunConfig
-from thinkclock.core.time import DeadlineFor, parse_duration
+from thinkclock.core.time import Clock, DeadlineFor, parse_clock, parse_duration
 from thinkclock.formats.policies import PolicyLike, policy_document, policy_of
 from thinkclock.formats.runs.folder import Run
 from thinkclock.models.protocol import Model, parse_control

@@ -7,20 +7,21 @@ from pathlib import Path
 from typing import TypeAlias
 
 from thinkclock.core import defaults
-from thinkclock.core.clocks import (
+from thinkclock.core.deadlines import Deadlines
+from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.notices import Note, Notice
+from thinkclock.core.prices import Prices
+from thinkclock.core.time import (
     BatchSlowdown,
     Clock,
+    DeadlineFor,
     ModelledWall,
     Paused,
     RecordedWall,
     Speed,
     parse_clock,
+    parse_duration,
 )
-from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.errors import InputError, check_range
-from thinkclock.core.notices import Note, Notice
-from thinkclock.core.prices import Prices
-from thinkclock.core.time import DeadlineFor, parse_duration
 from thinkclock.formats.deadlines import read_deadlines
 from thinkclock.formats.speeds import read_speeds
 from thinkclock.planning.capacity import CapacityQuestion, Server

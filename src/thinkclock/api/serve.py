@@ -10,13 +10,11 @@ from typing import TYPE_CHECKING, Any
 from thinkclock.core import defaults
 from thinkclock.core.errors import InputError, check_range, needs_extra, quoted, suggestion
 from thinkclock.core.probes import StopRule
-from thinkclock.core.served import ServedModel
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.policies import PolicyLike
-from thinkclock.formats.serve_config import read_config
+from thinkclock.formats.serve_config import MIB, ProxySettings, ServedModel, read_config
 from thinkclock.models.protocol import Model
 from thinkclock.models.providers import ModelSpec
-from thinkclock.proxy.settings import MIB, ProxySettings
 
 if TYPE_CHECKING:
     from thinkclock.proxy.app import ProxyApp

@@ -19,7 +19,7 @@ UNREADABLE_CALLS = (
 )
 _MOST_SEQUENCES = 256
 _LONGEST_SEQUENCE = 256
-"""Every chunk of an answer is searched for each stop sequence, on the loop that all requests share."""
+"""Each chunk of an answer is searched for every stop sequence, on the loop that requests share."""
 MEGABYTE = 1_000_000
 
 MAX_DEPTH = 100

@@ -5,9 +5,8 @@ from dataclasses import dataclass, field
 from enum import StrEnum
 
 from thinkclock.core.budgets import LINE_PREFIX, Budget, Ending
-from thinkclock.core.clocks import ModelledWall
 from thinkclock.core.probes import Probe
-from thinkclock.core.time import TOLERANCE_S, DeadlineFor
+from thinkclock.core.time import TOLERANCE_S, DeadlineFor, ModelledWall
 
 UNNAMED_SCENARIO = "(none)"
 """What requests without a scenario are called, in a log where others have one."""

@@ -1,10 +1,20 @@
-"""Durations from text and back, and which moment of a reply a deadline is for."""
+"""Time: durations from text and back, and the clocks that charge a reply for what it used."""
 
 import math
 import re
+from abc import ABC, abstractmethod
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
 from enum import StrEnum
+from itertools import combinations
+from statistics import NormalDist, median
+from typing import ClassVar, Literal, NamedTuple, TypeVar
+
+import numpy as np
 
 from thinkclock.core.errors import InputError, quoted, suggestion
+from thinkclock.core.notices import Note
+from thinkclock.core.reply import Floats, Usage, UsageColumns
 
 SECONDS_PER_UNIT = {"us": 1e-6, "ms": 1e-3, "s": 1.0, "m": 60.0, "min": 60.0, "h": 3600.0}
 
@@ -96,3 +106,287 @@ class DeadlineFor(StrEnum):
                 f"{where}: {quoted(written)} is not known; use {cls.LAST_TOKEN} or "
                 f"{cls.FIRST_ANSWER}." + suggestion(word, cls)
             ) from None
+
+
+Amount = TypeVar("Amount", float, Floats)
+
+DEFAULT_TOKENS_PER_S = 64.0
+ALIKE = 1.2
+"""Speeds within this factor of each other are taken as the same."""
+_TINY = 1e-300
+"""Stands in for 0 as a divisor."""
+_LEAST_LATENCY_S = 1e-9
+"""A fitted latency is divided by, so it is never quite 0."""
+
+_Z_99 = NormalDist().inv_cdf(0.99)
+"""How many standard deviations the 99th percentile of a normal lies above its median."""
+
+_DISTINCT = 1.25
+"""Loads that differ by less than this factor show more noise than slope."""
+
+
+class Clock(ABC):
+    """A rule for how much of the world's time a reply costs."""
+
+    needs: ClassVar[Literal["tokens", "seconds"] | None] = None
+    """The part of a usage without which it cannot charge."""
+
+    @property
+    @abstractmethod
+    def name(self) -> str:
+        """`paused`, `wall` or `token:RATE`."""
+
+    @property
+    def label(self) -> str:
+        """A short name that tells this clock from the others of a comparison."""
+        return self.name
+
+    def charge(self, usage: Usage) -> float:
+        """The seconds that one reply costs; NaN if the usage lacks what this clock needs."""
+        tokens = math.nan if usage.output_tokens is None else float(usage.output_tokens)
+        seconds = math.nan if usage.seconds is None else usage.seconds
+        return self._charge(tokens, seconds)
+
+    def charge_all(self, usages: UsageColumns) -> Floats:
+        """The seconds that each of many trials costs; their medians where there is jitter."""
+        return self._charge(usages.output_tokens, usages.seconds)
+
+    def spread(self, usages: UsageColumns) -> Floats | None:
+        """The lognormal sigma of each charge, or None where charges are certain."""
+        return None
+
+    @abstractmethod
+    def _charge(self, tokens: Amount, seconds: Amount) -> Amount:
+        """The clock's formula, for one number or an array of them."""
+
+
+@dataclass(frozen=True)
+class Paused(Clock):
+    """The world waits while the model thinks."""
+
+    @property
+    def name(self) -> str:
+        return "paused"
+
+    def _charge(self, tokens: Amount, seconds: Amount) -> Amount:
+        return np.zeros_like(tokens) if isinstance(tokens, np.ndarray) else 0.0
+
+
+@dataclass(frozen=True)
+class TokenClock(Clock):
+    """Every token costs the same, however fast it was served."""
+
+    tokens_per_s: float = DEFAULT_TOKENS_PER_S
+    needs = "tokens"
+
+    @property
+    def name(self) -> str:
+        return f"token:{self.tokens_per_s:.12g}"
+
+    def _charge(self, tokens: Amount, seconds: Amount) -> Amount:
+        return tokens / self.tokens_per_s
+
+
+@dataclass(frozen=True)
+class RecordedWall(Clock):
+    """The time that really passed."""
+
+    needs = "seconds"
+
+    @property
+    def name(self) -> str:
+        return "wall"
+
+    def _charge(self, tokens: Amount, seconds: Amount) -> Amount:
+        return seconds
+
+
+@dataclass(frozen=True)
+class ModelledWall(Clock):
+    """The time that would pass at a stated serving speed.
+
+    Attributes:
+        latency_s: The time for each token.
+        first_token_s: The wait before the first one.
+        jitter: The lognormal sigma of the time for each token.
+        first_token_jitter: The lognormal sigma of the wait.
+        load: The load at which a benchmark measured this speed, if one did.
+    """
+
+    latency_s: float
+    first_token_s: float = 0.0
+    jitter: float = 0.0
+    first_token_jitter: float = 0.0
+    load: str | None = None
+    needs = "tokens"
+
+    @property
+    def name(self) -> str:
+        return "wall"
+
+    @property
+    def label(self) -> str:
+        return f"wall {self.load or format_duration(self.latency_s)}"
+
+    def seconds_for(self, tokens: Amount) -> Amount:
+        """The median time to write this many tokens."""
+        return self.first_token_s + tokens * self.latency_s
+
+    def spread(self, usages: UsageColumns) -> Floats | None:
+        if not (self.jitter or self.first_token_jitter):
+            return None
+        # A slow moment is taken to slow both parts. The sigma of their sum is then the mean of
+        # their sigmas, weighted by time: exact when the two are equal, first order otherwise.
+        waiting_share = self.first_token_s / np.maximum(self.charge_all(usages), _TINY)
+        return waiting_share * self.first_token_jitter + (1 - waiting_share) * self.jitter
+
+    def _charge(self, tokens: Amount, seconds: Amount) -> Amount:
+        return self.seconds_for(tokens)
+
+
+def parse_clock(text: str) -> Clock:
+    """The clock that a user's word names.
+
+    >>> parse_clock("token").name
+    'token:64'
+    """
+    word = text.strip().lower()
+    if word == "paused":
+        return Paused()
+    if word == "wall":
+        return RecordedWall()
+    if word == "token":
+        return TokenClock()
+    kind, _, rate = word.partition(":")
+    if kind == "token":
+        return TokenClock(parse_positive(rate, "`clock`", "the rate"))
+    raise InputError(
+        f"`clock`: {quoted(text)} is not a clock; use paused, wall, token or token:RATE."
+        + suggestion(kind, ["paused", "wall", "token"])
+    )
+
+
+def fit_wall(
+    calls: Iterable[tuple[float | None, float | None, float | None]],
+) -> ModelledWall | None:
+    """The serving speed that some calls showed, or None if none has both tokens and a time.
+
+    Each call is given as its output tokens, its seconds to the first token, and its seconds.
+    """
+    known = [
+        (tokens, first_token_s or 0.0, seconds)
+        for tokens, first_token_s, seconds in calls
+        if tokens and seconds
+    ]
+    if not known:
+        return None
+    tokens, first_token_s, seconds = np.array(known).T
+    latency_s = float((seconds - first_token_s).sum() / tokens.sum())
+    return ModelledWall(max(latency_s, _LEAST_LATENCY_S), float(np.median(first_token_s)))
+
+
+class Spread(NamedTuple):
+    """How a time varied over the requests of a benchmark.
+
+    Attributes:
+        mean_s: The mean.
+        median_s: The median.
+        p99_s: The 99th percentile, if the benchmark reports it.
+    """
+
+    mean_s: float
+    median_s: float
+    p99_s: float | None
+
+    @property
+    def sigma(self) -> float:
+        """The sigma of the lognormal that has this median and this 99th percentile, or 0."""
+        if not self.p99_s or not self.median_s:
+            return 0.0
+        # A lognormal's 99th percentile is its median times exp(sigma * z).
+        return max(0.0, math.log(self.p99_s / self.median_s) / _Z_99)
+
+
+class Speed(NamedTuple):
+    """How fast a server answered under one load, in the requests that completed.
+
+    Attributes:
+        load: The load in a few words, such as "10/s" or "8 at once".
+        first_token: The wait for the first token.
+        per_token: The time for each later token.
+        failed: The share of requests that failed or gave no output.
+        caveat: What a reader should know of how these times were taken, if anything.
+        streams: How many requests were writing at once on average, if the benchmark tells.
+        model: The model whose speed it is, if it comes from a request log.
+        notes: What had to be left out of that log.
+    """
+
+    load: str
+    first_token: Spread
+    per_token: Spread
+    failed: float = 0.0
+    caveat: str = ""
+    streams: float | None = None
+    model: str | None = None
+    notes: tuple[Note, ...] = ()
+
+    @property
+    def wall(self) -> ModelledWall:
+        """The wall clock that runs at this speed, with this much jitter."""
+        return ModelledWall(
+            latency_s=self.per_token.median_s,
+            first_token_s=self.first_token.median_s,
+            jitter=self.per_token.sigma,
+            first_token_jitter=self.first_token.sigma,
+            load=self.load,
+        )
+
+    def record(self) -> dict[str, object]:
+        """The speed as a result's JSON gives it."""
+        return {
+            "load": self.load,
+            "first_token": self.first_token._asdict(),
+            "per_token": self.per_token._asdict(),
+            "failed": self.failed,
+        }
+
+
+@dataclass(frozen=True)
+class BatchSlowdown:
+    """The time for a token, as a straight line in the number of streams.
+
+    A batched step reads the weights once, and then does about as much work for each stream.
+
+    Attributes:
+        alone_s: The time for each token of a stream that has the server to itself.
+        per_stream_s: What each other stream adds to that.
+    """
+
+    alone_s: float
+    per_stream_s: float = 0.0
+
+    @classmethod
+    def fit(cls, points: Sequence[tuple[float, float]]) -> "BatchSlowdown | None":
+        """The line through pairs of streams and seconds a token; None if their loads are alike.
+
+        It takes the median of the slopes between pairs (Theil and Sen), which one odd load
+        cannot move far.
+
+        >>> BatchSlowdown.fit([(1, 2.0), (5, 4.0), (9, 6.0)])
+        BatchSlowdown(alone_s=2.0, per_stream_s=0.5)
+        """
+        slopes = [
+            (more_s - fewer_s) / (more - fewer)
+            for (fewer, fewer_s), (more, more_s) in combinations(sorted(points), 2)
+            if more >= fewer * _DISTINCT
+        ]
+        if not slopes:
+            return None
+        per_stream_s = max(0.0, median(slopes))
+        alone_s = median(token_s - per_stream_s * (streams - 1) for streams, token_s in points)
+        # Streams can do no worse than to take turns, which the line of a slow spell may suggest.
+        return cls(max(alone_s, per_stream_s), per_stream_s)
+
+    def token_s(self, streams: float) -> float:
+        """The time for each token of each of so many streams."""
+        return self.alone_s + self.per_stream_s * max(0.0, streams - 1)

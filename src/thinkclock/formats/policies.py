@@ -18,10 +18,9 @@ from msgspec import Meta, Struct
 
 from thinkclock.core.budgets import LINE_PREFIX, MAX_BUDGET, Budget, Ending
 from thinkclock.core.chat import Json
-from thinkclock.core.clocks import ModelledWall
 from thinkclock.core.errors import InputError, quoted, suggestion
 from thinkclock.core.policy import FittedRule, Policy, Step
-from thinkclock.core.time import DeadlineFor
+from thinkclock.core.time import DeadlineFor, ModelledWall
 from thinkclock.formats.files import check_version, read_versioned, write_file
 
 FORMAT = "thinkclock.policy"

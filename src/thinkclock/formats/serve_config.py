@@ -1,15 +1,68 @@
-"""The file that names a proxy's models, with the settings of each."""
+"""The proxy's settings, those of each of its models, and the config file that names several."""
 
 import tomllib
-from dataclasses import replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 
+from thinkclock.core import defaults
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
-from thinkclock.core.served import ServedModel
 from thinkclock.formats.files import read_text
+
+MIB = 1024**2
+
+
+@dataclass(frozen=True)
+class ProxySettings:
+    """What the proxy allows its clients, and what it keeps of their requests.
+
+    Attributes:
+        api_key: The key that clients have to send, if any.
+        max_body_bytes: The size of the largest request.
+        client_timeout_s: How long a client may send nothing of a body, or read nothing of a reply.
+        log: The request log, if one is kept.
+        log_bodies: Whether that holds prompts and replies.
+    """
+
+    api_key: str | None = field(default=None, repr=False)
+    max_body_bytes: int = defaults.MAX_BODY_MIB * MIB
+    client_timeout_s: float = defaults.CLIENT_TIMEOUT_S
+    log: Path | None = None
+    log_bodies: bool = False
+
+
+if TYPE_CHECKING:
+    from thinkclock.core.probes import StopRule
+    from thinkclock.formats.policies import PolicyLike
+    from thinkclock.models.protocol import Model
+
+
+@dataclass(frozen=True, kw_only=True)
+class ServedModel:
+    """One table of a config file, or the arguments of `serve`, which documents the others.
+
+    Attributes:
+        name: What requests call it. None for a proxy's only model, which takes any name.
+        place: The file and the table that it came from, for an error.
+    """
+
+    name: str | None = None
+    place: str | None = None
+    model: "str | Model" = ""
+    policy: "PolicyLike" = Path()
+    base_url: str | None = None
+    deadline: str | None = None
+    api_key_env: str | None = None
+    control: str | None = None
+    budget_field: str | None = None
+    precision: str | None = None
+    hedge: bool = False
+    slots: int | None = None
+    max_in_flight: int = defaults.MAX_IN_FLIGHT
+    stop_rule: "StopRule | None" = None
+
 
 _KINDS: dict[str, tuple[type, str]] = {
     "model": (str, 'a text, such as "vllm:Qwen/Qwen3-8B"'),

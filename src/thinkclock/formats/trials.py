@@ -8,10 +8,10 @@ from pathlib import PurePath
 import polars as pl
 
 from thinkclock.core.budgets import Budget, Ending, overshoots
-from thinkclock.core.clocks import parse_clock
 from thinkclock.core.episodes import CAUSE_PHRASES
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Note, Notice
+from thinkclock.core.time import parse_clock
 from thinkclock.core.trials import (
     COLUMNS,
     IDENTITY,

@@ -13,10 +13,10 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from thinkclock.core.clocks import BatchSlowdown
 from thinkclock.core.policy import FittedRule
 from thinkclock.core.probes import StopRule
 from thinkclock.core.reply import Floats
+from thinkclock.core.time import BatchSlowdown
 from thinkclock.govern.latency import RECENT, TAIL, LatencyModel, Window
 from thinkclock.govern.queue import DeadlineQueue
 from thinkclock.thinking.calls import ProbeCall

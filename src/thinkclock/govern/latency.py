@@ -11,9 +11,8 @@ import numpy as np
 
 from thinkclock.core.budgets import Ending
 from thinkclock.core.chat import Json, Request
-from thinkclock.core.clocks import BatchSlowdown, ModelledWall
 from thinkclock.core.policy import Policy
-from thinkclock.core.time import DeadlineFor
+from thinkclock.core.time import BatchSlowdown, DeadlineFor, ModelledWall
 from thinkclock.thinking.calls import ProbeCall, Transcript
 
 Value = TypeVar("Value")

@@ -74,8 +74,8 @@ def tags_of(text: str) -> Tags:
     return THINK
 
 
-class Part(Enum):
-    """Which part of a reply some text belongs to."""
+class Phase(Enum):
+    """Whether some text of a reply is its thinking or its answer."""
 
     UNKNOWN = auto()
     """The reply has yet to show whether it opens with a tag."""
@@ -90,12 +90,12 @@ class Splitter:
 
     Args:
         tags: The model's tags.
-        starts_in: The part in which the text starts, if the prompt has settled that.
+        starts_in: The phase in which the text starts, if the prompt has settled that.
     """
 
-    def __init__(self, tags: Tags = THINK, starts_in: Part = Part.UNKNOWN) -> None:
+    def __init__(self, tags: Tags = THINK, starts_in: Phase = Phase.UNKNOWN) -> None:
         self._tags = tags
-        self._part = starts_in
+        self._phase = starts_in
         self._held = ""
         self._held_tokens: int | None = None
         self._just_after_tag = False
@@ -105,18 +105,18 @@ class Splitter:
         self._held += text
         if tokens is not None:
             self._held_tokens = (self._held_tokens or 0) + tokens
-        if self._part is Part.UNKNOWN:
+        if self._phase is Phase.UNKNOWN:
             self._look_for_opening_tag()
-        if self._part is Part.UNKNOWN:
+        if self._phase is Phase.UNKNOWN:
             return []
-        if self._part is Part.ANSWER:
+        if self._phase is Phase.ANSWER:
             return self.flush()
 
         thought, closing_tag, rest = self._held.partition(self._tags.close)
         if not closing_tag:
             return self._release(len(thought) - partial_tag_length(thought, self._tags.close))
         last_thinking = self._release(len(thought))
-        self._enter(Part.ANSWER, rest)
+        self._enter(Phase.ANSWER, rest)
         return last_thinking + self.flush()
 
     def flush(self) -> list[Thinking | Answer]:
@@ -126,12 +126,12 @@ class Splitter:
     def _look_for_opening_tag(self) -> None:
         start = self._held.lstrip()
         if start.startswith(self._tags.open):
-            self._enter(Part.THINKING, start.removeprefix(self._tags.open))
+            self._enter(Phase.THINKING, start.removeprefix(self._tags.open))
         elif not self._tags.open.startswith(start):
-            self._part = Part.ANSWER
+            self._phase = Phase.ANSWER
 
-    def _enter(self, part: Part, text_after_tag: str) -> None:
-        self._part = part
+    def _enter(self, phase: Phase, text_after_tag: str) -> None:
+        self._phase = phase
         self._held = text_after_tag
         self._just_after_tag = True
         self._take_tokens()  # they were the tag's
@@ -148,7 +148,7 @@ class Splitter:
         if not text:
             return []
         self._just_after_tag = False
-        if self._part is Part.THINKING:
+        if self._phase is Phase.THINKING:
             return [Thinking(text, tokens)]
         return [Answer(text, tokens)]
 

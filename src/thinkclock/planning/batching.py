@@ -10,8 +10,8 @@ from dataclasses import replace
 
 import polars as pl
 
-from thinkclock.core.clocks import ALIKE
 from thinkclock.core.notices import Notice
+from thinkclock.core.time import ALIKE
 from thinkclock.core.trials import Trials
 
 _SAME_WORK = ["run", "scenario", "task", "budget", "ending"]

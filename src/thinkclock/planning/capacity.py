@@ -15,10 +15,10 @@ import numpy as np
 import polars as pl
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import BatchSlowdown, Speed
 from thinkclock.core.deadlines import Deadline
 from thinkclock.core.errors import InputError
 from thinkclock.core.reply import Floats
+from thinkclock.core.time import BatchSlowdown, Speed
 from thinkclock.core.trials import Trials
 from thinkclock.planning.stopping import Stopping
 

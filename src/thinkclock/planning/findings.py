@@ -4,10 +4,9 @@ from collections import defaultdict
 from collections.abc import Iterator, Sequence
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Speed
 from thinkclock.core.deadlines import Known
 from thinkclock.core.notices import Note, Notice
-from thinkclock.core.time import DeadlineFor
+from thinkclock.core.time import DeadlineFor, Speed
 from thinkclock.core.trials import Trials
 from thinkclock.planning.results import Comparison, Plan, Question, Row
 

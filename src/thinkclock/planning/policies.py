@@ -8,11 +8,11 @@ from typing import NamedTuple
 import numpy as np
 from scipy.special import ndtri
 
-from thinkclock.core.clocks import Clock, ModelledWall, TokenClock, fit_wall
 from thinkclock.core.deadlines import Deadlines, Known
 from thinkclock.core.errors import InputError
 from thinkclock.core.policy import Policy, Step
 from thinkclock.core.reply import Floats
+from thinkclock.core.time import Clock, ModelledWall, TokenClock, fit_wall
 from thinkclock.planning.costs import mean_cost
 from thinkclock.planning.estimators import first_best, t_interval
 from thinkclock.planning.results import Question

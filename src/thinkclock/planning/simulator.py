@@ -10,14 +10,12 @@ import numpy as np
 from scipy.special import ndtri
 
 from thinkclock.core.budgets import MAX_BUDGET, Budget
-from thinkclock.core.clocks import Clock, Paused, RecordedWall
 from thinkclock.core.deadlines import Deadline, Known
 from thinkclock.core.errors import InputError, check_range, quoted
 from thinkclock.core.reply import Floats, UsageColumns
-from thinkclock.core.time import parse_positive
+from thinkclock.core.time import Clock, Paused, RecordedWall, parse_positive
 from thinkclock.planning.estimators import ROUNDING_ERROR, chain, first_best, pass_all
-from thinkclock.planning.frontier import with_dominated_marked
-from thinkclock.planning.results import Best, Comparison, Plan, Question, Row
+from thinkclock.planning.results import Best, Comparison, Plan, Question, Row, with_dominated_marked
 from thinkclock.planning.sweep import Mask, needs_deadline
 from thinkclock.planning.timing import Situation, Times, situations, times_of, unit_nodes
 

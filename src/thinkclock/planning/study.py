@@ -11,9 +11,9 @@ from itertools import pairwise
 
 import numpy as np
 
-from thinkclock.core.clocks import Clock, ModelledWall, Paused, TokenClock
 from thinkclock.core.deadlines import Deadline, Deadlines, Exponential, Lognormal, Observed, Uniform
 from thinkclock.core.reply import Floats
+from thinkclock.core.time import Clock, ModelledWall, Paused, TokenClock
 from thinkclock.planning.estimators import chain, pass_all
 from thinkclock.planning.results import Comparison, Plan, Question
 from thinkclock.planning.simulator import Curve, Overthinking, Plateau, Saturating, Simulator

@@ -10,12 +10,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from thinkclock.core.budgets import Budget, no_effect
-from thinkclock.core.clocks import Clock, Paused
 from thinkclock.core.deadlines import Deadline, Deadlines, Known
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.notices import Notice
 from thinkclock.core.reply import Floats, UsageColumns
-from thinkclock.core.time import DeadlineFor
+from thinkclock.core.time import Clock, DeadlineFor, Paused
 from thinkclock.core.trials import Trials
 from thinkclock.planning.results import Arm
 from thinkclock.planning.timing import Draws, Rates, Times, rates, situations, time_within, times_of

@@ -21,12 +21,12 @@ from starlette.types import Receive, Scope, Send
 from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.time import format_duration, parse_duration
+from thinkclock.formats.serve_config import ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Slo, Status, parse_calls_left
 from thinkclock.proxy.backends import STATUSES, Backend, backend_for
-from thinkclock.proxy.log import RequestLog
+from thinkclock.proxy.log import LogWriter
 from thinkclock.proxy.metrics import Metrics
-from thinkclock.proxy.settings import ProxySettings
 from thinkclock.proxy.wires import WIRES, wire_of
 from thinkclock.proxy.wires.base import (
     HttpOutcome,
@@ -135,7 +135,7 @@ class ProxyApp:
         return JSONResponse(_health(self._backends, self._handler.log))
 
 
-def _health(backends: Sequence[Backend], log: RequestLog | None) -> Json:
+def _health(backends: Sequence[Backend], log: LogWriter | None) -> Json:
     """The whole proxy's state, which is that of its worst model; and then each model's."""
     governors = [backend.governor for backend in backends]
     misses = sum(each.misses for each in governors)
@@ -180,7 +180,7 @@ class Handler:
         self.log = None
         if settings.log is not None:
             keys = [settings.api_key, *(backend.key for backend in backends)]
-            self.log = RequestLog(settings.log, keys, with_bodies=settings.log_bodies)
+            self.log = LogWriter(settings.log, keys, with_bodies=settings.log_bodies)
         self.metrics = Metrics(backends, self.log and self.log.file)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:

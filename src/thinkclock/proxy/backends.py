@@ -15,8 +15,8 @@ from pathlib import Path
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.records import INVALID
-from thinkclock.core.served import ServedModel
 from thinkclock.core.time import parse_duration
+from thinkclock.formats.serve_config import ServedModel
 from thinkclock.govern.governor import AsyncGovernor, open_governor, policy_for
 from thinkclock.govern.outcome import Status
 from thinkclock.models.protocol import ModelError, parse_control

@@ -35,7 +35,7 @@ _OWNER_ONLY = 0o600
 _log = logging.getLogger("thinkclock")
 
 
-class RequestLog:
+class LogWriter:
     """Writes a line for each request, with every known key blotted out.
 
     Args:

@@ -4,11 +4,10 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall
 from thinkclock.core.deadlines import Known
-from thinkclock.core.time import format_duration
-from thinkclock.planning.neighbourhood import Neighbourhood
+from thinkclock.core.time import Clock, ModelledWall, Paused, RecordedWall, format_duration
 from thinkclock.planning.results import Arm, Comparison, Plan
+from thinkclock.planning.what_if import Neighbourhood
 from thinkclock.report.loads import in_order_of_load
 from thinkclock.report.text import MISSING, percent
 

@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thinkclock.core.clocks import ModelledWall
-from thinkclock.core.time import format_duration
+from thinkclock.core.time import ModelledWall, format_duration
 from thinkclock.planning.results import Comparison, Plan
 from thinkclock.report.charts import CONFIG, NEUTRAL, WIDTH, Spec, rate_axis
 from thinkclock.report.text import MISSING, Grid, percent, percent_range

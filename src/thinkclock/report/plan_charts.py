@@ -7,8 +7,7 @@ import numpy as np
 
 from thinkclock.core.episodes import CAUSE_PHRASES, LATE, OUT_OF_TIME, UNPARSED, WRONG
 from thinkclock.core.reply import Floats
-from thinkclock.planning.frontier import dominated
-from thinkclock.planning.results import Comparison, Plan, Row
+from thinkclock.planning.results import Comparison, Plan, Row, dominated
 from thinkclock.report.charts import COLOURS, CONFIG, NEUTRAL, WIDTH, Spec, rate_axis, stacked
 from thinkclock.report.plan_tables import cause_shares, causes_to_show, timed_moment
 

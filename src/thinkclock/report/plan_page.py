@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 
 from thinkclock.core.prices import format_dollars
-from thinkclock.planning.neighbourhood import Neighbourhood
 from thinkclock.planning.results import Comparison, Plan, Row
+from thinkclock.planning.what_if import Neighbourhood
 from thinkclock.report import controls, loads, notices, plan_charts, plan_tables, sentences
 from thinkclock.report.page import Controls, Section, View
 from thinkclock.report.plan_charts import frontier_panels
@@ -224,7 +224,7 @@ def _why_it_loses(plan: Plan, row: Row, best: Row) -> tuple[str, str]:
             return "slow", f"On time for {percent(row.on_time)}%, which is under the limit."
         if row.mean_cost is None:
             return "unpriced", "Its cost is not known, and there is a limit."
-        return "dear", f"{format_dollars(row.mean_cost)} a request, which is over the limit."
+        return "expensive", f"{format_dollars(row.mean_cost)} a request, which is over the limit."
     lead = best.pass_k - row.pass_k
     if lead < -_SAME_RATE or (lead <= _SAME_RATE and row.tasks != best.tasks):
         return (
@@ -259,5 +259,5 @@ def _tie_break(row: Row, best: Row) -> tuple[str, str]:
         return "slow", f"It succeeds as often, but takes a median of {times}."
     if row.mean_cost and best.mean_cost and row.mean_cost > best.mean_cost:
         costs = f"{format_dollars(row.mean_cost)}, against {format_dollars(best.mean_cost)}"
-        return "dear", f"It succeeds as often, but a request costs {costs}."
+        return "expensive", f"It succeeds as often, but a request costs {costs}."
     return "no better", "It succeeds as often. A tie goes to less thinking, or the quicker model."

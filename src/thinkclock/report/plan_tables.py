@@ -4,9 +4,8 @@ from collections.abc import Callable, Iterator, Sequence
 from typing import TypeAlias, TypeVar
 
 from thinkclock.core import episodes as causes
-from thinkclock.core.clocks import Paused
 from thinkclock.core.prices import format_dollars
-from thinkclock.core.time import DeadlineFor
+from thinkclock.core.time import DeadlineFor, Paused
 from thinkclock.planning.results import Comparison, Plan, Row
 from thinkclock.report.notices import sentence
 from thinkclock.report.text import (

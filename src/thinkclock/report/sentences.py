@@ -2,10 +2,16 @@
 
 from statistics import fmean
 
-from thinkclock.core.clocks import Clock, ModelledWall, Paused, RecordedWall
 from thinkclock.core.errors import listed
 from thinkclock.core.prices import format_dollars
-from thinkclock.core.time import DeadlineFor, format_duration
+from thinkclock.core.time import (
+    Clock,
+    DeadlineFor,
+    ModelledWall,
+    Paused,
+    RecordedWall,
+    format_duration,
+)
 from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.policies import Gain
 from thinkclock.planning.results import Arm, Comparison, Constraints, Plan, Row

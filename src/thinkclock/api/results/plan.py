@@ -14,20 +14,19 @@ import polars as pl
 from thinkclock.api.question import QuestionSettings
 from thinkclock.api.results.base import ChartedResult, FilePath
 from thinkclock.core.budgets import Budget, Ending
-from thinkclock.core.clocks import Paused, RecordedWall
 from thinkclock.core.errors import InputError, listed
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy
+from thinkclock.core.time import Paused, RecordedWall
 from thinkclock.core.trials import StoredEpisode
 from thinkclock.formats.policies import policy_document, write_policy
 from thinkclock.planning.capacity import Capacities
 from thinkclock.planning.findings import findings
-from thinkclock.planning.neighbourhood import neighbourhood
 from thinkclock.planning.policies import Fit, Gain, cross_validated_gain
-from thinkclock.planning.requirement import Requirement, requirements
 from thinkclock.planning.results import Arm, Plan, Solver
 from thinkclock.planning.stopping import Stopping
 from thinkclock.planning.sweep import Sweep
+from thinkclock.planning.what_if import Requirement, neighbourhood, requirements
 from thinkclock.report import charts, notices, page, plan_charts, plan_tables, sentences, tables
 from thinkclock.report import stopping as stopping_report
 from thinkclock.report.episode_pages import MOST_EPISODES, episode_pages

@@ -5,12 +5,12 @@ from dataclasses import asdict
 from typing import Any
 
 from thinkclock.api.results.base import ChartedResult
-from thinkclock.planning.neighbourhood import neighbourhood
 from thinkclock.planning.results import Comparison
 from thinkclock.planning.study import DEADLINE_RANGE, SIMULATOR, TASKS, Study, range_name
+from thinkclock.planning.what_if import neighbourhood
 from thinkclock.report import page, plan_charts
 from thinkclock.report.plan_page import PlanViews
-from thinkclock.report.study_tables import claims_grid, claims_headline, study_grids
+from thinkclock.report.tables import claims_grid, claims_headline, study_grids
 from thinkclock.report.text import Grid
 
 _METHOD = (

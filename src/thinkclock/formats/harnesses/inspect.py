@@ -107,21 +107,21 @@ def _flattened(events: Iterable[Event]) -> Iterator[Event]:
             yield from _flattened(event["events"])
 
 
-class Grade(NamedTuple):
+class Score(NamedTuple):
     """One score of a sample.
 
     Attributes:
-        score: A number, NaN if the scorer gave none, or whatever else the scorer wrote.
+        value: A number, NaN if the scorer gave none, or whatever else the scorer wrote.
         answered: False if the scorer found no answer to judge.
     """
 
-    score: Any = None
+    value: Any = None
     answered: bool = True
 
 
-def grades_of(sample: Mapping[str, Any]) -> dict[str, Grade]:
-    """A sample's grades by scorer, or by "scorer,metric" where a scorer gives several."""
-    grades = {}
+def scores_of(sample: Mapping[str, Any]) -> dict[str, Score]:
+    """A sample's scores by scorer, or by "scorer,metric" where a scorer gives several."""
+    scores = {}
     scores = part(sample, "scores")
     for scorer in scores:
         score = part(scores, scorer)
@@ -130,13 +130,13 @@ def grades_of(sample: Mapping[str, Any]) -> dict[str, Grade]:
             values = {f"{scorer},{metric}": value for metric, value in score["value"].items()}
         for name, value in values.items():
             answered = value != _NO_ANSWER and score.get("reason") != "no_response"
-            grades[name] = Grade(_as_number(value), answered)
-    return grades
+            scores[name] = Score(_as_number(value), answered)
+    return scores
 
 
-def score_names(header: Mapping[str, Any], samples: Iterable[Mapping[str, Grade]]) -> list[str]:
+def score_names(header: Mapping[str, Any], samples: Iterable[Mapping[str, Score]]) -> list[str]:
     """The names of a log's scores, in the task's order, which any one sample may not show."""
-    names = dict.fromkeys(name for grades in samples for name in grades)
+    names = dict.fromkeys(name for scores in samples for name in scores)
     # A scorer with several metrics leaves a sample unscored under its bare name.
     with_metrics = {name.partition(",")[0] for name in names if "," in name}
     declared = []
@@ -336,12 +336,12 @@ class _Sample(NamedTuple):
     """All that is kept of a sample. Its transcript is let go as soon as it has been read.
 
     Attributes:
-        grades: Its scores, by name.
+        scores: Its scores, by name.
         error: Why it has no result, if it has none.
         facts: The other columns of its trial.
     """
 
-    grades: dict[str, Grade]
+    scores: dict[str, Score]
     error: str | None
     facts: dict[str, Any]
 
@@ -389,11 +389,11 @@ def _read_log(
     if header.get("status") != "success":
         results.warnings.append(Notice("evaluation_unfinished", file=path))
 
-    names = score_names(header, (sample.grades for sample in samples))
+    names = score_names(header, (sample.scores for sample in samples))
     chosen = results.choose_score(names, asked)
     for sample in samples:
-        grade = Grade() if chosen is None else sample.grades.get(chosen, Grade())
-        results.add(grade.score, sample.error, answered=grade.answered, **sample.facts)
+        score = Score() if chosen is None else sample.scores.get(chosen, Score())
+        results.add(score.value, sample.error, answered=score.answered, **sample.facts)
     return results
 
 
@@ -429,7 +429,7 @@ def _read_sample(sample: Mapping[str, Any], model: str, budget: Any, results: Re
         "seconds": usage.seconds,
         **asdict(usage.spending),
     }
-    return _Sample(grades_of(sample), error, facts)
+    return _Sample(scores_of(sample), error, facts)
 
 
 def _sample_warnings(sample: Mapping[str, Any]) -> Iterator[Notice]:

@@ -7,7 +7,6 @@ from statistics import fmean
 
 from thinkclock.core.budgets import EFFORTS, Ending
 from thinkclock.core.chat import Json
-from thinkclock.core.clocks import ALIKE, fit_wall
 from thinkclock.core.episodes import UNPARSED
 from thinkclock.core.errors import InputError, counted
 from thinkclock.core.notices import Notice
@@ -20,6 +19,7 @@ from thinkclock.core.records import (
     TrialRecord,
     Verdict,
 )
+from thinkclock.core.time import ALIKE, fit_wall
 from thinkclock.core.trials import Batching, StoredEpisode
 from thinkclock.formats.cells import Table
 from thinkclock.formats.runs.folder import PICTURES, Run, is_cut_from

@@ -4,69 +4,19 @@ import asyncio
 from collections.abc import AsyncGenerator
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 from scipy.special import log_softmax
 from torch import Tensor
 
-from thinkclock.models.embedded.network import Network
-
-_SPARE_TOKENS = 256
-"""A buffer grows by half and by this much, so that it is seldom copied."""
+from thinkclock.models.embedded.network import Feed, Network, Slot
 
 MAX_BATCH = 32
 _PREFILL_TOKENS = 256
 """A prompt is read this many tokens a step, so that it holds up the other calls only briefly."""
 _READER_TURNS = 3
 """The turns of the event loop that a reader gets after a step, to hang up or to follow up."""
-
-
-@dataclass(eq=False)
-class Slot:
-    """The tokens that one sequence has read, and what the network remembers of them.
-
-    Attributes:
-        ids: The tokens.
-        layers: Under batched attention, each layer's keys and values, as a buffer of shape
-            [2, heads, tokens, width]. Only as many of its tokens count as there are ids, so
-            shortening `ids` rewinds the sequence.
-        own_cache: Under the network's own attention, the cache that transformers made.
-        picture_inputs: The pixels of the pictures in a prompt that it has yet to read.
-    """
-
-    ids: list[int] = field(default_factory=list)
-    layers: dict[int, Tensor] = field(default_factory=dict)
-    own_cache: Any = None
-    picture_inputs: dict[str, Tensor] = field(default_factory=dict)
-
-    def store(self, layer: int, new: Tensor) -> Tensor:
-        """Put a layer's keys and values for new tokens after those of `ids`, and return all."""
-        _, heads, new_tokens, width = new.shape
-        start = len(self.ids)
-        end = start + new_tokens
-        buffer = self.layers.get(layer)
-        if buffer is None or buffer.shape[2] < end:
-            larger = new.new_empty(2, heads, end + end // 2 + _SPARE_TOKENS, width)
-            if buffer is not None:
-                larger[:, :, :start] = buffer[:, :, :start]
-            buffer = larger
-            self.layers[layer] = buffer
-        buffer[:, :, start:end] = new
-        return buffer[:, :, :end]
-
-
-class Feed(NamedTuple):
-    """One sequence's share of a step.
-
-    Attributes:
-        slot: What the sequence has read so far.
-        ids: The tokens that it reads in this step.
-    """
-
-    slot: Slot
-    ids: list[int]
 
 
 @dataclass(eq=False)

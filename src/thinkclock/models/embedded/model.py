@@ -27,7 +27,7 @@ from thinkclock.models.protocol import (
     Prefill,
     with_counts,
 )
-from thinkclock.models.tags import Part, Splitter, tags_of
+from thinkclock.models.tags import Phase, Splitter, tags_of
 
 DEFAULT_TEMPERATURE = 0.6
 """What the makers of most open reasoning models recommend."""
@@ -72,7 +72,7 @@ class EmbeddedModel(Model):
 
         decoder = DecodeStream(skip_special_tokens=False)
         # The prompt has opened the thinking, and for a forced answer has closed it too.
-        splitter = Splitter(self._tags, Part.THINKING if call.thought is None else Part.ANSWER)
+        splitter = Splitter(self._tags, Phase.THINKING if call.thought is None else Phase.ANSWER)
         try:
             async with aclosing(self.engine.generate(generation)) as tokens:
                 async for token in tokens:

@@ -2,19 +2,139 @@
 
 The new tokens of all sequences are laid end to end, so the weights are read once a step. A network
 for which that does not work runs its sequences one at a time, as transformers itself would.
+
+Every part of a transformer but attention treats each token alike, so only attention has to tell
+the sequences apart. There is then no padding, and no cache is copied when the batch changes.
 """
 
 from collections.abc import Sequence
-from typing import Any
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
 
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.functional import scaled_dot_product_attention
 
 from thinkclock.core.errors import InputError
 from thinkclock.models.embedded import internals
-from thinkclock.models.embedded.attention import batched_attention
-from thinkclock.models.embedded.engine import Feed, Slot
+
+_SPARE_TOKENS = 256
+"""A buffer grows by half and by this much, so that it is seldom copied."""
+
+
+@dataclass(eq=False)
+class Slot:
+    """The tokens that one sequence has read, and what the network remembers of them.
+
+    Attributes:
+        ids: The tokens.
+        layers: Under batched attention, each layer's keys and values, as a buffer of shape
+            [2, heads, tokens, width]. Only as many of its tokens count as there are ids, so
+            shortening `ids` rewinds the sequence.
+        own_cache: Under the network's own attention, the cache that transformers made.
+        picture_inputs: The pixels of the pictures in a prompt that it has yet to read.
+    """
+
+    ids: list[int] = field(default_factory=list)
+    layers: dict[int, Tensor] = field(default_factory=dict)
+    own_cache: Any = None
+    picture_inputs: dict[str, Tensor] = field(default_factory=dict)
+
+    def store(self, layer: int, new: Tensor) -> Tensor:
+        """Put a layer's keys and values for new tokens after those of `ids`, and return all."""
+        _, heads, new_tokens, width = new.shape
+        start = len(self.ids)
+        end = start + new_tokens
+        buffer = self.layers.get(layer)
+        if buffer is None or buffer.shape[2] < end:
+            larger = new.new_empty(2, heads, end + end // 2 + _SPARE_TOKENS, width)
+            if buffer is not None:
+                larger[:, :, :start] = buffer[:, :, :start]
+            buffer = larger
+            self.layers[layer] = buffer
+        buffer[:, :, start:end] = new
+        return buffer[:, :, :end]
+
+
+class Feed(NamedTuple):
+    """One sequence's share of a step.
+
+    Attributes:
+        slot: What the sequence has read so far.
+        ids: The tokens that it reads in this step.
+    """
+
+    slot: Slot
+    ids: list[int]
+
+
+def batched_attention(
+    module: Any,
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attention_mask: None,
+    *,
+    feeds: Sequence[Feed],
+    scaling: float | None = None,
+    sliding_window: int | None = None,
+    **_: Any,
+) -> tuple[Tensor, None]:
+    """One layer's attention, in the form that `transformers.AttentionInterface` asks for.
+
+    Args:
+        module: The layer.
+        query: The queries of all the new tokens, of shape [1, heads, tokens, width].
+        key: Their keys. There may be fewer heads of these, each shared by several of the queries'.
+        value: Their values, with as many heads as the keys.
+        attention_mask: Unused: transformers makes no mask for an attention that it does not know.
+        feeds: The sequences, in the order in which their tokens lie.
+        scaling: The factor on the scores, if it is not the usual one.
+        sliding_window: How many tokens each may look at, if the layer limits that.
+
+    Returns:
+        The output, of shape [1, tokens, heads, width], and None for the attention weights.
+    """
+    layer = internals.layer_index(module)
+    keys_and_values = torch.cat([key, value])
+    outputs = []
+    start = 0
+    for slot, ids in feeds:
+        end = start + len(ids)
+        keys, values = slot.store(layer, keys_and_values[:, :, start:end]).chunk(2)
+        outputs.append(_attend(query[:, :, start:end], keys, values, scaling, sliding_window))
+        start = end
+    return torch.cat(outputs, dim=2).transpose(1, 2), None
+
+
+def _attend(
+    queries: Tensor, keys: Tensor, values: Tensor, scaling: float | None, window: int | None
+) -> Tensor:
+    """The attention of one sequence's new tokens to all of its tokens, the new ones included."""
+    _, heads, new_tokens, width = queries.shape
+    _, key_heads, all_tokens, _ = keys.shape
+    # Query heads that share keys are folded into one long head, so that the keys are read once.
+    folded = queries.reshape(1, key_heads, -1, width)
+    mask = None
+    if new_tokens > 1 or window:  # Otherwise the one new token may see everything.
+        mask = _causal_mask(new_tokens, all_tokens, window, keys.device)
+        mask = mask.repeat(heads // key_heads, 1)
+    output = scaled_dot_product_attention(folded, keys, values, mask, scale=scaling)
+    return output.reshape(1, heads, new_tokens, -1)
+
+
+def _causal_mask(
+    new_tokens: int, all_tokens: int, window: int | None, device: torch.device
+) -> Tensor:
+    """For each new token, which tokens it may see: itself and those before, within any window."""
+    positions = torch.arange(all_tokens, device=device)
+    distance = positions[-new_tokens:, None] - positions
+    visible = distance >= 0
+    if window:
+        visible &= distance < window
+    return visible
+
 
 _BATCHED_ATTENTION = "thinkclock"
 _DEFAULT_PRECISION = "float16"

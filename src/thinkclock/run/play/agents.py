@@ -9,11 +9,11 @@ from dataclasses import replace
 from typing import NamedTuple
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Paused, RecordedWall, TokenClock
 from thinkclock.core.episodes import Observation
 from thinkclock.core.policy import Policy
 from thinkclock.core.reply import Usage
 from thinkclock.core.tasks import seed_of
+from thinkclock.core.time import Paused, RecordedWall, TokenClock
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import DeadlineError
 from thinkclock.models.protocol import Answer, ModelError, Thinking

@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Clock
 from thinkclock.core.episodes import ERROR, Observation, cause_of
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import EpisodeRecord, PictureRecord, TrialKey
 from thinkclock.core.tasks import Task, seed_of
-from thinkclock.core.time import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S, Clock
 from thinkclock.models.protocol import Model, ModelError, is_bad_request
 from thinkclock.run.failures import Retrying
 from thinkclock.run.play.agents import Agent, Dual, Governed, Planning, Reactive

@@ -5,10 +5,10 @@ from dataclasses import dataclass, field
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json, Picture, Request
-from thinkclock.core.clocks import Clock, Paused, TokenClock
 from thinkclock.core.episodes import Observation
 from thinkclock.core.errors import check_range
 from thinkclock.core.records import TurnRecord
+from thinkclock.core.time import Clock, Paused, TokenClock
 from thinkclock.models.protocol import Model
 from thinkclock.run.play.world_loop import Decision, Playthrough
 from thinkclock.run.runner import Sampling

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
-from thinkclock.core.clocks import Clock
 from thinkclock.core.episodes import as_observation
 from thinkclock.core.errors import InputError, check_range
 from thinkclock.core.tasks import GraderSettings
+from thinkclock.core.time import Clock
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.measure.task_graders import TaskGraders
 from thinkclock.run.play.episode import (

@@ -7,11 +7,10 @@ from dataclasses import dataclass, field
 from typing import NamedTuple, TypeAlias
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Clock
 from thinkclock.core.episodes import Observation, as_observation, picture_name
 from thinkclock.core.records import TurnRecord
 from thinkclock.core.reply import Usage
-from thinkclock.core.time import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S, Clock
 from thinkclock.models.protocol import ModelError
 from thinkclock.worlds.desk import GradedWorld
 from thinkclock.worlds.protocol import World, action_result_of

@@ -16,13 +16,12 @@ from thinkclock.tasks.graders.built_in import (
     grade_whole_json,
     kind_of,
 )
-from thinkclock.tasks.graders.choices import grade_choice
 from thinkclock.tasks.graders.data import grade_tool_calls
 from thinkclock.tasks.graders.maths import grade_maths
 from thinkclock.tasks.graders.maths_process import require_math_verify
+from thinkclock.tasks.graders.numbers import grade_number
 from thinkclock.tasks.graders.own import OwnGrader, was_an_object
-from thinkclock.tasks.graders.stated_number import grade_number
-from thinkclock.tasks.graders.texts import grade_text
+from thinkclock.tasks.graders.texts import grade_choice, grade_text
 
 BUILT_IN: dict[str, Grader] = {
     "auto": grade_auto,

@@ -8,7 +8,6 @@ from typing import TypeAlias
 
 from thinkclock.core.chat import calls_text
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
-from thinkclock.tasks.graders.choices import grade_choice, stated_choice
 from thinkclock.tasks.graders.data import (
     NOT_JSON,
     gold_calls,
@@ -18,15 +17,16 @@ from thinkclock.tasks.graders.data import (
     stated_json,
 )
 from thinkclock.tasks.graders.maths import grade_maths, is_expression, stated_expression
-from thinkclock.tasks.graders.numbers import plain_number, result_of
+from thinkclock.tasks.graders.numbers import grade_number, plain_number, result_of, stated_number
 from thinkclock.tasks.graders.prose import bold_in, marks_in
-from thinkclock.tasks.graders.stated_number import grade_number, stated_number
 from thinkclock.tasks.graders.texts import (
     MOST_WORDS_OF_AN_ANSWER,
+    grade_choice,
     grade_exact,
     grade_text,
     normalised,
     predicate_on_topic,
+    stated_choice,
     stated_texts,
 )
 

@@ -6,7 +6,7 @@ from thinkclock.core.tasks import FinalAnswer, Grade, Task
 from thinkclock.tasks.graders.maths_process import are_equivalent
 from thinkclock.tasks.graders.numbers import latex_of, plain_number, same_value
 from thinkclock.tasks.graders.prose import (
-    Mark,
+    MarkedAnswer,
     bold_in,
     content_of,
     marks_in,
@@ -79,7 +79,7 @@ def stated_expression(reply: str) -> str | None:
     return None
 
 
-def _marked_expression(mark: Mark) -> str | None:
+def _marked_expression(mark: MarkedAnswer) -> str | None:
     if mark.is_exact:
         return _without_delimiters(mark.text)
     spans = maths_in(mark.text)

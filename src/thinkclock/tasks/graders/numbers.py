@@ -1,4 +1,6 @@
-"""Whether a value that a reply states is a given number.
+"""The grader for numbers: finding the value that a reply commits to, and comparing it.
+
+The search never looks at the gold answer. A reply that mentions it in passing earns nothing.
 
 Plain numbers are compared exactly, here. math-verify rounds to six decimals, and reads 1e-10 as
 e - 10. It gets everything else: fractions in LaTeX, roots, powers and products.
@@ -6,11 +8,24 @@ e - 10. It gets everything else: fractions in LaTeX, roots, powers and products.
 
 import math
 import re
+import unicodedata
 from fractions import Fraction
 from typing import NamedTuple
 
+from thinkclock.core.errors import quoted
+from thinkclock.core.tasks import FinalAnswer, Grade, Task
 from thinkclock.tasks.graders.maths_process import are_equivalent
-from thinkclock.tasks.graders.prose import without_latex_text
+from thinkclock.tasks.graders.prose import (
+    MarkedAnswer,
+    bold_in,
+    content_of,
+    is_concluding,
+    marks_in,
+    maths_in,
+    sentences_of,
+    without_closing_check,
+    without_latex_text,
+)
 
 DIGITS = (
     r"(?:(?:\d{1,3}(?:,\d{3}(?!\d)){1,33}|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99})"
@@ -115,3 +130,235 @@ def latex_of(calculation: str) -> str:
     calculation = re.sub(r"(?<=\d) x (?=\d)|\N{MULTIPLICATION SIGN}", r" \\times ", calculation)
     calculation = calculation.replace("²", "^2").replace("³", "^3")
     return re.sub(r"\\?%", r"\\%", re.sub(r"\\?\$", "", calculation))
+
+
+_ROOT_OR_FRACTION = r"(?:\\[dt]?frac\{[^{}]*\}\{[^{}]*\}|\\sqrt\{[^{}]*\}|√\d+|\\pi|π)"
+_TERM = (
+    rf"\(?-?[$€£]?-?(?:(?:\d+ (?=\d+/\d))?{DIGITS}(?:{_ROOT_OR_FRACTION}|[xyzn]\b)?"
+    rf"|{_ROOT_OR_FRACTION}|(?<![/'])(?<!\d )[a-z]\b(?= ?[-+*^=])|(?<=[-+*] )[xyzn]\b)%?\)?"
+)
+_OPERATOR = r"(?: ?(?:[-+*/^=≈÷·\N{MULTIPLICATION SIGN}]|\\times|\\cdot|\\div) ?| x |:)"
+_CALCULATION = re.compile(rf"(?<![\w.^/]){_TERM}(?:{_OPERATOR}{_TERM}){{0,50}}")
+"""A number, with any that operators join to it: `391`, `17 * 23 = 391`, `2√3` or `9:40`."""
+
+_NEGATED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| have)? $")
+_ALTERNATIVE = re.compile(r"(?: \w+)?,? or (?:maybe |perhaps |possibly )?")
+_MOST_ALTERNATIVES = 3
+"""A hedge ends its sentence, so only the last few values can be part of one."""
+_MOST_CANDIDATES = 50
+"""Each costs a search of its sentence, and a reply that loops may put thousands in one."""
+_ASIDE = re.compile(r" \([^()]*[a-zA-Z]{3}[^()]*\)")
+_RETRACTION = re.compile(r"\b(?:wait,? no|no,? wait|scratch that|that's wrong)\b", re.IGNORECASE)
+_BESIDE_THE_POINT = re.compile(
+    r"^\(|^if\b[^=]*\bwould\b[^=]*$|^that(?:'s| is) (?:about|roughly|around)\b"
+    r"|\bcommon (?:mistake|error)",
+    re.IGNORECASE,
+)
+"""A sentence that adds a remark to an answer that has been given."""
+_GIVING_UP = re.compile(r"\b(?:can't|cannot|unable to) (?:be )?(?:determine|tell|answer|say)")
+_TRAILING_CLAUSE = re.compile(r", (?:after|following|i\.e\.|or about|or roughly|and \w+ was)")
+_CIRCUMSTANCE = r"\b(?:from|for|over|after|across|during) (?:the |all )?"
+"""What stands before a number that says how or when, as in "$18 a day from 9 eggs"."""
+
+_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
+_SCALED = re.compile(rf"(?<![\d,])({DIGITS}) +({'|'.join(_SCALES)})\b")
+_VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_BELOW_ZERO = re.compile(r"(?<![\d.])(\d[\d.]{0,20})((?: degrees|°[CF]?)? below zero)")
+_SMALL_NUMBERS = (
+    *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
+    *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
+    *("nineteen", "twenty"),
+)
+_CHANGE_A_NUMBER = {"not", "half", "third", "thirds", "quarter", "quarters", "hundred", *_SCALES}
+_MOST_WORDS = 8
+
+
+async def grade_number(answer: FinalAnswer, gold: str, task: Task) -> Grade:
+    """Compare the number that a reply commits to with the gold one."""
+    if plain_number(gold) is None:
+        raise ValueError(f"the answer {quoted(gold)} is not a number")
+    stated = stated_number(answer, task.request.prompt)
+    if stated is None:
+        return Grade.not_found()
+    return Grade(await same_value(gold, stated), stated)
+
+
+def stated_number(answer: FinalAnswer, question: str) -> str | None:
+    """The value that a reply commits to: one that it marks, or else that of its conclusion."""
+    reply = _after_any_retraction(in_digits(without_latex_text(answer.text), question))
+    for mark in marks_in(reply):
+        value = _marked_value(mark)
+        if value is not None:
+            return value
+
+    sentences = sentences_of(without_closing_check(reply))
+    with_numbers = _claims_among(sentences)
+    if not with_numbers:
+        return number_in_words(reply)
+    opening = with_numbers[0]
+    conclusion = with_numbers[-1]
+
+    if is_concluding(conclusion) and not (answer.is_cut_off and conclusion is sentences[-1]):
+        return _value_of_conclusion(conclusion, question)
+    # Some replies give the answer first, and then show why.
+    if opening is sentences[0] and not _bold_values(conclusion) and _announces(opening):
+        return _value_of_conclusion(opening, question)
+    if answer.is_cut_off:
+        return None  # it was still working, and its last number is only a step
+    return _value_of_conclusion(conclusion, question)
+
+
+def _after_any_retraction(reply: str) -> str:
+    """What a reply says after it has taken its answer back, if it goes on to give another."""
+    rest = _RETRACTION.split(reply)[-1]
+    return rest if re.search(r"\d", rest) else reply
+
+
+def _claims_among(sentences: list[str]) -> list[str]:
+    """The sentences that have a number, and may be giving it as the answer."""
+    claims: list[str] = []
+    for sentence in sentences:
+        is_remark = bool(claims) and _BESIDE_THE_POINT.search(sentence) is not None
+        if not is_remark and not _GIVING_UP.search(sentence) and _values_in(sentence):
+            claims.append(sentence)
+    return claims
+
+
+def _marked_value(mark: MarkedAnswer) -> str | None:
+    """The value in a mark. Two that are offered as alternatives are both returned, and fail."""
+    if mark.is_exact:
+        return number_in_words(mark.text) or mark.text
+    sentence = re.split(r"(?<=[.!?])\s", mark.text)[0]
+    values = _bold_values(sentence) or _values_in(sentence)
+    if not values:
+        return number_in_words(sentence)
+    return _with_any_alternative(values[0], _values_in(sentence), sentence)
+
+
+def _announces(sentence: str) -> bool:
+    """Whether an opening sentence is an answer: a value in bold, or a value and nothing else."""
+    is_bare = plain_number(sentence.strip(" .*")) is not None
+    return is_bare or (bool(_bold_values(sentence)) and "=" not in sentence)
+
+
+def _value_of_conclusion(sentence: str, question: str) -> str:
+    """The one value of a sentence that is its point."""
+    clause = _main_clause(sentence, question)
+    values = _values_in(clause)
+    emphasised = _bold_values(clause)
+    if emphasised:
+        return _with_any_alternative(emphasised[-1], values, clause)
+    # In "she pays 64 dollars for 16 glasses", the 16 only repeats the question.
+    given = {plain_number(value) for value in re.findall(DIGITS, question)}
+    last = values[-_MOST_CANDIDATES:]
+    new = [each for each in last if not _repeats(each, given) or _is_result(each, clause)]
+    central = [each for each in new if not re.search(_CIRCUMSTANCE + re.escape(each), clause)]
+    chosen = (central or new or values[:1])[-1]
+    return _with_any_alternative(chosen, values, clause)
+
+
+def _main_clause(sentence: str, question: str) -> str:
+    """A sentence without what leads up to its ", so", or trails after its point."""
+    before, _, consequence = sentence.rpartition(", so ")
+    asks_for_percent = "percent" in question.lower()
+    if asks_for_percent and "%" in before and "%" not in consequence:
+        sentence = before
+    elif _values_in(consequence):
+        sentence = consequence
+    head = _TRAILING_CLAUSE.split(sentence)[0]
+    return head if _values_in(head) and "=" not in sentence else sentence
+
+
+def _repeats(value: str, given: set[PlainNumber | None]) -> bool:
+    """Whether a value is only one of the question's numbers, or a time of day."""
+    number = plain_number(value.rstrip("%"))
+    return ":" in value or (number is not None and number in given)
+
+
+def _is_result(value: str, sentence: str) -> bool:
+    """Whether a sentence works a value out, so that the question has it only by chance."""
+    after_equals = rf"(?:=|\bequals) ?{re.escape(value)}(?![\d,.]*\d)"
+    return re.search(after_equals, _plain_text(sentence)) is not None
+
+
+def _with_any_alternative(chosen: str, values: list[str], sentence: str) -> str:
+    """`12 or 13` where a sentence hedges between the chosen value and another; or else `12`."""
+    text = _plain_text(sentence)
+    for other in values[-_MOST_ALTERNATIVES:]:
+        if plain_number(result_of(other)) == plain_number(result_of(chosen)):
+            continue
+        for first, second in ((chosen, other), (other, chosen)):
+            either = re.escape(first) + _ALTERNATIVE.pattern + re.escape(second)
+            between = f"between {re.escape(first)} and {re.escape(second)}"
+            if re.search(rf"(?:{either}|{between})\.?$", text):
+                return f"{first} or {second}"
+    return chosen
+
+
+def _bold_values(sentence: str) -> list[str]:
+    return [values[0] for values in map(_values_in, bold_in(sentence)) if values]
+
+
+def _values_in(sentence: str) -> list[str]:
+    """The numbers and calculations of a sentence in order, apart from those that it denies."""
+    values = []
+    position = 0
+    for maths in maths_in(sentence):
+        values += _values_in_prose(sentence[position : maths.start()])
+        if re.search(r"\d", maths[0]) and not _NEGATED.search(sentence[: maths.start()]):
+            values.append(content_of(maths))
+        position = maths.end()
+    return values + _values_in_prose(sentence[position:])
+
+
+def _values_in_prose(prose: str) -> list[str]:
+    text = _plain_text(prose)
+    values = []
+    for calculation in _CALCULATION.finditer(text):
+        before = text[max(0, calculation.start() - 20) : calculation.start()]
+        if re.search(r"\d", calculation[0]) and not _NEGATED.search(before):
+            values.append(_without_stray_brackets(calculation[0]))
+    return values
+
+
+def _plain_text(prose: str) -> str:
+    """Prose without its emphasis, and without asides such as "(3 hours and 35 minutes)"."""
+    return _ASIDE.sub("", tidied(prose).replace("**", "").replace("`", ""))
+
+
+def _without_stray_brackets(calculation: str) -> str:
+    """A calculation without brackets that belong to the sentence around it."""
+    inside = calculation.removeprefix("(").removesuffix(")")
+    return calculation if "(" in inside or ")" in inside else inside
+
+
+def in_digits(reply: str, question: str) -> str:
+    """A reply with its scales, signs and fractions written as the graders read them.
+
+    >>> in_digits("negative 2½, or 1.5 million", "")
+    '-2 1/2, or 1500000'
+    """
+
+    def scaled(written: re.Match[str]) -> str:
+        number = plain_number(written[1])
+        if number is None or f"{written[2]}s" in question.lower():
+            return written[0]  # a question may ask "in millions"
+        return str(number.value * _SCALES[written[2]])
+
+    def fraction(sign: re.Match[str]) -> str:
+        return " " + unicodedata.normalize("NFKC", sign[0]).replace("\N{FRACTION SLASH}", "/")
+
+    reply = _SCALED.sub(scaled, reply)
+    reply = _VULGAR_FRACTION.sub(fraction, reply)
+    reply = re.sub(r"\b[Nn]egative (?=\d)", "-", reply)
+    return _BELOW_ZERO.sub(r"-\1\2", reply)
+
+
+def number_in_words(text: str) -> str | None:
+    """The digits for a short text whose one number is a word, as in "There are seven."."""
+    words = re.findall(r"[a-z-]+", text.lower())
+    numbers = [word for word in words if word in _SMALL_NUMBERS]
+    is_simple = len(words) <= _MOST_WORDS and not _CHANGE_A_NUMBER.intersection(words)
+    if len(numbers) == 1 and is_simple and not re.search(r"\d", text):
+        return str(_SMALL_NUMBERS.index(numbers[0]))
+    return None

@@ -54,7 +54,7 @@ _SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|mistake|oops|correction|sorry
 _CONCLUDING = re.compile(r"[*_ ]*(?:so|therefore|thus|hence|in total|overall)\b", re.IGNORECASE)
 
 
-class Mark(NamedTuple):
+class MarkedAnswer(NamedTuple):
     """Something that a reply marks as its answer.
 
     Attributes:
@@ -69,28 +69,28 @@ class Mark(NamedTuple):
     is_exact: bool
 
 
-def marks_in(reply: str) -> list[Mark]:
+def marks_in(reply: str) -> list[MarkedAnswer]:
     """A reply's marks, last first: a reply that changes its mind commits to its last word.
 
     >>> [mark.text for mark in marks_in(r"\\boxed{41}. No: the answer is 42, as 6 x 7 shows.")]
     ['42, as 6 x 7 shows.', '41']
     """
     marks = [*_boxes(reply), *_phrases(reply)]
-    marks += [Mark(tags.start(), tags[1].strip(), True) for tags in _TAGS.finditer(reply)]
+    marks += [MarkedAnswer(tags.start(), tags[1].strip(), True) for tags in _TAGS.finditer(reply)]
     hashes = _HASHES.search(reply[-_LONGEST_MARK:])
     if hashes and not _is_heading(hashes[1]):
-        marks.append(Mark(len(reply) - len(hashes[0]), hashes[1].strip(), True))
+        marks.append(MarkedAnswer(len(reply) - len(hashes[0]), hashes[1].strip(), True))
     return sorted((mark for mark in marks if mark.text), reverse=True)[:_MOST_MARKS]
 
 
-def _boxes(reply: str) -> Iterator[Mark]:
+def _boxes(reply: str) -> Iterator[MarkedAnswer]:
     for opening in list(_BOX.finditer(reply))[-_MOST_MARKS:]:
         content = up_to_closing_brace(reply[opening.end() : opening.end() + _LONGEST_MARK])
         if content is not None:
-            yield Mark(opening.start(), content.strip(), True)
+            yield MarkedAnswer(opening.start(), content.strip(), True)
 
 
-def _phrases(reply: str) -> Iterator[Mark]:
+def _phrases(reply: str) -> Iterator[MarkedAnswer]:
     for phrase in _PHRASE.finditer(reply):
         before = reply[max(0, phrase.start() - 80) : phrase.start()]
         after = reply[phrase.end() : phrase.end() + _LONGEST_MARK]
@@ -99,7 +99,7 @@ def _phrases(reply: str) -> Iterator[Mark]:
             continue
         display = _DISPLAY.match(after)
         line = display[0] if display else after.partition("\n")[0]
-        yield Mark(phrase.start(), line.strip(), False)
+        yield MarkedAnswer(phrase.start(), line.strip(), False)
 
 
 def _is_heading(text: str) -> bool:

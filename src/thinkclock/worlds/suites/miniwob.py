@@ -6,7 +6,7 @@ from typing import Any
 
 from thinkclock.core.errors import InputError, check_range, needs_extra, quoted, suggestion
 from thinkclock.worlds.web import WebPage
-from thinkclock.worlds.web.marks import Mark
+from thinkclock.worlds.web.actions import Mark
 
 _START = """seed => {
   Math.seedrandom(seed);

@@ -24,7 +24,7 @@ import httpx
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.worlds.protocol import World, WorldError
-from thinkclock.worlds.suites.checkout import checkout_at, import_from
+from thinkclock.worlds.suites import checkout_at, import_from
 from thinkclock.worlds.web.page import IFRAME_STEP_MS, WebPage
 
 SEEDS = (42,)

@@ -21,7 +21,7 @@ from thinkclock.core.errors import (
 from thinkclock.core.tasks import up_to_closing_brace
 from thinkclock.core.time import TOLERANCE_S
 from thinkclock.worlds.protocol import World
-from thinkclock.worlds.suites.checkout import checkout_at, import_from
+from thinkclock.worlds.suites import checkout_at, import_from
 
 _REWARD_BOUNDS = {"freeway": (0, 89), "snake": (-1, 15), "overcooked": (0, 56)}
 """The rewards that score 0 and 1. The benchmark's code has none; see docs/benchmarks.md."""

@@ -11,9 +11,8 @@ from thinkclock.core.episodes import Observation, check_observe
 from thinkclock.core.errors import InputError, check_range, check_switch, quoted
 from thinkclock.worlds.protocol import World
 from thinkclock.worlds.web import actions
-from thinkclock.worlds.web.actions import Hands
+from thinkclock.worlds.web.actions import InputDevices, Mark, find_marks, legend_text
 from thinkclock.worlds.web.browser import NO_TIMEOUT, Browser
-from thinkclock.worlds.web.marks import Mark, find_marks, legend_text
 
 BOOKING = Path(__file__).with_name("booking.html")
 
@@ -96,7 +95,7 @@ class WebPage(World):
         self._marks_shown: dict[str, Mark] = {}
         self._dialogs: list[str] = []
         self._page = self._browser.new_page(*self._size)
-        self._hands = Hands(self._page)
+        self._input = InputDevices(self._page)
         self._browser.call(lambda: self._page.on("dialog", self._accept))
         self._browser.call(lambda: self._open(seed))
         self._browser.call(self._judge)
@@ -204,25 +203,25 @@ class WebPage(World):
 
     def _run_until(self, until_ms: int) -> None:
         """Let time pass in steps, each of which ends by the next event of a held key."""
-        self._hands.send_key_events(self._clock_ms)  # a hold of no length is due at once
+        self._input.send_key_events(self._clock_ms)  # a hold of no length is due at once
         while self._clock_ms < until_ms and self.passed is None:
             step_ends_ms = [until_ms]
-            if self._hands.next_key_event_ms is not None:
-                step_ends_ms.append(self._hands.next_key_event_ms)
+            if self._input.next_key_event_ms is not None:
+                step_ends_ms.append(self._input.next_key_event_ms)
             longest_ms = self._longest_step_ms()
             if longest_ms is not None:
                 step_ends_ms.append(self._clock_ms + longest_ms)
             step_ms = min(step_ends_ms) - self._clock_ms
             self._pass_time(step_ms)
             self._clock_ms += step_ms
-            self._hands.send_key_events(self._clock_ms)
+            self._input.send_key_events(self._clock_ms)
             self._judge()
 
     def _perform(self, action: actions.Command | actions.Action) -> str:
         """Give the page some input, and say what came of it."""
         self._dialogs.clear()
         self._page.set_default_timeout(_ACTION_TIMEOUT_MS)
-        result = self._hands.perform(action, self._marks_shown, self._clock_ms)
+        result = self._input.perform(action, self._marks_shown, self._clock_ms)
         self._page.set_default_timeout(NO_TIMEOUT)
         self._settle()
         if self.passed is None:

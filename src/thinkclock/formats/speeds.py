@@ -1,0 +1,479 @@
+"""Serving speed, read from vLLM's and SGLang's benchmarks, GuideLLM, llama-bench or our own log."""
+
+import math
+import re
+from collections import Counter
+from collections.abc import Mapping, Sequence
+from itertools import pairwise
+from pathlib import Path
+from statistics import mean
+from typing import Any, TypeAlias
+
+import numpy as np
+
+from thinkclock.core.errors import InputError, counted, listed, quoted
+from thinkclock.core.time import SECONDS_PER_UNIT, Speed, Spread
+from thinkclock.formats.files import json_records, laid_out_as, read_text
+from thinkclock.formats.request_log import RequestLog, request_log_at
+
+_FASTEST_TOKEN_S = 1e-5
+"""No server writes 100,000 tokens a second for one request. Below this, none were timed."""
+
+
+def read_speeds(path: Path) -> list[Speed]:
+    """One speed for each load that a benchmark ran, or for each model in a request log."""
+    log = request_log_at(str(path))
+    if log is not None:
+        return _streamed(_logged_speeds(log), path)
+    text = read_text(path)
+    with laid_out_as("a serving benchmark", path):
+        speeds = _speeds_in(text, path)
+    if not speeds:
+        raise InputError(
+            f"`speed`: {path} holds no timed generation; supply the JSON of vllm bench serve "
+            "--save-result, SGLang's bench_serving, GuideLLM or llama-bench -o json, or state it "
+            'as `latency="20ms"`.'
+        )
+    return _streamed(_with_distinct_loads(speeds), path)
+
+
+def _speeds_in(text: str, path: Path) -> list[Speed]:
+    """The speeds in a file's text, or none if no known tool wrote it."""
+    opening = text.lstrip()[:1]
+    # Printed output may open with "[", as a log's lines do, but JSON may also quote the heading.
+    if _VLLM_HEADING in text and opening != "{":
+        runs = _printed_runs(text)
+    elif opening in ("{", "["):
+        runs = [record for _, record in json_records(text, path)]
+    else:
+        runs = []
+    if not runs or not all(isinstance(run, dict) for run in runs):
+        return []
+
+    keys = runs[0].keys()
+    if "benchmarks" in keys:
+        return _guidellm_speeds(runs[0]["benchmarks"])
+    if "avg_ts" in keys:
+        return _llama_bench_speeds(runs)
+    if "mean_ttft_ms" in keys or "mean_tpot_ms" in keys:
+        return _vllm_speeds(runs, path)
+    return []
+
+
+def _streamed(speeds: list[Speed], path: Path) -> list[Speed]:
+    """The speeds that time each token.
+
+    Where replies came whole, or had one token, the tools report a time per token of 0. To plan
+    with that would make all thinking free.
+    """
+    timed = [speed for speed in speeds if speed.per_token.median_s >= _FASTEST_TOKEN_S]
+    if not timed:
+        raise InputError(
+            f"`speed`: {path} gives a time per token of 0; run the benchmark with streaming, and "
+            "with replies of more than one token."
+        )
+    left_out = [speed.load for speed in speeds if speed not in timed]
+    if left_out:
+        caveat = f"{timed[0].caveat} Loads that timed no tokens are left out: {listed(left_out)}."
+        timed[0] = timed[0]._replace(caveat=caveat.strip())
+    return timed
+
+
+def _with_distinct_loads(speeds: list[Speed]) -> list[Speed]:
+    """The speeds, with the repeats of a load numbered: 10/s, 10/s #2 and so on."""
+    seen: Counter[str] = Counter()
+    distinct = []
+    for speed in speeds:
+        seen[speed.load] += 1
+        if seen[speed.load] > 1:
+            speed = speed._replace(load=f"{speed.load} #{seen[speed.load]}")
+        distinct.append(speed)
+    return distinct
+
+
+# What the readers share: spreads of times, and the naming of loads
+
+Figures: TypeAlias = Mapping[str, Any]
+"""What a tool reports of one run at one load: its settings and its results."""
+
+
+def _spread_of(seconds: Sequence[float]) -> Spread:
+    """The spread of the times of single requests."""
+    median_s, p99_s = np.quantile(seconds, [0.5, 0.99])
+    return Spread(float(np.mean(seconds)), float(median_s), float(p99_s))
+
+
+def _stated_spread(mean_ms: object, median_ms: object, p99_ms: object) -> Spread:
+    """The spread that a tool states in milliseconds. The 99th percentile may be None."""
+    p99_s = None if p99_ms is None else _seconds(p99_ms, "99th percentile")
+    return Spread(_seconds(mean_ms, "mean"), _seconds(median_ms, "median"), p99_s)
+
+
+def _varying_settings(run: Figures, runs: Sequence[Figures], names: Sequence[str]) -> list[str]:
+    """In words, those of a run's named settings that tell it from the others.
+
+    >>> runs = [{"n_threads": 4, "model": "a"}, {"n_threads": 8, "model": "a"}]
+    >>> _varying_settings(runs[0], runs, ["n_threads", "model"])
+    ['threads 4']
+    """
+    words = []
+    for name in names:
+        value = run.get(name)
+        if value is None or all(other.get(name) == value for other in runs):
+            continue
+        if isinstance(value, int):  # A count or a switch means nothing without its name.
+            words.append(f"{name.removeprefix('n_')} {value}")
+        else:
+            words.append(str(value))
+    return words
+
+
+def _seconds(milliseconds: object, statistic: str) -> float:
+    if not isinstance(milliseconds, int | float) or not 0 <= milliseconds < math.inf:
+        raise ValueError(f"a {statistic} time is {quoted(milliseconds)}, not a number of 0 or more")
+    return milliseconds * SECONDS_PER_UNIT["ms"]
+
+
+# `vllm bench serve`, and SGLang's bench_serving, which shares its keys
+
+_VLLM_SETTINGS = ("framework", "backend", "model_id", "label", "tag")
+_MEAN_LATENCY_KEYS = ("mean_e2e_latency_ms", "mean_e2el_ms")
+"""The mean time of a whole request, as SGLang and vLLM name it."""
+
+_VLLM_HEADING = "Serving Benchmark Result"
+_CLOSING_RULE = re.compile(r"^={10,}[^\S\n]*$", re.MULTILINE)
+_FIGURE = re.compile(r"^(\w[^:\n]*):[^\S\n]+(\S+)[^\S\n]*$", re.MULTILINE)
+"""A line such as "Mean TTFT (ms):   129.43"."""
+_NUMBER = re.compile(r"-?\d+(\.\d*)?|inf|nan")
+_SAVED_KEYS = {
+    "successful_requests": "completed",
+    "failed_requests": "failed",
+    "total_generated_tokens": "total_output_tokens",
+    "request_rate_configured_rps": "request_rate",
+    "traffic_request_rate": "request_rate",
+    "traffic_ramp_up_strategy": "ramp_up_strategy",
+    "maximum_request_concurrency": "max_concurrency",
+    "max_request_concurrency": "max_concurrency",
+    "max_reqeuest_concurrency": "max_concurrency",  # As SGLang 0.4 spells it.
+}
+"""The printed figures that the saved JSON has under another name."""
+_ANNOUNCED = ("request_rate", "ramp_up_strategy", "max_concurrency")
+"""What vLLM prints as a run begins. Older versions do not repeat it in the table."""
+
+
+def _vllm_speeds(runs: Sequence[Figures], path: Path) -> list[Speed]:
+    """The speed of each run in which any request gave output."""
+    return [_vllm_speed(run, _vllm_load(run, runs), path) for run in runs if _answered(run)]
+
+
+def _vllm_speed(run: Figures, load: str, path: Path) -> Speed:
+    """The speed of one run."""
+    caveats = []
+    first_token = _vllm_spread(run, "ttft")
+    # TPOT is the time per token. ITL is the time per chunk, which may hold many tokens.
+    per_token = _vllm_spread(run, "tpot")
+    if first_token is None:
+        raise _lacks("TTFT, the time to first token", load, path)
+    if per_token is None:
+        per_token = _per_token_from_totals(run)
+        if per_token is None:
+            raise _lacks("TPOT, the time per output token", load, path)
+        caveats.append(
+            "The benchmark states no TPOT, so the time per token is worked out from its mean "
+            "latency, and does not vary."
+        )
+    elif per_token.p99_s is None:
+        caveats.append("The benchmark states no 99th percentile, so its times do not vary.")
+    if run.get("ttfts"):
+        first_token = _spread_of(_waits_s(run))
+
+    requests = _requests(run)
+    if requests is None:
+        failed = 0.0
+        caveats.append("The benchmark does not say how many requests failed; its times omit them.")
+    else:
+        failed = 1 - _answered(run) / requests
+    return Speed(load, first_token, per_token, failed, " ".join(caveats), _streams(run, per_token))
+
+
+def _streams(run: Figures, per_token: Spread) -> float | None:
+    """The requests that were writing at once: by Little's law, tokens a second times their time."""
+    if run.get("output_throughput"):
+        return _number(run, "output_throughput") * per_token.mean_s
+    if run.get("max_concurrency"):
+        return _number(run, "max_concurrency")
+    return None
+
+
+def _lacks(metric: str, load: str, path: Path) -> InputError:
+    return InputError(
+        f"`speed`: {path} states no {metric}, for the load {quoted(load)}; supply the JSON that "
+        "SGLang saves, run vllm bench serve with --percentile-metrics ttft,tpot, or state the "
+        'speed as `latency="20ms"`.'
+    )
+
+
+def _vllm_spread(run: Figures, metric: str) -> Spread | None:
+    """The spread that the run's summary gives for a metric, if it gives one."""
+    if run.get(f"mean_{metric}_ms") is None:
+        return None
+    return _stated_spread(
+        run[f"mean_{metric}_ms"], run[f"median_{metric}_ms"], run.get(f"p99_{metric}_ms")
+    )
+
+
+def _per_token_from_totals(run: Figures) -> Spread | None:
+    """All the time after first tokens, over all the tokens after the first, if the run has both."""
+    latency_ms = next((run[key] for key in _MEAN_LATENCY_KEYS if run.get(key)), None)
+    if latency_ms is None or not run.get("total_output_tokens"):
+        return None
+    later_tokens = run["total_output_tokens"] / run["completed"] - 1
+    if later_tokens <= 0:
+        return None
+    mean_ms = max(0.0, latency_ms - run["mean_ttft_ms"]) / later_tokens
+    return _stated_spread(mean_ms, mean_ms, None)
+
+
+def _waits_s(run: Figures) -> list[float]:
+    """The times to first token of a run that lists its requests.
+
+    A request with no output is listed with a time of 0, which the summary averages in.
+    """
+    if len(run["ttfts"]) != len(run["output_lens"]):
+        raise ValueError('"ttfts" and "output_lens" differ in length')
+    pairs = zip(run["ttfts"], run["output_lens"], strict=True)
+    return [seconds for seconds, tokens in pairs if seconds and tokens]
+
+
+def _answered(run: Figures) -> float:
+    """How many requests gave output."""
+    if run.get("ttfts"):
+        return len(_waits_s(run))
+    return _number(run, "completed")
+
+
+def _requests(run: Figures) -> float | None:
+    """How many requests were sent, if the run says."""
+    if run.get("ttfts"):
+        return len(run["ttfts"])
+    # A data set may hold fewer prompts than were asked for, so a count of failures comes first.
+    if run.get("failed") is not None:
+        return _number(run, "completed") + _number(run, "failed")
+    if run.get("num_prompts"):
+        return _number(run, "num_prompts")
+    return None
+
+
+def _vllm_load(run: Figures, runs: Sequence[Figures]) -> str:
+    """A run's load in words: what sets it apart, its rate, and its limit on concurrency."""
+    words = _varying_settings(run, runs, _VLLM_SETTINGS)
+    rate = _rate(run)
+    if rate:
+        words.append(rate)
+    if run.get("max_concurrency"):
+        words.append(f"{_number(run, 'max_concurrency'):g} at once")
+    elif not rate:
+        words.append("all at once" if run.get("request_rate") else "an unstated load")
+    return " ".join(word for word in words if word)
+
+
+def _rate(run: Figures) -> str | None:
+    """The rate at which requests were sent, in words, or None if there was no limit on it."""
+    if run.get("ramp_up_strategy"):
+        if "ramp_up_end_rps" not in run:  # The printed figures do not have its rates.
+            return "a rising rate"
+        return f"{_number(run, 'ramp_up_start_rps'):g} to {_number(run, 'ramp_up_end_rps'):g}/s"
+    if run.get("request_rate") == "trace":  # SGLang sent them at the times of a recorded trace.
+        return "trace"
+    if not run.get("request_rate") or _number(run, "request_rate") == math.inf:
+        return None
+    return f"{_number(run, 'request_rate'):g}/s"
+
+
+def _number(run: Figures, key: str) -> float:
+    """A figure that may be saved as text, as a rate of "inf" is."""
+    try:
+        return float(run[key])
+    except (TypeError, ValueError):
+        raise ValueError(f"{quoted(key)} is {quoted(run[key])}, not a number") from None
+
+
+def _printed_runs(text: str) -> list[Figures]:
+    """The figures of each table in a benchmark's output."""
+    opening, *sections = text.split(_VLLM_HEADING)
+    # Each section is a table, and then whatever the next run printed before its own.
+    parts = [("", opening), *map(_split_at_closing_rule, sections)]
+    runs: list[Figures] = []
+    for (_, before), (table, _) in pairwise(parts):
+        announced = {key: value for key, value in _figures(before).items() if key in _ANNOUNCED}
+        run = announced | _figures(table)
+        if "failed" in run:  # A vLLM that counts failures states any rate that has a limit.
+            run.setdefault("request_rate", "inf")
+        runs.append(run)
+    return runs
+
+
+def _split_at_closing_rule(section: str) -> tuple[str, str]:
+    """A section's table, and what follows it."""
+    _, _, below_heading = section.partition("\n")
+    table, *after = _CLOSING_RULE.split(below_heading, maxsplit=1)
+    return table, "".join(after)
+
+
+def _figures(text: str) -> dict[str, Any]:
+    figures: dict[str, Any] = {}
+    for label, value in _FIGURE.findall(text):
+        key = "_".join(re.findall(r"\w+", label.lower()))
+        key = _SAVED_KEYS.get(key, key)
+        if _NUMBER.fullmatch(value):
+            figures[key] = float(value)
+        elif value != "None":
+            figures[key] = value
+    return figures
+
+
+# GuideLLM's report, in its older layout or its newer
+
+_USUAL_UNFINISHED = 0.05
+"""Any benchmark that ends on time cuts off a few requests. Above this share, they matter."""
+
+
+def _guidellm_speeds(benchmarks: Sequence[Figures]) -> list[Speed]:
+    """The speed of each benchmark in which any request succeeded."""
+    found = []
+    for benchmark in benchmarks:
+        totals = benchmark.get("request_totals")
+        if not totals:  # The newer layout.
+            totals = benchmark["metrics"]["request_totals"]
+        if not totals["successful"]:
+            continue
+        first_token = _guidellm_spread(benchmark, "time_to_first_token_ms")
+        # Its "time per output token" includes the wait for the first; this metric does not.
+        per_token = _guidellm_spread(benchmark, "inter_token_latency_ms")
+        failed = totals["errored"] / (totals["errored"] + totals["successful"])
+        load = _guidellm_load(benchmark)
+        concurrency = benchmark["metrics"].get("request_concurrency")
+        streams = float(concurrency["successful"]["mean"]) if concurrency else None
+        found.append(
+            Speed(load, first_token, per_token, failed, _unfinished_caveat(load, totals), streams)
+        )
+    return found
+
+
+def _unfinished_caveat(load: str, totals: Figures) -> str:
+    """A sentence on the requests that were still running at the end, if they were many."""
+    unfinished = totals.get("incomplete", 0)
+    share = unfinished / (unfinished + totals["errored"] + totals["successful"])
+    if share <= _USUAL_UNFINISHED:
+        return ""
+    return (
+        f"At {load}, GuideLLM stopped with {share:.0%} of its requests unfinished. Its times omit "
+        "them, and so may be too short."
+    )
+
+
+def _guidellm_spread(benchmark: Figures, metric: str) -> Spread:
+    """The spread of a metric over the requests that succeeded."""
+    figures = benchmark["metrics"][metric]["successful"]
+    return _stated_spread(figures["mean"], figures["median"], figures["percentiles"]["p99"])
+
+
+def _guidellm_load(benchmark: Figures) -> str:
+    """A benchmark's load in words: its rate, its streams, or else the name of its strategy."""
+    settings = benchmark.get("args")
+    if not settings:  # The newer layout.
+        settings = benchmark["config"]
+    strategy = settings["strategy"]
+    if strategy.get("rate"):
+        return f"{strategy['rate']:.3g}/s"
+    if strategy.get("streams"):
+        return f"{strategy['streams']} at once"
+    return str(strategy["type_"])
+
+
+# llama-bench, which times reading a prompt and generating in separate tests
+
+_LLAMA_BENCH_SETTINGS = (
+    *("model_filename", "n_threads", "n_gpu_layers", "n_batch", "n_ubatch", "type_k", "type_v"),
+    *("flash_attn", "no_kv_offload", "no_op_offload", "no_host", "n_cpu_moe", "embeddings"),
+    *("devices", "main_gpu", "split_mode", "tensor_split", "tensor_buft_overrides"),
+    *("use_mmap", "use_direct_io", "load_mode", "lazy_mode", "fit_target", "fit_min_ctx"),
+    *("cpu_mask", "cpu_strict", "poll"),
+)
+"""All that one run can vary. A prompt's test goes with the generation that shares every one."""
+_NO_SAMPLING = "It does not time sampling, so a server is somewhat slower."
+
+
+def _llama_bench_speeds(tests: Sequence[Figures]) -> list[Speed]:
+    """The speed of each test of generation alone.
+
+    The time to read a prompt, at the same load, stands for the wait for the first token.
+    """
+    prompt_tests = {_llama_bench_load(test, tests): test for test in tests if not test["n_gen"]}
+    generation_tests = [test for test in tests if test["n_gen"] and not test["n_prompt"]]
+    found = []
+    for test in generation_tests:
+        load = _llama_bench_load(test, tests)
+        if load in prompt_tests:
+            tokens = prompt_tests[load]["n_prompt"]
+            first_token = _time_for(tokens, prompt_tests[load])
+            caveat = f"The time to first token is llama-bench's time to read {tokens:,} tokens."
+        else:
+            first_token = Spread(0.0, 0.0, None)
+            caveat = "llama-bench timed no prompt, so the time to first token is left out."
+        found.append(
+            Speed(load, first_token, _time_for(1, test), caveat=f"{caveat} {_NO_SAMPLING}")
+        )
+    return found
+
+
+def _llama_bench_load(test: Figures, tests: Sequence[Figures]) -> str:
+    """A test's load in words: what sets it apart, and its depth of context."""
+    depth = f"depth {test.get('n_depth', 0)}"
+    return " ".join([*_varying_settings(test, tests, _LLAMA_BENCH_SETTINGS), depth])
+
+
+def _time_for(tokens: int, test: Figures) -> Spread:
+    """How long this many tokens took, from a test's rates in tokens a second."""
+    mean_rate = test["avg_ts"]
+    rates = test.get("samples_ts")
+    if not rates:
+        rates = [mean_rate]
+    if not all(isinstance(rate, int | float) and rate > 0 for rate in (mean_rate, *rates)):
+        raise ValueError("a rate of tokens is not a number above 0")
+    spread = _spread_of([tokens / rate for rate in rates])
+    # The mean follows the rate that llama-bench prints, so that the two can be compared.
+    return spread._replace(mean_s=tokens / mean_rate)
+
+
+# The proxy's own request log
+
+_FEW_REQUESTS = 20
+
+
+def _logged_speeds(log: RequestLog) -> list[Speed]:
+    """Each model's speed, under the load that it really had."""
+    found: list[Speed] = []
+    for model, requests in log.grouped(lambda request: str(request.model)).items():
+        timed = [request.speed for request in requests if request.speed is not None]
+        if not timed:
+            continue
+        caveat = f"The speed of {model} is that of {counted(len(timed), 'logged request')}"
+        caveat += ", which is few." if len(timed) < _FEW_REQUESTS else "."
+        found.append(
+            Speed(
+                load="logged" if len(log.models) == 1 else f"{model}, logged",
+                first_token=_spread_of([each.first_token_s for each in timed]),
+                per_token=_spread_of([each.token_s for each in timed]),
+                caveat=caveat,
+                streams=mean(each.streams for each in timed),
+                model=model,
+                notes=(*log.warnings, *log.models_note),
+            )
+        )
+    if not found:
+        raise InputError(
+            f"`speed`: no request in {log.name} had enough tokens to time; serve more, or state "
+            'it as `latency="20ms"`.'
+        )
+    return found
