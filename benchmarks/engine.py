@@ -14,7 +14,8 @@ import torch
 import transformers
 
 from benchmarks.common import figure
-from thinkclock.models.embedded.engine import Engine, Feed, Generation, Slot
+from thinkclock.models.embedded.engine import Engine, Generation
+from thinkclock.models.embedded.network import Feed, Slot
 
 MODEL = "HuggingFaceTB/SmolLM3-3B"
 STREAMS = (1, 32)
