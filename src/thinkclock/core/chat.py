@@ -52,7 +52,7 @@ class Picture:
 
     @property
     def media_type(self) -> str:
-        """Such as `image/png`."""
+        """The picture's media type, such as `image/png`."""
         return self.url[len("data:") : self.url.find(";")]
 
     @property
@@ -130,7 +130,7 @@ class Part:
 
 
 def unreadable_part(kind: object) -> str:
-    """What to say of a message that has such a part."""
+    """The error text for a message that has a part of a kind that cannot be passed on."""
     return (
         f"has a part that cannot be read, of the type {quoted(kind)}; write text as "
         '{"type": "text", "text": ...}, and a picture as {"type": "image_url", "image_url": '
@@ -288,7 +288,7 @@ class Request:
 
     @property
     def answer_fields(self) -> Json:
-        """Those of `tools`, `tool_choice` and `response_format` that are set."""
+        """The request's `tools`, `tool_choice` and `response_format`, where they are set."""
         fields = {
             "tools": self.tools,
             "tool_choice": self.tool_choice,

@@ -15,7 +15,7 @@ Arguments = ParamSpec("Arguments")
 async def for_each(
     items: Iterable[Item], work: Callable[[Item], Awaitable[None]], concurrency: int
 ) -> None:
-    """Do the work on every item, in order, that many at once. The first error ends it all."""
+    """Do the work on every item in order, `concurrency` at a time. The first error ends it all."""
     remaining = iter(items)
 
     async def worker() -> None:

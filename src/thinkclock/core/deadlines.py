@@ -38,7 +38,7 @@ class Deadline(ABC):
 
     @abstractmethod
     def scaled(self, factor: float) -> "Deadline":
-        """The same shape, `factor` times as long."""
+        """A copy of this distribution in which every deadline is `factor` times as long."""
 
 
 @dataclass(frozen=True)

@@ -388,5 +388,5 @@ class BatchSlowdown:
         return cls(max(alone_s, per_stream_s), per_stream_s)
 
     def token_s(self, streams: float) -> float:
-        """The time for each token of each of so many streams."""
+        """The time per token of each stream, when `streams` of them run at once."""
         return self.alone_s + self.per_stream_s * max(0.0, streams - 1)

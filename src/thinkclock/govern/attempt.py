@@ -107,7 +107,7 @@ class GovernedAttempt:
 
     @property
     def probes(self) -> list[ProbeCall]:
-        """Those that it has made."""
+        """The probes that the request has made."""
         return self._main.calls.probes
 
     @property

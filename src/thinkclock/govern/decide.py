@@ -172,7 +172,7 @@ class Budgeting:
         return self._within(step.budget, min(affordable, cap))
 
     def _within(self, budget: Budget, tokens: float) -> Budget:
-        """A budget, lowered to so many tokens and to what the caller's own limits leave."""
+        """A budget, lowered to `tokens` and to what the caller's own limits leave."""
         own_limit = self.max_thinking if budget.tokens is None else budget.tokens
         tokens = min(tokens, own_limit)
         if self.ceiling is not None:

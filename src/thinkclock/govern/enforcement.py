@@ -65,7 +65,7 @@ class Enforcement:
         self._recheck_at_s = math.inf
 
     def for_policy(self, policy: Policy) -> "Enforcement":
-        """That of a new policy for the same server. It keeps any finding that still holds."""
+        """The enforcement of a new policy on the same server. Findings that still hold are kept."""
         successor = Enforcement(self._model, policy, self._asked, self._limits)
         successor._check.learn_from(self._check)
         return successor

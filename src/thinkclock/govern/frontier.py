@@ -66,7 +66,7 @@ def _token_price(
 
 
 def _under_deadlines(rules: Sequence[FittedRule], allowances: Floats) -> tuple[float, float]:
-    """The success and the mean tokens of the last rule, if time allows only so many tokens.
+    """The last rule's mean success and tokens, if deadlines cap thinking at `allowances` tokens.
 
     A request that is cut early fares much as it would under a cheaper rule with that cap.
     """
@@ -116,7 +116,7 @@ class FrontierPosition:
         return self.rule() is not self._frontier[-1]
 
     def stop_rule(self) -> StopRule | None:
-        """That rule's test of a probe; None if it makes no probes."""
+        """The stop rule for the present load; None if that rule makes no probes."""
         rule = self.rule()
         return None if rule.threshold is None else rule.is_sure
 

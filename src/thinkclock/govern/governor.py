@@ -162,7 +162,7 @@ class AsyncGovernor:
 
     @property
     def miss_rate(self) -> float | None:
-        """Their share of the requests that ran; None before the first."""
+        """The share of the requests that ran which missed their deadlines; None before any ran."""
         ran = self.misses + self.outcomes[Status.ON_TIME]
         return self.misses / ran if ran else None
 

@@ -87,7 +87,7 @@ class Window(Generic[Value]):
         return window
 
     def values(self, now_s: float) -> list[Value]:
-        """Those that have not expired."""
+        """The values that have not expired, oldest first."""
         return [value for at_s, value in self._entries if now_s - at_s < self._lifetime_s]
 
 
@@ -170,7 +170,7 @@ class Forecast:
     times_whole_answer: bool
 
     def slowed(self, factor: float) -> "Forecast":
-        """The same, if each token took that many times as long."""
+        """A copy of this forecast in which each token takes `factor` times as long."""
         return replace(self, token_s=self.token_s * factor, slowdown=self.slowdown * factor)
 
     def policy_time_s(self, time_left_s: float) -> float:

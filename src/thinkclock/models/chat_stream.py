@@ -249,7 +249,7 @@ def _text_in(parts: str | list[Json]) -> str:
 
 
 def _logprobs_of(choice: Json) -> list[float]:
-    """Those of a chunk's tokens. A raw completion lists them under another name than a chat."""
+    """The logprobs of a chunk's tokens. Raw completions and chats use different keys."""
     logprobs = choice.get("logprobs") or {}
     if "token_logprobs" in logprobs:
         return list(logprobs["token_logprobs"])

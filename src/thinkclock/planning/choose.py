@@ -225,7 +225,7 @@ class _ScoredSweep:
 
 
 def _within_constraints(rows: Sequence[Row], compared: Mask, question: Question) -> Mask:
-    """Those of the compared arms that meet the constraints; failing any, the nearest alone."""
+    """A mask of the compared arms that meet the constraints; if none does, of the nearest one."""
     qualifying = np.array([row.qualifies for row in rows])
     if (compared & qualifying).any():
         return np.asarray(compared & qualifying)

@@ -57,7 +57,7 @@ class _Rows:
         self.starts: Integers = self._keys.searchsorted(self._origins)
 
     def ends(self, tokens: Integers) -> Integers:
-        """The index after each trace's last row within so many tokens; its start, if none."""
+        """For each trace, the index after its last row within `tokens`; its start, if none is."""
         return self._keys.searchsorted(self._origins + tokens, side="right")
 
     def sums(self, values: Integers, ends: Integers) -> Integers:
@@ -125,13 +125,13 @@ class ProbedTraces:
         return len(self._confidence)
 
     def outcomes(self, threshold: float | None) -> Outcomes:
-        """Those under each cap, with a stop at the first probe that is above any threshold."""
+        """The outcomes under each cap, stopping at the first probe above `threshold`, if any."""
         if threshold is None:
             return self._at_caps
         return self._stopped_at_probes(self._first_sure(threshold))
 
     def outcomes_of(self, rule: StopRule) -> Outcomes:
-        """Those under each cap, with a stop at the first probe after which a rule says so."""
+        """The outcomes under each cap, stopping at the first probe at which `rule` says to."""
         first = np.full(len(self.task_of), self.probe_count)
         seen: defaultdict[int, list[Probe]] = defaultdict(list)
         rows = zip(
@@ -150,7 +150,7 @@ class ProbedTraces:
         return self._stopped_at_probes(first)
 
     def _stopped_at_probes(self, first: Integers) -> Outcomes:
-        """Those under each cap, given the index of the probe that stops each trace."""
+        """The outcomes under each cap, given the index of the probe that stops each trace."""
         capped = self._at_caps
         probes = self._probes
         sure = first[:, None]
@@ -194,7 +194,7 @@ class ProbedTraces:
 
 
 def _as_served(probes: pl.DataFrame) -> pl.DataFrame:
-    """Those of a table's probes that a governor would make, given how it spaces them."""
+    """The probes of a table that a governor would make, given how it spaces them."""
     is_made = []
     current_trace = -1
     due_tokens = 0

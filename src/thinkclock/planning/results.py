@@ -116,7 +116,7 @@ class Question:
 
     @property
     def modelled_walls(self) -> list[ModelledWall]:
-        """Those of its clocks that model the time from a serving speed."""
+        """The question's clocks that model the time from a serving speed."""
         return [clock for clock in self.clocks if isinstance(clock, ModelledWall)]
 
     def variant(self, clock: Clock, deadlines: Deadlines) -> "Question":

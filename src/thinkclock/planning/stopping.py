@@ -49,7 +49,7 @@ class HeldOut:
 
     @property
     def gains(self) -> Floats:
-        """What each task gains over the fixed budgets."""
+        """For each task, the rule's success minus that of the fixed budgets."""
         return self.success - self.fixed_success
 
     def record(self) -> dict[str, float]:
@@ -100,7 +100,7 @@ class _CrossValidation:
         return HeldOut(*scores, self.fixed_success(float(scores.tokens.mean())))
 
     def fixed_success(self, mean_tokens: float) -> Floats:
-        """Each task's success under the best that fixed budgets do with so many tokens.
+        """Each task's success under the best that fixed budgets do within `mean_tokens`.
 
         That is the best cap within them, or a mix of the two caps on either side. It is chosen
         with all the tasks in view, which favours it.
@@ -186,7 +186,7 @@ class Stopping:
         return low > 0
 
     def record(self) -> dict[str, Any]:
-        """All of it as JSON."""
+        """The fitted rule and its evidence, as JSON."""
         gain, low, high = self.gain
         return {
             "pays": self.pays,

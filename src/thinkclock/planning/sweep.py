@@ -46,7 +46,7 @@ class Block:
         return int(self.trials.shape[1])
 
     def only(self, wanted: Mask) -> "Block":
-        """A block of some of these cells."""
+        """A block of only the `wanted` cells."""
         tasks, arms = self.cells
         return Block(self.scenario, (tasks[wanted], arms[wanted]), self.trials[wanted])
 
@@ -227,7 +227,7 @@ class Sweep:
         return time_within(share, *self._timings(clock, tasks, column))
 
     def scored_tasks(self, tasks: slice, column: int, k: int) -> Indices:
-        """Those of some tasks that have at least k attempts under an arm."""
+        """The tasks among `tasks` that have at least k attempts under an arm."""
         return np.arange(self.tasks.height)[tasks][self.attempts[tasks, column] >= k]
 
     def _timings(

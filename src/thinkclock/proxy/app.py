@@ -184,7 +184,7 @@ class Handler:
         self.metrics = Metrics(backends, self.log and self.log.file)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        """As a bare ASGI app, since it has to notice a client that leaves before any reply."""
+        """Handle a request as raw ASGI, in order to notice a client that leaves before a reply."""
         http = HttpRequest(scope, receive)
         wire = next(wire for wire in WIRES if scope["path"].endswith(wire.path))
         forwarded = {
@@ -292,7 +292,7 @@ def _stream_start(outcome: HttpOutcome) -> dict[str, Any]:
 
 
 def _headers(outcome: HttpOutcome) -> dict[str, str]:
-    """Those of every reply. OpenAI's SDK reads the first name for the id, Anthropic's the other."""
+    """The headers of every reply. OpenAI's and Anthropic's SDKs each read their own id header."""
     headers = {"x-request-id": outcome.id, "request-id": outcome.id}
     if outcome.scenario_known is not None:
         headers["x-thinkclock-scenario-known"] = str(outcome.scenario_known).lower()

@@ -41,7 +41,7 @@ def in_order_of_load(comparisons: Sequence[Comparison]) -> list[Comparison]:
 
 
 def loaded_comparisons(plan: Plan) -> list[Comparison]:
-    """Those at a benchmark's loads, in order; none unless there are several to compare."""
+    """The comparisons at a benchmark's loads, in order; empty unless there are several."""
     loaded = in_order_of_load([each for each in plan.overall if each.load])
     return loaded if len(loaded) > 1 else []
 

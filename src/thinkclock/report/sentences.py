@@ -123,7 +123,7 @@ def _headline_for_one_clock(plan: Plan, overall: Comparison) -> str:
 
 
 def _nothing_passed(plan: Plan) -> str:
-    """That there is nothing to recommend, and the causes, the commonest first."""
+    """The headline for a plan in which nothing passed, with the causes, commonest first."""
     noun = "episode" if plan.played else "trial"
     rows = [cause_shares(plan, row) for row in plan.overall_rows]
     shares = {cause: fmean(row[cause] for row in rows) for cause in rows[0]}

@@ -81,7 +81,7 @@ def _policy_title(policy: Policy) -> str:
 
 
 def _decimal(value: float | None, digits: int) -> str:
-    """A number to so many decimals, or a dash if it is not known."""
+    """A number rounded to `digits` decimals, or a dash if it is not known."""
     if value is None:
         return MISSING
     return f"{value:.{digits}f}"

@@ -65,7 +65,7 @@ class Check:
 
     @property
     def endings(self) -> tuple[Ending, ...]:
-        """Those that the budgets have."""
+        """The endings that the budgets have."""
         return tuple(sorted({budget.ending for budget in self.budgets if budget.ending}))
 
     async def run(self, model: Model) -> AsyncIterator[CheckRecord]:

@@ -42,7 +42,7 @@ class Executor(Protocol):
     workers: int
 
     async def run(self, jobs: Sequence[Job], store: Store, concurrency: int) -> None:
-        """Run every job, that many at once, and call `store` here with each of their records."""
+        """Run every job, `concurrency` at a time, and call `store` here with each record."""
         ...
 
     async def aclose(self) -> None:
@@ -121,7 +121,10 @@ def private_ray() -> Iterator[None]:
 
 @cache
 def _home() -> TemporaryDirectory[str]:
-    """Without this file at home, Ray calls the clouds' metadata addresses, reporting or not."""
+    """A home folder for Ray, with a file that keeps it from calling cloud metadata addresses.
+
+    Without that file it calls them even when its usage reports are off.
+    """
     home = TemporaryDirectory(prefix="thinkclock-ray-")
     Path(home.name, "ray_bootstrap_config.yaml").write_text("{}")
     return home

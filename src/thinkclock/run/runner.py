@@ -130,7 +130,7 @@ class Runner:
         self._failures = FailureStreak()
 
     async def execute(self, jobs: Sequence[Job], concurrency: int) -> None:
-        """Run jobs, that many at once. Raises InputError if the server keeps failing."""
+        """Run jobs, `concurrency` at a time. Raises InputError if the server keeps failing."""
         await self._executor.run(jobs, self._store, concurrency)
 
     def _store(self, record: JobOutput) -> None:

@@ -26,7 +26,7 @@ class _Chain(NamedTuple):
 
 
 def chains(count: int, seed: int, *, recheck: bool) -> list[Task]:
-    """That many tasks, each after the same worked examples.
+    """Make `count` tasks, each after the same worked examples.
 
     With `recheck` the examples go over their work again, which teaches the model to overthink.
     """

@@ -13,7 +13,7 @@ _SEED_SPACING = 1_000_003
 
 
 def generate(family: str, count: int, seed: int) -> list[Task]:
-    """That many tasks of a family. A task's id holds all that it takes to make it again."""
+    """Make `count` tasks of a family. A task's id holds all that it takes to make it again."""
     tasks = []
     for index, entry in enumerate(_dataset(family, count, seed)):
         request = Request.of_prompt(entry["question"] + _INSTRUCTION)

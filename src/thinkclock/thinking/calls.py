@@ -237,7 +237,7 @@ class Transcript:
 
     @property
     def answer_fields(self) -> Json:
-        """What `field_deltas` add up to."""
+        """The answer's other fields, such as its tool calls, put together from `field_deltas`."""
         return whole_fields(self.field_deltas) if self.field_deltas else {}
 
     @property

@@ -39,7 +39,7 @@ class Forcing:
         return self.ending is Ending.BRIEF and not request.is_structured
 
     def call(self, request: Request, thought: str, spent_tokens: int) -> Call:
-        """The call that gets the answer to a request, after thinking that took so many tokens."""
+        """The call that gets the answer to a request, after `spent_tokens` of thinking."""
         uses_switch = self.has_switch and self.ending is not None and not thought
         is_own_reply = uses_switch and not self.is_brief(request)
 

@@ -87,7 +87,7 @@ def prefix_record(shared: TraceRecord, replayed: Trace) -> TracePrefix:
 
 
 def sequel_record(sequel: Sequel) -> SequelRecord:
-    """What followed a trace, as it is stored."""
+    """The stored form of the answer that followed a trace."""
     return SequelRecord(
         answer=sequel.answer,
         fields=sequel.fields,

@@ -61,7 +61,7 @@ def policy_settings(run: Run) -> dict[str, str | bool]:
 
 
 def check_warnings(run: Run) -> list[Notice]:
-    """What the latest check of the server found amiss."""
+    """The warnings from the latest check of the server."""
     if run.check is None:
         return []
     return [Notice("stored_warning", text=text) for text in run.check.warnings]
@@ -314,7 +314,7 @@ def _thinking_read_again(probe: TrialRecord) -> int:
 
 
 def _request_tokens(probe: TrialRecord) -> int | None:
-    """What a probe read, apart from the thinking."""
+    """A probe's prompt tokens, without the thinking that it was handed."""
     if probe.prompt_tokens is None:
         return None
     return max(0, probe.prompt_tokens - (probe.thinking_tokens or 0))

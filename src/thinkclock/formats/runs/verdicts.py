@@ -92,7 +92,7 @@ class Verdicts:
             yield Notice("ungraded", trials=len(self.awaited), cause=cause, run=self._path)
 
     def suspicion(self, least_tasks: int = 2) -> Suspicion | None:
-        """Why the grading looks broken, if it does, and at least that many tasks are graded."""
+        """Why the grading looks broken, if it does. None until `least_tasks` tasks are graded."""
         keys = list(self.given)
         if self._task_count(keys) < least_tasks:
             return None

@@ -77,7 +77,7 @@ def views_of(run: Run, keys: list[TrialKey]) -> list[TrialView | EpisodeView]:
 
 
 def trial_views(run: Run, keys: list[TrialKey]) -> list[TrialView]:
-    """The same, for a run that is known to hold trials."""
+    """The trials with these keys, with all their text, from a run that `measure` made."""
     tasks = {task.key: task for task in run.tasks()}
     views = []
     for key in keys:

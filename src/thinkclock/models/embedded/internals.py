@@ -110,7 +110,7 @@ class _Int8Linear(torch.nn.Module):
 
 
 def _weight_and_bias(linear: Any) -> tuple[Tensor, Tensor | None]:
-    """Those of a linear layer, as float32."""
+    """The weight and the bias of a linear layer, as float32."""
     return linear.weight.float(), None if linear.bias is None else linear.bias.float()
 
 

@@ -79,19 +79,19 @@ class SegmentWriter(Writer, ABC):
 
     @abstractmethod
     def opened(self, segment: Segment) -> list[Json]:
-        """Those that begin a segment."""
+        """The events that begin a segment."""
 
     @abstractmethod
     def grew(self, segment: Segment, piece: str) -> list[Json]:
-        """Those that add a piece to it."""
+        """The events that add a piece to a segment."""
 
     @abstractmethod
     def closed(self, segment: Segment) -> list[Json]:
-        """Those that end it."""
+        """The events that end a segment."""
 
     @abstractmethod
     def ended(self, outcome: HttpOutcome) -> list[Json]:
-        """Those that end the stream."""
+        """The events that end the stream."""
 
     @abstractmethod
     def body(self, outcome: HttpOutcome) -> Json:

@@ -345,7 +345,7 @@ class TraceProbes:
         self._made: list[ProbeRecord] = []
 
     async def make_down_to(self, tokens: int) -> None:
-        """Make those that are left at or past so many tokens."""
+        """Make the remaining probes whose places are at or past `tokens`."""
         while self._places and self._places[-1] >= tokens:
             probe = await self._probe(self._places.pop())
             self._made.append(probe)
@@ -355,7 +355,7 @@ class TraceProbes:
                 self._places = []
 
     def records(self) -> list[ProbeRecord]:
-        """What to store, in order: the one at the trace's end tells that it has them all."""
+        """The probes in order. The last, at the trace's end, marks the set as complete."""
         return self._made[::-1]
 
     async def _probe(self, tokens: int) -> ProbeRecord:

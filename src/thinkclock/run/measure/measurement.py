@@ -133,7 +133,7 @@ class Measurement:
         return run.lacks_probes(AttemptKey(task.scenario, task.id, attempt))
 
     def _concurrency(self, runner: Runner) -> int:
-        """The user's; or a task's attempts for each embedded model; or one call for each worker."""
+        """How many attempts run at once: as the user asked, or else one for each worker."""
         asked = self.settings.placement.concurrency
         if asked is not None:
             return asked

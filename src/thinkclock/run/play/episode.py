@@ -47,7 +47,7 @@ def exact_seeds(values: Iterable[int]) -> list[WorldSeed]:
 
 
 def drawn_seeds(run_seed: int, count: int) -> list[WorldSeed]:
-    """So many seeds that follow from the run's. A longer list starts with a shorter one."""
+    """`count` seeds derived from the run's. A longer list starts with a shorter one."""
     return [WorldSeed(seed_of(run_seed, index), str(index)) for index in range(count)]
 
 
@@ -147,7 +147,7 @@ class Episode:
 
     @property
     def key(self) -> TrialKey:
-        """What a run knows it by."""
+        """The key under which a run stores this episode."""
         task = f"{world_name(self.source)}/{self.seed.label}"
         return TrialKey(self.scenario, task, self.attempt, self.budget.value, self.clock.name)
 

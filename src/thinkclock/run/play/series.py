@@ -131,7 +131,7 @@ class Series:
             raise InputError(f"{world_name(source)} does not start: {error}.") from None
 
     def _seeds_among(self, own_seeds: Sequence[int]) -> list[WorldSeed]:
-        """Those that were named; or else the world's own; or else some that are drawn."""
+        """The seeds to play: the user's; or else the world's own; or else random ones."""
         if self.world_seeds:
             return exact_seeds(self.world_seeds)
         if own_seeds:

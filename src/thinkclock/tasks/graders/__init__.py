@@ -66,7 +66,7 @@ def load_grader(name: str, where: str = "`grader`") -> Grader:
 
 
 def load_grader_of_a_file(name: str, where: str) -> Grader:
-    """The same for a name in a task file, which may name only a module in the current folder.
+    """Load a grader that a task file names. Only a module in the current folder is allowed.
 
     A file is data, and may come from anyone. It must not be able to call `os:system`.
     """
