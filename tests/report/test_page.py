@@ -22,23 +22,29 @@ A4_TEXT_WIDTH = {"width": 700, "height": 1000}
 SMOLLM2 = DATA / "measured_smollm2.csv"
 
 
+@pytest.fixture(scope="module")
+def browser(chromium):
+    with sync_playwright() as driver:
+        yield driver.chromium.launch(executable_path=chromium)
+
+
 @pytest.fixture
-def view(chromium, tmp_path):
+def view(browser, tmp_path):
     """Opens report.html once its charts are drawn. Errors and requests fail the test."""
     faults = []
-    with sync_playwright() as driver:
-        browser = driver.chromium.launch(executable_path=chromium)
 
-        def view(**settings):
-            page = browser.new_page(offline=True, **settings)
-            page.on("pageerror", lambda error: faults.append(error))
-            page.on("console", lambda said: said.type == "error" and faults.append(said.text))
-            page.on("request", lambda each: each.url.startswith("http") and faults.append(each.url))
-            page.goto((tmp_path / "report.html").as_uri())
-            wait_for_charts(page)
-            return page
+    def view(**settings):
+        page = browser.new_page(offline=True, **settings)
+        page.on("pageerror", lambda error: faults.append(error))
+        page.on("console", lambda said: said.type == "error" and faults.append(said.text))
+        page.on("request", lambda each: each.url.startswith("http") and faults.append(each.url))
+        page.goto((tmp_path / "report.html").as_uri())
+        wait_for_charts(page)
+        return page
 
-        yield view
+    yield view
+    for context in browser.contexts:
+        context.close()
     assert not faults
 
 
@@ -197,7 +203,7 @@ def test_loads_are_one_chart_in_their_order(cli, view, public, write):
     assert loads[:6] == [*(f"sgl {rate}/s" for rate in (1, 10, 20, 30, 35)), "sgl all at once"]
 
 
-def test_each_other_option_is_wrong_slow_or_dear(cli, view, write):
+def test_each_other_option_is_wrong_slow_or_expensive(cli, view, write):
     # Each model's share right, seconds and dollars. The deadline is 5 s, and the limit $0.01.
     models = {"good": (0.8, 1, 0.001), "a": (0.4, 1, 0.001), "b": (1, 9, 0.001), "c": (1, 1, 0.5)}
     rows = [
@@ -210,7 +216,7 @@ def test_each_other_option_is_wrong_slow_or_dear(cli, view, write):
     verdicts = {
         row[0][0]: row[1].partition(".")[0] for row in table_under(view(), "Why not the others")
     }
-    assert verdicts == {"a": "Wrong", "b": "Slow", "c": "Dear"}
+    assert verdicts == {"a": "Wrong", "b": "Slow", "c": "Expensive"}
 
 
 def test_an_option_with_other_tasks_or_no_times_is_not_called_tied_or_slow(cli, view, write):
