@@ -10,12 +10,11 @@ import polars as pl
 from numpy.typing import NDArray
 
 from thinkclock.core.budgets import Budget, no_effect
-from thinkclock.core.clocks import Clock, Paused
 from thinkclock.core.deadlines import Deadline, Deadlines, Known
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.notices import Notice
 from thinkclock.core.reply import Floats, UsageColumns
-from thinkclock.core.time import DeadlineFor
+from thinkclock.core.time import Clock, DeadlineFor, Paused
 from thinkclock.core.trials import Trials
 from thinkclock.planning.results import Arm
 from thinkclock.planning.timing import Draws, Rates, Times, rates, situations, time_within, times_of
@@ -47,7 +46,7 @@ class Block:
         return int(self.trials.shape[1])
 
     def only(self, wanted: Mask) -> "Block":
-        """A block of some of these cells."""
+        """A block of only the `wanted` cells."""
         tasks, arms = self.cells
         return Block(self.scenario, (tasks[wanted], arms[wanted]), self.trials[wanted])
 
@@ -228,7 +227,7 @@ class Sweep:
         return time_within(share, *self._timings(clock, tasks, column))
 
     def scored_tasks(self, tasks: slice, column: int, k: int) -> Indices:
-        """Those of some tasks that have at least k attempts under an arm."""
+        """The tasks among `tasks` that have at least k attempts under an arm."""
         return np.arange(self.tasks.height)[tasks][self.attempts[tasks, column] >= k]
 
     def _timings(

@@ -5,8 +5,7 @@ import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
-from thinkclock.core.clocks import ModelledWall
-from thinkclock.core.time import format_duration
+from thinkclock.core.time import ModelledWall, format_duration
 from thinkclock.planning.results import Comparison, Plan
 from thinkclock.report.charts import CONFIG, NEUTRAL, WIDTH, Spec, rate_axis
 from thinkclock.report.text import MISSING, Grid, percent, percent_range
@@ -42,7 +41,7 @@ def in_order_of_load(comparisons: Sequence[Comparison]) -> list[Comparison]:
 
 
 def loaded_comparisons(plan: Plan) -> list[Comparison]:
-    """Those at a benchmark's loads, in order; none unless there are several to compare."""
+    """The comparisons at a benchmark's loads, in order; empty unless there are several."""
     loaded = in_order_of_load([each for each in plan.overall if each.load])
     return loaded if len(loaded) > 1 else []
 

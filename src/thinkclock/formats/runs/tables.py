@@ -7,7 +7,6 @@ from statistics import fmean
 
 from thinkclock.core.budgets import EFFORTS, Ending
 from thinkclock.core.chat import Json
-from thinkclock.core.clocks import ALIKE, fit_wall
 from thinkclock.core.episodes import UNPARSED
 from thinkclock.core.errors import InputError, counted
 from thinkclock.core.notices import Notice
@@ -20,6 +19,7 @@ from thinkclock.core.records import (
     TrialRecord,
     Verdict,
 )
+from thinkclock.core.time import ALIKE, fit_wall
 from thinkclock.core.trials import Batching, StoredEpisode
 from thinkclock.formats.cells import Table
 from thinkclock.formats.runs.folder import PICTURES, Run, is_cut_from
@@ -61,7 +61,7 @@ def policy_settings(run: Run) -> dict[str, str | bool]:
 
 
 def check_warnings(run: Run) -> list[Notice]:
-    """What the latest check of the server found amiss."""
+    """The warnings from the latest check of the server."""
     if run.check is None:
         return []
     return [Notice("stored_warning", text=text) for text in run.check.warnings]
@@ -314,7 +314,7 @@ def _thinking_read_again(probe: TrialRecord) -> int:
 
 
 def _request_tokens(probe: TrialRecord) -> int | None:
-    """What a probe read, apart from the thinking."""
+    """A probe's prompt tokens, without the thinking that it was handed."""
     if probe.prompt_tokens is None:
         return None
     return max(0, probe.prompt_tokens - (probe.thinking_tokens or 0))

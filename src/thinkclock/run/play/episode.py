@@ -9,13 +9,12 @@ from dataclasses import dataclass, replace
 from typing import Any, NamedTuple
 
 from thinkclock.core.budgets import Budget
-from thinkclock.core.clocks import Clock
 from thinkclock.core.episodes import ERROR, Observation, cause_of
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import EpisodeRecord, PictureRecord, TrialKey
 from thinkclock.core.tasks import Task, seed_of
-from thinkclock.core.time import TOLERANCE_S
+from thinkclock.core.time import TOLERANCE_S, Clock
 from thinkclock.models.protocol import Model, ModelError, is_bad_request
 from thinkclock.run.failures import Retrying
 from thinkclock.run.play.agents import Agent, Dual, Governed, Planning, Reactive
@@ -48,7 +47,7 @@ def exact_seeds(values: Iterable[int]) -> list[WorldSeed]:
 
 
 def drawn_seeds(run_seed: int, count: int) -> list[WorldSeed]:
-    """So many seeds that follow from the run's. A longer list starts with a shorter one."""
+    """`count` seeds derived from the run's. A longer list starts with a shorter one."""
     return [WorldSeed(seed_of(run_seed, index), str(index)) for index in range(count)]
 
 
@@ -148,7 +147,7 @@ class Episode:
 
     @property
     def key(self) -> TrialKey:
-        """What a run knows it by."""
+        """The key under which a run stores this episode."""
         task = f"{world_name(self.source)}/{self.seed.label}"
         return TrialKey(self.scenario, task, self.attempt, self.budget.value, self.clock.name)
 

@@ -9,10 +9,10 @@ from typing import NamedTuple
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
-from thinkclock.core.clocks import Clock
 from thinkclock.core.episodes import as_observation
 from thinkclock.core.errors import InputError, check_range
 from thinkclock.core.tasks import GraderSettings
+from thinkclock.core.time import Clock
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.measure.task_graders import TaskGraders
 from thinkclock.run.play.episode import (
@@ -131,7 +131,7 @@ class Series:
             raise InputError(f"{world_name(source)} does not start: {error}.") from None
 
     def _seeds_among(self, own_seeds: Sequence[int]) -> list[WorldSeed]:
-        """Those that were named; or else the world's own; or else some that are drawn."""
+        """The seeds to play: the user's; or else the world's own; or else random ones."""
         if self.world_seeds:
             return exact_seeds(self.world_seeds)
         if own_seeds:

@@ -16,13 +16,12 @@ from thinkclock.tasks.graders.built_in import (
     grade_whole_json,
     kind_of,
 )
-from thinkclock.tasks.graders.choices import grade_choice
 from thinkclock.tasks.graders.data import grade_tool_calls
 from thinkclock.tasks.graders.maths import grade_maths
 from thinkclock.tasks.graders.maths_process import require_math_verify
+from thinkclock.tasks.graders.numbers import grade_number
 from thinkclock.tasks.graders.own import OwnGrader, was_an_object
-from thinkclock.tasks.graders.stated_number import grade_number
-from thinkclock.tasks.graders.texts import grade_text
+from thinkclock.tasks.graders.texts import grade_choice, grade_text
 
 BUILT_IN: dict[str, Grader] = {
     "auto": grade_auto,
@@ -67,7 +66,7 @@ def load_grader(name: str, where: str = "`grader`") -> Grader:
 
 
 def load_grader_of_a_file(name: str, where: str) -> Grader:
-    """The same for a name in a task file, which may name only a module in the current folder.
+    """Load a grader that a task file names. Only a module in the current folder is allowed.
 
     A file is data, and may come from anyone. It must not be able to call `os:system`.
     """
