@@ -4,8 +4,11 @@ An argument or a stored field that no docstring describes stops it, so the pages
 one out. `tests/test_docs.py` checks that they are up to date.
 """
 
+import ast
 import dataclasses
+import enum
 import inspect
+import itertools
 import json
 import re
 import textwrap
@@ -19,7 +22,6 @@ import typer
 
 import thinkclock
 from thinkclock.cli.app import app
-from thinkclock.cli.options import flag_of
 from thinkclock.core import records
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.reply import End, Reply, Sequel
@@ -73,31 +75,22 @@ def commands() -> Iterator[str]:
         yield f"## {name}"
         yield from description(function)
 
-        unmatched = list(command.params)
-        rows = []
-        for argument, default, meaning in arguments(function):
-            flag = flag_for(argument, unmatched)
-            if flag is not None:
-                unmatched.remove(flag)
-            rows.append([f"`{argument}`", flag_cell(flag), default, meaning])
-        rows += [["", flag_cell(flag), "", flag.help] for flag in unmatched]
+        flags = {flag.name: flag for flag in command.params}
+        rows = [
+            [f"`{argument}`", flag_cell(flags.pop(argument, None)), default, meaning]
+            for argument, default, meaning in arguments(function)
+        ]
+        # Those that are left are the command's own, such as --json.
+        rows += [["", flag_cell(flag), "", flag.help] for flag in flags.values()]
         yield table(["Argument", "Flag", "Default", "Meaning"], rows)
         yield from outcomes(function)
-
-
-def flag_for(argument: str, flags: Sequence[typing.Any]) -> typing.Any:
-    """The command's flag or positional word that gives an argument, or None if it has none."""
-    for flag in flags:
-        if flag.name == argument or flag_of(argument) in flag.opts:
-            return flag
-    return None
 
 
 def flag_cell(flag: typing.Any) -> str:
     if flag is None:
         return ""
     if flag.param_type_name == "argument":
-        return f"`{flag.metavar or flag.name.upper()}`"
+        return f"`{flag.metavar}`"
     return ", ".join(f"`{spelling}`" for spelling in flag.opts + flag.secondary_opts)
 
 
@@ -118,7 +111,16 @@ def classes() -> Iterator[str]:
     for name in names:
         public = getattr(thinkclock, name)
         yield f"## {name}"
+        blocking = name.removesuffix("_async")
+        if blocking in command_names:
+            yield paragraph(
+                f"[`{blocking}`](commands.md#{blocking}) as a coroutine, with the same arguments."
+            )
+            continue
         yield from description(public)
+        if isinstance(public, enum.EnumType):
+            yield table(["Member", "Value", "Meaning"], members(public))
+            continue
         yield from documented_names(public)
         yield from outcomes(public)
         # Users only read the fields of a value such as a Request. Its methods are our own.
@@ -138,13 +140,23 @@ def documented_names(owner: typing.Any) -> Iterator[str]:
         yield table(["Attribute", "Meaning"], rows)
 
 
+def members(owner: enum.EnumType) -> Iterator[list[str]]:
+    """Each member of an enum. The docstring under a member is kept only in the source."""
+    [definition] = ast.parse(inspect.getsource(owner)).body
+    for statement, following in itertools.pairwise(definition.body):
+        if isinstance(statement, ast.Assign):
+            member = owner[statement.targets[0].id]
+            yield [f"`{member.name}`", f"`{member.value}`", following.value.value]
+
+
 def methods(owner: type) -> Iterator[str]:
     """A class's public methods, apart from those that it has from a public base class."""
     bases = [base for base in owner.__mro__[1:] if base.__name__ in thinkclock.__all__]
     if bases:
         yield f"It also has all that a [`{bases[0].__name__}`](#{bases[0].__name__.lower()}) has."
     for name, method in inspect.getmembers(owner, inspect.isfunction):
-        if name.startswith("_") or any(hasattr(base, name) for base in bases):
+        is_private = name.startswith("_") and name != "__call__"
+        if is_private or any(hasattr(base, name) for base in bases):
             continue
         prefix = "async " if inspect.iscoroutinefunction(method) else ""
         yield f"### {prefix}{owner.__name__}.{name}()"
@@ -281,7 +293,7 @@ def wording(template: str) -> str:
 
 
 def parsed(owner: typing.Any) -> docstring_parser.Docstring:
-    return docstring_parser.parse(inspect.getdoc(owner), docstring_parser.Style.GOOGLE)
+    return docstring_parser.parse(inspect.getdoc(owner), docstring_parser.DocstringStyle.GOOGLE)
 
 
 def description(owner: typing.Any) -> Iterator[str]:

@@ -213,10 +213,10 @@ def known_flags(names: Iterable[str] = _COMMANDS) -> set[str]:
     return {flag for option in options for flag in option.opts}
 
 
-def _with_known_flags(running: str, message: str) -> str:
-    """A message with its settings as flags, whichever command they belong to."""
-    # Building a command imports its function, so the others wait until a setting is left over.
-    for name in sorted(_COMMANDS, key=lambda name: name != running):
+def _with_flags_of(names: Iterable[str], message: str) -> str:
+    """A message with its settings as the flags of these commands."""
+    # Building a command imports its function, so each waits until a setting is left over.
+    for name in names:
         if "`" in message:
             message = with_flags(message, known_flags([name]))
     return message
@@ -227,10 +227,13 @@ def main(arguments: list[str] | None = None) -> None:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     arguments = sys.argv[1:] if arguments is None else arguments
-    spell = partial(_with_known_flags, arguments[0] if arguments else "")
+    running = [name for name in arguments[:1] if name in _COMMANDS]
+    running_first = [*running, *_COMMANDS]
+    # Importing another command for one of the proxy's warnings would hold up its event loop.
+    in_warnings = running if running == ["serve"] else running_first
     try:
-        with settings_spelt_by(spell):
+        with settings_spelt_by(partial(_with_flags_of, in_warnings)):
             app(arguments, prog_name="thinkclock", obj=shlex.join(["thinkclock", *arguments]))
     except (thinkclock.InputError, OSError) as error:
-        commands.tell(f"error: {spell(str(error))}")
+        commands.tell(f"error: {_with_flags_of(running_first, str(error))}")
         sys.exit(2)
