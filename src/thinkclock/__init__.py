@@ -1,9 +1,11 @@
 """How long should a model think, given its latency and your deadlines?"""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice, spelt
 
 if TYPE_CHECKING:
     from thinkclock.api.demo import demo
@@ -128,3 +130,18 @@ def __getattr__(name: str) -> Any:
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _word_notice(record: logging.LogRecord) -> bool:
+    """Word a notice that is logged, and keep its code and figures as the record's `notice`.
+
+    This is done here, since the layers that log lie below the catalogue.
+    """
+    if isinstance(record.msg, Notice):
+        catalogue = import_module("thinkclock.report.catalogue")
+        record.notice = record.msg.record()
+        record.msg = spelt(catalogue.worded(record.msg))
+    return True
+
+
+logging.getLogger("thinkclock").addFilter(_word_notice)

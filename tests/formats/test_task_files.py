@@ -20,6 +20,7 @@ from tests.samples import (
 from thinkclock import InputError
 from thinkclock.core.chat import Request, ToolCall
 from thinkclock.formats.tasks import read_tasks
+from thinkclock.report.notices import sentence, sentences
 
 ASKED = says("user", "What is 1 + 2?")
 GOOD_ROW = {"messages": [ASKED], "answer": "3"}
@@ -75,7 +76,7 @@ def test_a_batch_file_keeps_its_ids_and_says_which_settings_it_drops(read):
     file = read({"custom_id": "r-7", "method": "POST", "url": "/v1/chat/completions", "body": body})
     [task] = file.tasks
     assert (task.id, task.request, task.has_gold) == ("r-7", Request(TOOL_ROUND, [ADD]), False)
-    [warning] = file.warnings
+    [warning] = sentences(file.warnings)
     assert '"max_tokens" is not used' in warning
 
 
@@ -112,7 +113,7 @@ def test_a_number_is_an_index_unless_only_the_text_fits_the_whole_file(read):
     by_text = read(numbers | {"answer": 2}, numbers | {"answer": 40})
     assert [task.answer for task in by_index.tasks] == ["C", "A"]
     assert [task.answer for task in by_text.tasks] == ["A", "C"]
-    assert "also the text of a choice" in read(numbers | {"answer": 2}).warnings[0]
+    assert "also the text of a choice" in sentence(read(numbers | {"answer": 2}).warnings[0])
 
 
 def test_choices_that_the_prompt_lists_are_not_listed_again(read):
@@ -132,13 +133,12 @@ def test_options_in_columns_of_their_own_are_choices(write):
 def test_options_that_are_no_choices_are_warned_of_and_not_sent(read, options):
     file = read(GOOD_ROW | {"options": options})
     assert file.tasks[0].request == Request([ASKED])
-    assert '"options" is not used' in file.warnings[0]
+    assert '"options" is not used' in sentence(file.warnings[0])
 
 
 def test_indexes_that_may_count_from_one_are_warned_of(read):
-    assert (
-        "counts from 1" in read(*[CAPITALS | {"answer": 1 + n % 2} for n in range(6)]).warnings[0]
-    )
+    file = read(*[CAPITALS | {"answer": 1 + n % 2} for n in range(6)])
+    assert "counts from 1" in sentence(file.warnings[0])
 
 
 def test_a_column_can_be_left_out_and_a_system_text_may_be_parts(read):
@@ -169,7 +169,7 @@ def test_a_mapped_column_is_read_and_one_that_looks_important_is_warned_of(read)
         "Columns read: q (as prompt), label (as answer).",
         "Not used: context, source.",
     ]
-    [warning] = file.warnings
+    [warning] = sentences(file.warnings)
     assert '"context" is not used' in warning
 
 

@@ -14,6 +14,7 @@ from tests.scripted import eventually
 from thinkclock.core.errors import InputError
 from thinkclock.formats.deadlines import read_deadlines
 from thinkclock.formats.speeds import read_speeds
+from thinkclock.report.notices import sentence
 from thinkclock.run.task_sets import load_tasks
 
 
@@ -166,7 +167,7 @@ def test_one_model_can_be_picked_and_unfit_requests_are_passed_over(log_of, cli,
     )
     picked = load_tasks(f"{path}#a", None, 0)
     assert sorted(task.id for task in picked.tasks) == ["r1", "r1 #2"]
-    assert "line 4" in picked.warnings[0]
+    assert "line 4" in sentence(picked.warnings[0])
     assert [speed.load for speed in read_speeds(path)] == ["a, logged", "b, logged"]
     assert "#a" in cli("plan --deadline 5s --save p.json", smollm2, "--speed", path).err
     with pytest.raises(InputError, match="use one of a, b"):

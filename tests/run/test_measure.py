@@ -70,6 +70,7 @@ def test_added_tasks_extend_a_run(measure, script, stored, change):
 def test_another_model_or_task_set_is_refused(measure, tasks):
     measure("--attempts 1")
     assert "a different model" in measure(model="vllm:other").err
+    assert "give the same --answer-tokens," in measure("--answer-tokens 9").words
     tasks.write_text(tasks.read_text().replace("say 11", "say 12"))
     assert "a different task set" in measure().err
 

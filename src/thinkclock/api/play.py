@@ -15,6 +15,7 @@ from thinkclock.core.clocks import Clock, parse_clock
 from thinkclock.core.concurrency import run_to_end
 from thinkclock.core.episodes import check_observe
 from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy
 from thinkclock.core.records import RunConfig
 from thinkclock.core.time import DeadlineFor, parse_duration
@@ -299,15 +300,12 @@ def _ticket_grader(given: str | GraderFunction) -> str | OwnGrader:
     return loaded if isinstance(loaded, OwnGrader) else given
 
 
-def _changed_grader_warnings(earlier: Run | None, config: RunConfig) -> list[str]:
+def _changed_grader_warnings(earlier: Run | None, config: RunConfig) -> list[Notice]:
     """A verdict on a ticket decides how its episode goes on, so it cannot be given again."""
     stored = None if earlier is None else earlier.config.ticket_grader_fingerprint
     if stored in (None, config.ticket_grader_fingerprint):
         return []
-    return [
-        "The grader has changed since this run began, and its earlier episodes keep their "
-        "verdicts. To compare like with like, play again in a new folder."
-    ]
+    return [Notice("episode_grader_changed")]
 
 
 def _answer_prefix(asked: str | None, tickets: TaskSet, policy: Policy | None) -> str:

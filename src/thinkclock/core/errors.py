@@ -9,6 +9,9 @@ from importlib import import_module
 from numbers import Real
 from typing import Any
 
+_ALIKE = 0.6
+"""The likeness at which difflib, by default, takes two words to be close."""
+
 
 class InputError(ValueError):
     """Bad input. The message says what was found, where, and what to do.
@@ -39,10 +42,16 @@ def listed(items: Iterable[object], limit: int = 12) -> str:
     return shown
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def closest(word: str, known: Iterable[str], cutoff: float = _ALIKE) -> str | None:
+    """The known word that is most like this one, if their likeness, from 0 to 1, reaches cutoff."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return close[0] if close else None
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = _ALIKE) -> str:
     """A sentence that offers the closest known word, or nothing if none is close."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {quoted(close[0])}?" if close else ""
+    close = closest(word, known, cutoff)
+    return "" if close is None else f" Did you mean {quoted(close)}?"
 
 
 def counted(count: int, noun: str) -> str:

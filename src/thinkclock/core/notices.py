@@ -1,4 +1,4 @@
-"""Notices: what a result has to tell its reader, as data. `report.notices` puts them in words."""
+"""Notices: what a result has to tell its reader, as data. `report.catalogue` words them."""
 
 import os
 from collections.abc import Callable, Iterable, Iterator
@@ -9,6 +9,9 @@ from typing import Any, TypeAlias
 
 class Notice:
     """A warning or a note, not yet worded.
+
+    One that belongs to no result is given as the message to the logger "thinkclock", whose filter
+    words it.
 
     Args:
         code: Its kind, which is a key of `report.catalogue`.

@@ -157,13 +157,27 @@ class JobRecord(Struct, kw_only=True, tag_field="type"):
     hardware: str = ""
 
 
+class NoticeRecord(Struct):
+    """A warning, as a result's `notices` gives it.
+
+    Attributes:
+        code: Its kind.
+        figures: The values that its sentence needs.
+    """
+
+    code: str
+    figures: Json
+
+
 class CheckRecord(JobRecord, kw_only=True, tag="check"):
     """The result of the check before a run: the control that works for these budgets.
 
     Attributes:
         control: `cut`, `budget` or `effort`.
         budgets: The budgets that it was made for.
-        warnings: What it found amiss.
+        warnings: What it found amiss, as sentences. Only earlier releases store any, and they
+            need the key.
+        notices: What it found amiss, each as a `code` and its `figures`.
         prefill: How answers are forced, if the check had several ways to choose from.
         endings: The endings that it was made for.
         brief_prefix: The words with which the run's brief answers start, once it has endings.
@@ -174,6 +188,7 @@ class CheckRecord(JobRecord, kw_only=True, tag="check"):
     control: str
     budgets: list[int | str]
     warnings: list[str]
+    notices: tuple[NoticeRecord, ...] = ()
     prefill: str | None = None
     endings: tuple[str, ...] = ()
     brief_prefix: str | None = None

@@ -12,13 +12,6 @@ from thinkclock.core.chat import Json, ToolCall, tool_calls_of
 
 Floats: TypeAlias = NDArray[np.float64]
 
-NO_THINKING_REMEDY = (
-    "Some models think only under their chat template's own system text, so try without yours, or "
-    "with one that asks for thinking in its tags; and see that the server has thinking switched "
-    "on. A server does not open the thinking for the model, as the embedded engine does."
-)
-"""What to try when a model leaves its thinking empty. Checks before and after the fact say it."""
-
 _LINE_START = re.compile(r"(?<=\n)(?=[^\n])")
 _LIKELY_TOKEN = re.compile(r" ?[A-Za-z]+|\d{1,3}| ?[^\w\s]+\n*|\s+|.")
 """How tokenizers of the GPT-4 kind split a text before they look its pieces up. Most of these

@@ -19,7 +19,8 @@ from msgspec import Meta, Struct
 from thinkclock.core.budgets import LINE_PREFIX, MAX_BUDGET, Budget, Ending
 from thinkclock.core.chat import Json
 from thinkclock.core.clocks import ModelledWall
-from thinkclock.core.errors import InputError, quoted, suggestion
+from thinkclock.core.errors import InputError, closest
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.time import DeadlineFor
 from thinkclock.formats.files import check_version, read_versioned, write_file
@@ -199,9 +200,8 @@ def _parse_policy(document: Json, where: str) -> Policy:
     """The policy in a JSON document. `where` names its file or setting, for an error."""
     known = StoredPolicy.__struct_fields__
     for key in sorted(document.keys() - known, key=str):
-        _log.warning(
-            "%s: the key %s is not used.%s", where, quoted(key), suggestion(str(key), known)
-        )
+        like = closest(str(key), known)
+        _log.warning(Notice("policy_key_unused", file=where, key=str(key), like=like))
     try:
         stored = msgspec.convert(document, StoredPolicy)
     except msgspec.ValidationError as error:

@@ -8,6 +8,7 @@ from contextlib import aclosing, suppress
 from dataclasses import replace
 
 from thinkclock.core.budgets import Ending
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy
 from thinkclock.models.protocol import (
     Call,
@@ -19,7 +20,7 @@ from thinkclock.models.protocol import (
     usable_controls,
 )
 from thinkclock.thinking.calls import LiveStream
-from thinkclock.thinking.check import UNVERIFIED, Finding, check_forcing
+from thinkclock.thinking.check import Finding, check_forcing
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Limits
 
@@ -125,7 +126,6 @@ class Enforcement:
 
     def _do_without_forcing(self, failure: str) -> None:
         """Use the server's own budget. If it has none, fail: other answers were never measured."""
-        problem = f"Forcing an answer is unsupported on this server: {failure}."
         has_brief = any(budget.ending is Ending.BRIEF for budget in self._policy.budgets)
         # Without a number of tokens to send, a server needs no budget of its own.
         has_numbers = any(budget.tokens is not None for budget in self._policy.budgets)
@@ -136,12 +136,14 @@ class Enforcement:
             and not has_brief
         ):
             self.control = other_control
-            _log.warning("%s Its own budget is used, which a deadline cannot cut short.", problem)
+            _log.warning(Notice("serving_without_forcing", cause=failure))
         else:
-            self.failure = problem
+            self.failure = f"Forcing an answer is unsupported on this server: {failure}."
             self._recheck_at_s = asyncio.get_running_loop().time() + _RECHECK_S
-            remedy = "plan without brief endings" if has_brief else "choose another control"
-            _log.error("%s This policy cannot be served; mend the server, or %s.", problem, remedy)
+            if has_brief:
+                _log.error(Notice("brief_endings_unservable", cause=failure))
+            else:
+                _log.error(Notice("control_unservable", cause=failure))
 
 
 def _choose_control(model: Model, policy: Policy, asked: Control | None) -> Control:
@@ -237,7 +239,7 @@ class ForcingCheck:
             if not is_bad_request(error):
                 self._try_again_later(error)
                 return
-            _log.warning("Forcing is not verified: the server refuses the check (%s).", error)
+            _log.warning(Notice("forcing_check_refused", error=str(error)))
         self.is_settled = True
 
     def _try_again_later(self, error: ModelError) -> None:
@@ -261,12 +263,9 @@ class ForcingCheck:
         self._on_finding(finding.failure)
 
         if not finding.is_verified:
-            _log.warning(UNVERIFIED)
+            _log.warning(Notice("forcing_unverified"))
         if self._policy.has_switch and not self.has_switch:
-            _log.warning(
-                "The policy's budget of 0 was measured with the model's own switch, which does "
-                "not work on this server. An empty thought stands in, and may answer otherwise."
-            )
+            _log.warning(Notice("switch_unsupported"))
 
 
 class SecondCallCheck:

@@ -14,6 +14,7 @@ from collections.abc import Sequence
 import numpy as np
 
 from thinkclock.core.clocks import BatchSlowdown
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import FittedRule
 from thinkclock.core.probes import StopRule
 from thinkclock.core.reply import Floats
@@ -140,9 +141,7 @@ class ProbeHealth:
                 self._probes_worked.add(probe.confidence is not None, now_s)
         if could_probe and not self.can_probe(now_s):
             errors = [probe.error for probe in probes if probe.error is not None]
-            cause = f"Probes fail ({errors[-1]})" if errors else "The server gives no logprobs"
-            _log.warning(
-                "%s, so thinking cannot stop when the model is sure. For now the policy's caps "
-                "hold alone, and spend more than was planned.",
-                cause,
-            )
+            if errors:
+                _log.warning(Notice("probes_failing", error=str(errors[-1])))
+            else:
+                _log.warning(Notice("probes_without_logprobs"))

@@ -12,9 +12,9 @@ from numbers import Integral
 from thinkclock.core.budgets import Budget, most_tokens, take_ceiling
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, StopReason
 from thinkclock.core.probes import StopRule, check_stop_rule
-from thinkclock.core.reply import NO_THINKING_REMEDY
 from thinkclock.core.time import format_duration
 from thinkclock.formats.policies import PolicyLike, policy_of
 from thinkclock.govern.attempt import Chunks, GovernedAttempt
@@ -125,7 +125,7 @@ class AsyncGovernor:
             await successor.aclose()
             raise InputError(successor.failure)
         if successor.control is not earlier.control:
-            _log.warning("The control changes from %s to %s.", earlier.control, successor.control)
+            _log.warning(Notice("control_changed", earlier=earlier.control, now=successor.control))
         self._enforcement = successor
         self.policy = policy
         self.latency.adopt(policy)
@@ -417,13 +417,8 @@ class AsyncGovernor:
         skipped = sum(self._skipped_thinking)
         if 2 * skipped > _LATEST_THOUGHTS:
             self._has_warned_of_no_thinking = True
-            _log.warning(
-                "The model did not think in %d of the last %d requests, so the policy's budgets "
-                "make no difference to those. %s",
-                skipped,
-                len(self._skipped_thinking),
-                NO_THINKING_REMEDY,
-            )
+            requests = len(self._skipped_thinking)
+            _log.warning(Notice("serving_without_thinking", empty=skipped, requests=requests))
 
     def _watch_drift(self) -> None:
         """Note whether the live speed has left the policy's, and warn when it first does."""
@@ -432,11 +427,7 @@ class AsyncGovernor:
         limit = math.sqrt(DRIFT) if self.drifted else DRIFT
         drifted = self.latency.settled and not 1 / limit <= slowdown <= limit
         if drifted and not self.drifted:
-            _log.warning(
-                "Live speed has drifted: calls take %.2g times as long as the policy's trials. "
-                "Budgets follow the live speed; measure and plan again to refit the policy.",
-                slowdown,
-            )
+            _log.warning(Notice("speed_drifted", slowdown=slowdown))
         self.drifted = drifted
 
 
@@ -491,11 +482,7 @@ def policy_for(spec: ModelSpec, given: PolicyLike) -> Policy:
     policy = policy_of(given)
     # The provider may differ: a policy measured on one server can be served from another.
     if policy.model and not policy.model.endswith(spec.name):
-        _log.warning("The policy was fitted to %r, not %r.", policy.model, spec.model)
+        _log.warning(Notice("policy_of_other_model", fitted_to=policy.model, model=spec.model))
     if (policy.model or "").startswith("local:") and not spec.embedded:
-        _log.warning(
-            "The policy was measured on the embedded engine, which opens the thinking for the "
-            "model. A server does not, and there the model may leave its thinking empty; measure "
-            "on this server to be sure."
-        )
+        _log.warning(Notice("policy_of_embedded_model"))
     return policy

@@ -12,6 +12,7 @@ import openai
 
 from thinkclock.core import defaults
 from thinkclock.core.chat import Json, Request
+from thinkclock.core.notices import Notice
 from thinkclock.models.answers import until_stop_sequence, with_tool_calls
 from thinkclock.models.chat_stream import ChunkReader
 from thinkclock.models.keys import OPENAI_KEY, key_for
@@ -147,7 +148,7 @@ class Quirks:
             self._takes_running_count = False
         elif "seed" in body and _names(refusal, "seed") and _UNKNOWN_FIELD.search(refusal):
             if self._takes_seed:
-                _log.warning("The server refuses `seed`, so its replies cannot be repeated.")
+                _log.warning(Notice("seed_refused"))
             self._takes_seed = False
         elif "logprobs" in body and self._gives_logprobs and _names(refusal, "logprobs"):
             self._gives_logprobs = False

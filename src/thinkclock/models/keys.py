@@ -7,6 +7,7 @@ from functools import cache
 from urllib.parse import urlsplit
 
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
 
 OPENAI_KEY = "OPENAI_API_KEY"
 
@@ -46,10 +47,4 @@ def _is_loopback(host: str) -> bool:
 
 @cache
 def _warn_once(variable: str, host: str) -> None:
-    _log.warning(
-        "%s is being sent to %s, because %s is not set. Set that to the server's own key, or to "
-        "nothing if it needs none.",
-        OPENAI_KEY,
-        host,
-        variable,
-    )
+    _log.warning(Notice("key_lent", lent=OPENAI_KEY, host=host, variable=variable))

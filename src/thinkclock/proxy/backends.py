@@ -14,6 +14,7 @@ from pathlib import Path
 
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import INVALID
 from thinkclock.core.served import ServedModel
 from thinkclock.core.time import parse_duration
@@ -81,7 +82,9 @@ class UpstreamHealth:
         now_s = time.monotonic()
         if self._warned_at_s is None or now_s - self._warned_at_s >= _QUIET_S:
             self._warned_at_s = now_s
-            _log.warning("%s: upstream failure %d: %s", self._name, self._failures, cause)
+            _log.warning(
+                Notice("upstream_failure", model=self._name, failures=self._failures, cause=cause)
+            )
 
     def record(self) -> Json:
         """Its part of /health."""
@@ -140,7 +143,7 @@ class PolicyWatch:
         except Exception as error:  # whatever it is, the watch must go on
             self.is_broken = True
             self._retry_at_s = time.monotonic() + _RETRY_S
-            _log.error("%s keeps its policy, since the file cannot be used: %s", name, error)
+            _log.error(Notice("policy_not_reloaded", model=name, error=str(error)))
             return
         self.is_broken = False
         self._reloads += 1

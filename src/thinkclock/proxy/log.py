@@ -12,6 +12,7 @@ from pathlib import Path
 import msgspec
 
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import LoggedRequest, LoggedSpeed
 from thinkclock.govern.latency import LatencySample
 from thinkclock.models.protocol import ModelError
@@ -198,11 +199,11 @@ class LogFile:
         except OSError as error:
             self._lines_failed += len(lines)
             if not self._is_failing:
-                _log.error("The request log is losing lines: %s: %s.", self._path, error.strerror)
+                _log.error(Notice("log_failing", file=self._path, error=error.strerror))
             self._is_failing = True
             return
         if self._is_failing:
-            _log.warning("The request log is written again; %d lines are lost.", self.lost_lines)
+            _log.warning(Notice("log_recovered", lost_lines=self.lost_lines))
         self._is_failing = False
 
     def _append(self, content: bytes) -> None:

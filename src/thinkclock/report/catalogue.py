@@ -5,6 +5,8 @@ A template is a format string over the notice's figures, with these additions:
     {tasks:#task}   a count with its noun: "1 task", "1,200 tasks"
     {names:list}    a list, cut short if it is long
     {name:quoted}   a user's value, or a list of them, in quotes
+    {names:all}     a list in quotes, never cut short
+    {names:is}      "is" or "are", to agree with a list
     {wait_s:time}   seconds as a duration, such as "300 ms"
     {cost:dollars}  an amount of money
     [ and {x}]      left out if any figure in it is None or an empty list
@@ -12,10 +14,33 @@ A template is a format string over the notice's figures, with these additions:
 Settings go in backticks, as Python spells them. The command line prints them as its flags.
 """
 
-from thinkclock.core.reply import NO_THINKING_REMEDY
+import re
+import string
+from collections.abc import Mapping
+from typing import Any
+
+from thinkclock.core.errors import counted, listed, quoted
+from thinkclock.core.notices import Notice
+from thinkclock.core.prices import format_dollars
+from thinkclock.core.time import format_duration
+
+_OPTIONAL_PART = re.compile(r"\[([^][]*)\]")
+_FIGURE = re.compile(r"\{(\w+)")
 
 _RETRY = "Run the failed calls again, with `retry_errors=True` if thinkclock made them."
 _IN_TRIALS = "{file}: in {trials:#trial}, "
+_COLUMNS_UNUSED = "{file}: {columns:quoted} {columns:is} not used; "
+_SAMPLED_ALIKE = "every task is sampled alike, by `temperature`, `seed` and `answer_tokens`."
+_CANNOT_FORCE = "Forcing an answer is unsupported on this server: {cause}. "
+_CAPS_ALONE = (
+    ", so thinking cannot stop when the model is sure. For now the policy's caps hold alone, and "
+    "spend more than was planned."
+)
+_NO_THINKING_REMEDY = (
+    "Some models think only under their chat template's own system text, so try without yours, or "
+    "with one that asks for thinking in its tags; and see that the server has thinking switched "
+    "on. A server does not open the thinking for the model, as the embedded engine does."
+)
 
 _CHOICE = {
     "budget_has_no_effect": "{evidence}",
@@ -237,6 +262,81 @@ _HARNESSES = {
     ),
 }
 
+_TASKS = {
+    "prompt_column_unused": (
+        _COLUMNS_UNUSED + "if the model needs that, put it in the prompt, or map it with `columns`."
+    ),
+    "gold_column_unused": (
+        _COLUMNS_UNUSED + "if that is the gold answer, add `columns` answer=NAME."
+    ),
+    "rubric_column_unused": _COLUMNS_UNUSED + "a judge takes one `rubric` for all tasks.",
+    "settings_column_unused": _COLUMNS_UNUSED + _SAMPLED_ALIKE,
+    "request_settings_unused": "A request's own settings are not used; " + _SAMPLED_ALIKE,
+    "gold_index_or_text": (
+        "Each gold is read as an index, though it is also the text of a choice; if that is what "
+        "it means, write it as a letter."
+    ),
+    "gold_never_zero": "No gold is 0. If the file counts from 1, write its golds as letters.",
+    "choices_missing": "{place} has no choices, though other rows do.",
+    "requests_unusable": "{file}: passed over {requests:#request}, such as that at {first}.",
+    "read_as_version1": (
+        "{file} is read as it was when an earlier release began this run: as plain text[, and "
+        "without {left_out:all}]. To use all that it holds, start a run in a new folder."
+    ),
+}
+
+_GRADERS = {
+    "gold_in_prose": (
+        "The gold of {tasks:#task} is a sentence or more that marks no answer (first: {first}). "
+        "Other words for the same thing will be graded wrong; for such replies, use "
+        '`grader="judge:PROVIDER:NAME"`.'
+    ),
+    "task_graders_kept": 'Tasks with a "grader" of their own keep it. Graded by {graders}.',
+    "regraded_by_new_rules": (
+        "The run's earlier trials were graded again, since the graders have changed: old and new "
+        "verdicts could not be compared."
+    ),
+    "regraded_by_new_grader": (
+        "Graded {trials:#earlier trial} again, since the grader has changed: its code, a value "
+        "that it uses, or a task's row."
+    ),
+    "episode_grader_changed": (
+        "The grader has changed since this run began, and its earlier episodes keep their "
+        "verdicts. To compare like with like, play again in a new folder."
+    ),
+}
+
+_CHECK = {
+    "no_usage": (
+        "The server reports no token usage, so output tokens stay unknown. Recorded seconds can "
+        "still be planned on."
+    ),
+    "no_probes": "No probes are made, since {cause}. Budgets remain as caps.",
+    "no_thinking": (
+        "The model does not think here: in the check it answered at once, so every budget may "
+        "measure the same reply. " + _NO_THINKING_REMEDY
+    ),
+    "forcing_unsupported": (
+        _CANNOT_FORCE + "Its own budget is used, at one call for each trial, with no answer "
+        "prefix. The governor can then set a budget, but not end the thinking as a deadline nears."
+    ),
+    "forcing_unverified": (
+        "This server neither shows its prompts nor counts them, so there is no evidence that a "
+        "thought which is cut reaches the model when its answer is forced."
+    ),
+    "prefill_changed": (
+        "The earlier trials were forced with the thought as {earlier}, which does not work here; "
+        "new ones have it as {now}. Measure afresh to compare them."
+    ),
+    "chunks_miscounted": (
+        "The server sends about {tokens_a_chunk:.1f} tokens a chunk, and does not count them as "
+        "they come. A cut counts chunks, so each budget is that many times larger than it says; "
+        '`control="budget"` avoids that.'
+    ),
+    "budgets_unverified": "The server neither streams nor counts thinking: budgets are unverified.",
+    "overshoot_in_check": "Overshoot: {tokens} thinking tokens at a budget of {budget}.",
+}
+
 _RUNS = {
     "calls_failed": (
         "[{trials:#trial}][{episodes:#episode}] ended in an error ({error}); `retry_errors=True` "
@@ -254,7 +354,7 @@ _RUNS = {
     ),
     "mostly_no_thinking": (
         "The model did not think in {empty:,} of {attempts:#attempt}, so budgets make no "
-        "difference to those. " + NO_THINKING_REMEDY
+        "difference to those. " + _NO_THINKING_REMEDY
     ),
     "efforts_alike": (
         "The labels {labels:list} all thought for about {tokens:,.0f} tokens, so this model may "
@@ -285,13 +385,68 @@ _RUNS = {
     "stored_warning": "{text}",
 }
 
+_LOGGED = {
+    # Providers
+    "seed_refused": "The server refuses `seed`, so its replies cannot be repeated.",
+    "key_lent": (
+        "{lent} is being sent to {host}, because {variable} is not set. Set that to the server's "
+        "own key, or to nothing if it needs none."
+    ),
+    # The policy
+    "policy_key_unused": "{file}: the key {key:quoted} is not used.[ Did you mean {like:quoted}?]",
+    "policy_of_other_model": "The policy was fitted to {fitted_to!r}, not {model!r}.",
+    "policy_of_embedded_model": (
+        "The policy was measured on the embedded engine, which opens the thinking for the model. "
+        "A server does not, and there the model may leave its thinking empty; measure on this "
+        "server to be sure."
+    ),
+    "policy_not_reloaded": "{model} keeps its policy, since the file cannot be used: {error}",
+    "control_changed": "The control changes from {earlier} to {now}.",
+    # Forcing
+    "serving_without_forcing": (
+        _CANNOT_FORCE + "Its own budget is used, which a deadline cannot cut short."
+    ),
+    "brief_endings_unservable": (
+        _CANNOT_FORCE + "This policy cannot be served; mend the server, or plan without brief "
+        "endings."
+    ),
+    "control_unservable": (
+        _CANNOT_FORCE + "This policy cannot be served; mend the server, or choose another control."
+    ),
+    "forcing_check_refused": "Forcing is not verified: the server refuses the check ({error}).",
+    "switch_unsupported": (
+        "The policy's budget of 0 was measured with the model's own switch, which does not work "
+        "on this server. An empty thought stands in, and may answer otherwise."
+    ),
+    # Live traffic
+    "serving_without_thinking": (
+        "The model did not think in {empty} of the last {requests} requests, so the policy's "
+        "budgets make no difference to those. " + _NO_THINKING_REMEDY
+    ),
+    "speed_drifted": (
+        "Live speed has drifted: calls take {slowdown:.2g} times as long as the policy's trials. "
+        "Budgets follow the live speed; measure and plan again to refit the policy."
+    ),
+    "probes_failing": "Probes fail ({error})" + _CAPS_ALONE,
+    "probes_without_logprobs": "The server gives no logprobs" + _CAPS_ALONE,
+    # The proxy
+    "upstream_failure": "{model}: upstream failure {failures}: {cause}",
+    "log_failing": "The request log is losing lines: {file}: {error}.",
+    "log_recovered": "The request log is written again; {lost_lines} lines are lost.",
+    "proxy_fault": "A request met a fault of the proxy's: {error} at\n{traceback}",
+}
+
 WARNINGS = {
     "The choice of budget": _CHOICE,
     "Times and costs": _TIMES_AND_COSTS,
     "Policies and stop rules": _POLICIES,
     "Tables and request logs": _TABLES,
     "Other tools' logs": _HARNESSES,
+    "Tasks": _TASKS,
+    "Graders": _GRADERS,
+    "The check before a run": _CHECK,
     "Runs": _RUNS,
+    "Logged by the governor, the proxy and the providers": _LOGGED,
 }
 """The warnings, under the headings that the reference gives them."""
 
@@ -377,3 +532,49 @@ NOTES = {
     ),
 }
 """Notes say how figures were reached. JSON gives only their sentences, so the codes are private."""
+
+TEMPLATES = NOTES | {code: text for group in WARNINGS.values() for code, text in group.items()}
+
+
+def worded(notice: Notice) -> str:
+    """A notice's sentence, with its settings as Python spells them."""
+    figures = notice.figures
+    if notice.code not in TEMPLATES:  # a later release stored it in a run
+        return f"{notice.code}: {figures}"
+    template = _without_unknown_parts(TEMPLATES[notice.code], figures)
+    text = _Formatter().format(template, **figures)
+    if "clocks" in figures:
+        return f"{listed(figures['clocks'])}: {text}"
+    return text
+
+
+def _without_unknown_parts(template: str, figures: Mapping[str, Any]) -> str:
+    """A template less each [optional part] that lacks a figure, and less the brackets."""
+
+    def kept(part: re.Match[str]) -> str:
+        is_known = all(figures.get(name) not in (None, []) for name in _FIGURE.findall(part[1]))
+        return part[1] if is_known else ""
+
+    return _OPTIONAL_PART.sub(kept, template)
+
+
+class _Formatter(string.Formatter):
+    """Adds the format specs that this module's docstring lists."""
+
+    def format_field(self, value: Any, format_spec: str) -> str:
+        if format_spec.startswith("#"):
+            return counted(value, format_spec.removeprefix("#"))
+        match format_spec:
+            case "list":
+                return listed(value)
+            case "quoted":
+                return listed(map(quoted, value)) if isinstance(value, list) else quoted(value)
+            case "all":
+                return ", ".join(map(quoted, value))
+            case "is":
+                return "is" if len(value) == 1 else "are"
+            case "time":
+                return format_duration(value)
+            case "dollars":
+                return format_dollars(value)
+        return format(value, format_spec)

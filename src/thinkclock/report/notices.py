@@ -1,27 +1,16 @@
 """Notices in words, and those that a measurement prints to stderr while it runs."""
 
-import re
-import string
 import sys
-from collections.abc import Iterable, Mapping, Sequence
-from typing import Any
+from collections.abc import Iterable, Sequence
 
-from thinkclock.core.errors import counted, listed, quoted
 from thinkclock.core.notices import Note, Notice, spelt
-from thinkclock.core.prices import format_dollars
-from thinkclock.core.time import format_duration
 from thinkclock.formats.runs.folder import Run
 from thinkclock.formats.runs.tables import check_warnings
 from thinkclock.formats.runs.verdicts import Suspicion, Verdicts
 from thinkclock.formats.runs.views import trial_views
-from thinkclock.report.catalogue import NOTES, WARNINGS
+from thinkclock.report.catalogue import worded
 from thinkclock.report.terminal import plain, render
 from thinkclock.report.trial_text import beside_gold
-
-TEMPLATES = NOTES | {code: text for group in WARNINGS.values() for code, text in group.items()}
-
-_OPTIONAL_PART = re.compile(r"\[([^][]*)\]")
-_FIGURE = re.compile(r"\{(\w+)")
 
 _TASKS_BEFORE_SUSPECTING = 5
 """With fewer, a few hard tasks at the top of a file would raise a false alarm."""
@@ -33,7 +22,7 @@ def sentence(note: Note) -> str:
     >>> sentence(Notice("too_few_attempts", budget=64, model=None, tasks=1, k=3))
     'Left out of budget 64: 1 task with fewer than 3 attempts.'
     """
-    text = note if isinstance(note, str) else _worded(note)
+    text = note if isinstance(note, str) else worded(note)
     return spelt(text)
 
 
@@ -45,45 +34,6 @@ def sentences(notes: Iterable[Note]) -> list[str]:
 def paragraph(notes: Iterable[Note]) -> str:
     """Some notices in words, one after another."""
     return " ".join(sentences(notes))
-
-
-def _worded(notice: Notice) -> str:
-    figures = notice.figures
-    if notice.code not in TEMPLATES:  # a later release stored it in a run
-        return f"{notice.code}: {figures}"
-    template = _without_unknown_parts(TEMPLATES[notice.code], figures)
-    text = _Formatter().format(template, **figures)
-    if "clocks" in figures:
-        return f"{listed(figures['clocks'])}: {text}"
-    return text
-
-
-def _without_unknown_parts(template: str, figures: Mapping[str, Any]) -> str:
-    """A template less each [optional part] that lacks a figure, and less the brackets."""
-
-    def kept(part: re.Match[str]) -> str:
-        is_known = all(figures.get(name) not in (None, []) for name in _FIGURE.findall(part[1]))
-        return part[1] if is_known else ""
-
-    return _OPTIONAL_PART.sub(kept, template)
-
-
-class _Formatter(string.Formatter):
-    """Adds the format specs that the catalogue's docstring lists."""
-
-    def format_field(self, value: Any, format_spec: str) -> str:
-        if format_spec.startswith("#"):
-            return counted(value, format_spec.removeprefix("#"))
-        match format_spec:
-            case "list":
-                return listed(value)
-            case "quoted":
-                return listed(map(quoted, value)) if isinstance(value, list) else quoted(value)
-            case "time":
-                return format_duration(value)
-            case "dollars":
-                return format_dollars(value)
-        return format(value, format_spec)
 
 
 class Notices:

@@ -8,8 +8,9 @@ from functools import partial
 from thinkclock.core.budgets import Budget, Ending, no_effect, overshoots
 from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError
-from thinkclock.core.records import CheckRecord
-from thinkclock.core.reply import NO_THINKING_REMEDY, Reply, Trace
+from thinkclock.core.notices import Notice
+from thinkclock.core.records import CheckRecord, NoticeRecord
+from thinkclock.core.reply import Reply, Trace
 from thinkclock.models.protocol import (
     Control,
     Model,
@@ -20,7 +21,7 @@ from thinkclock.models.protocol import (
 )
 from thinkclock.run.failures import Retries, Retrying
 from thinkclock.thinking.calls import Calls, Transcript
-from thinkclock.thinking.check import UNVERIFIED, check_forcing
+from thinkclock.thinking.check import check_forcing
 from thinkclock.thinking.loop import Limits, LoopSettings, ThinkingLoop
 from thinkclock.thinking.probing import why_probes_fail
 
@@ -87,7 +88,8 @@ class Check:
         yield CheckRecord(
             control=control.value,
             budgets=list(dict.fromkeys(budget.value for budget in self.budgets)),
-            warnings=checker.warnings,
+            warnings=[],
+            notices=tuple(NoticeRecord(each.code, each.figures) for each in checker.warnings),
             prefill=checker.prefill,
             endings=self.endings,
             brief_prefix=self.limits.brief_prefix if keeps_prefix else None,
@@ -103,7 +105,7 @@ class _Checker:
         self._check = check
         self._model = model
         self._replies: list[Reply] = []
-        self.warnings: list[str] = []
+        self.warnings: list[Notice] = []
         self.prefill = check.earlier_prefill
         self.has_switch = check.limits.has_switch
 
@@ -124,10 +126,7 @@ class _Checker:
             await self._try_accepted(Budget())
 
         if any(reply.usage.output_tokens is None for reply in self._replies):
-            self.warnings.append(
-                "The server reports no token usage, so output tokens stay unknown. Recorded "
-                "seconds can still be planned on."
-            )
+            self.warnings.append(Notice("no_usage"))
         return control
 
     async def can_probe(self, control: Control) -> bool:
@@ -137,7 +136,7 @@ class _Checker:
             forcing = replace(self._check.limits.forcing, prefill=self.prefill or Prefill.CONTENT)
             failure = await why_probes_fail(Retrying(self._model), forcing)
         if failure is not None:
-            self.warnings.append(f"No probes are made, since {failure}. Budgets remain as caps.")
+            self.warnings.append(Notice("no_probes", cause=failure))
         return failure is None
 
     async def _try_accepted(self, budget: Budget) -> None:
@@ -161,11 +160,7 @@ class _Checker:
                 f"{problem} Use effort labels, or name the field that takes a number with "
                 "`budget_field`."
             )
-        self.warnings.append(
-            f"{problem} Its own budget is used, at one call for each trial, with no answer "
-            "prefix. The governor can then set a budget, but not end the thinking as a deadline "
-            "nears."
-        )
+        self.warnings.append(Notice("forcing_unsupported", cause=failure))
         self.prefill = None
         self.has_switch = self._check.limits.has_switch
         return controls[1]
@@ -221,10 +216,7 @@ class _Checker:
 
     def _warn_of_no_thinking(self) -> None:
         if not all(budget.is_off for budget in self._check.budgets):
-            self.warnings.append(
-                "The model does not think here: in the check it answered at once, so every budget "
-                f"may measure the same reply. {NO_THINKING_REMEDY}"
-            )
+            self.warnings.append(Notice("no_thinking"))
 
     async def _choose_prefill(self) -> str | None:
         """Try the prefills, and any switch. Returns why no prefill works, if so."""
@@ -247,12 +239,9 @@ class _Checker:
         if tries_switch:
             self.has_switch = finding.capabilities.has_switch
         if not finding.is_verified:
-            self.warnings.append(UNVERIFIED)
+            self.warnings.append(Notice("forcing_unverified"))
         if earlier not in (None, self.prefill):
-            self.warnings.append(
-                f"The earlier trials were forced with the thought as {earlier}, which does not "
-                f"work here; new ones have it as {self.prefill}. Measure afresh to compare them."
-            )
+            self.warnings.append(Notice("prefill_changed", earlier=earlier, now=self.prefill))
         return None
 
     async def _try_counting_chunks(self) -> None:
@@ -263,11 +252,7 @@ class _Checker:
         [transcript] = calls.transcripts
         tokens_a_chunk = transcript.output_tokens / max(1, transcript.streamed_tokens)
         if tokens_a_chunk >= _MISCOUNT:
-            self.warnings.append(
-                f"The server sends about {tokens_a_chunk:.1f} tokens a chunk, and does not count "
-                "them as they come. A cut counts chunks, so each budget is that many times larger "
-                "than it says; --control budget avoids that."
-            )
+            self.warnings.append(Notice("chunks_miscounted", tokens_a_chunk=tokens_a_chunk))
 
     async def _try_numbers(self) -> None:
         """See that the server obeys the smallest budget; if not, whether any has an effect."""
@@ -281,9 +266,7 @@ class _Checker:
 
         largest, thought = await self._thinking_with_most_room(caps)
         if thought is None:
-            self.warnings.append(
-                "The server neither streams nor counts thinking: budgets are unverified."
-            )
+            self.warnings.append(Notice("budgets_unverified"))
             return
         if thought == 0 and Control.CUT in self._model.capabilities.controls:
             self._warn_of_no_thinking()
@@ -302,7 +285,7 @@ class _Checker:
             raise InputError(
                 f'{verdict} Check the server\'s reasoning flags, or use `control="cut"`.'
             )
-        self.warnings.append(f"Overshoot: {thought} thinking tokens at a budget of {smallest}.")
+        self.warnings.append(Notice("overshoot_in_check", tokens=thought, budget=smallest))
 
     async def _thinking_with_most_room(self, caps: list[int]) -> tuple[int, int | None]:
         """Call with the smallest budget, but leave room for the largest, so an overshoot shows.

@@ -97,9 +97,10 @@ def _refuse_other_settings(run: Run, config: RunConfig) -> None:
     stored = _compared_settings(run.config)
     for name, value in _compared_settings(config).items():
         if stored[name] != value:
+            setting = _ARGUMENT_NAMES.get(name, name)
             raise InputError(
-                f"{run.path} was made with a different {_ARGUMENT_NAMES.get(name, name)} "
-                f"({quoted(stored[name])}, not {quoted(value)}); choose another `out`."
+                f"{run.path} was made with a different {setting} ({quoted(stored[name])}, not "
+                f"{quoted(value)}); give the same `{setting}`, or choose another `out`."
             )
 
 

@@ -10,6 +10,7 @@ from typing import Any, TypeAlias
 import polars as pl
 
 from thinkclock.core.errors import InputError, check_range, counted, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.tasks import AGREE, Task
 from thinkclock.formats.request_log import request_log_at
 from thinkclock.formats.tasks import (
@@ -51,7 +52,7 @@ class TaskSet:
     grader: str = "auto"
     answer_prefix: str = ""
     notes: Sequence[str] = ()
-    warnings: Sequence[str] = ()
+    warnings: Sequence[Notice] = ()
 
     def with_system(self, text: str | None) -> "TaskSet":
         """The same tasks, with any system text put before the messages of each."""

@@ -36,11 +36,6 @@ _MOST_TOKENS = 8
 _REQUEST = replace(Request.of_prompt(QUESTION), max_tokens=_MOST_TOKENS, temperature=0)
 _IN_THINK_TAGS = (Prefill.CONTENT, Prefill.SPACED)
 
-UNVERIFIED = (
-    "This server neither shows its prompts nor counts them, so there is no evidence that a "
-    "thought which is cut reaches the model when its answer is forced."
-)
-
 
 @dataclass(frozen=True)
 class Finding:

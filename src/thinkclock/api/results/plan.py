@@ -202,7 +202,7 @@ class PlanResult(ChartedResult):
         """
         policy, _ = self._fitted
         if not self._shows_policy:
-            for warning in notices.sentences(self._policy_warnings(None)):
+            for warning in self._policy_warnings(None):
                 _log.warning(warning)
         return policy
 

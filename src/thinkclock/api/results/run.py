@@ -10,7 +10,7 @@ from thinkclock.api.results.base import Result
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import counted
-from thinkclock.core.notices import Note, Notice, spelt
+from thinkclock.core.notices import Notice, spelt
 from thinkclock.core.prices import Price, format_dollars
 from thinkclock.core.trials import COLUMNS, PROBE_COLUMNS, Trials
 from thinkclock.formats.probes import probe_columns, to_probes
@@ -67,7 +67,7 @@ class RunResult(Result):
         self._notes = [*self._trials.notes, *probe_notes(run)]
         self._until_clear = None if run.rounds is None else run.rounds.summary
         self._warnings = [
-            *_coded(warnings),
+            *warnings,
             *check_warnings(run),
             *self._trials.warnings,
             *_error_warnings(run),
@@ -143,12 +143,6 @@ class RunResult(Result):
         yield f"Next: {next_command}"
 
 
-def _coded(warnings: Sequence[Note]) -> list[Notice]:
-    return [
-        Notice("stored_warning", text=each) if isinstance(each, str) else each for each in warnings
-    ]
-
-
 def _graded_trials(run: Run, verdicts: Verdicts) -> Trials:
     """A run's trials as they were recorded, apart from those that await a verdict."""
     if run.trials and len(verdicts.awaited) == len(run.trials):
@@ -196,7 +190,7 @@ class CostResult(Result):
             self._dollars = price.dollars(
                 float(bounds.prompt_tokens), 0.0, float(bounds.output_tokens)
             )
-        self._warnings = _coded(warnings)
+        self._warnings = list(warnings)
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints.

@@ -64,7 +64,9 @@ def check_warnings(run: Run) -> list[Notice]:
     """What the latest check of the server found amiss."""
     if run.check is None:
         return []
-    return [Notice("stored_warning", text=text) for text in run.check.warnings]
+    worded = [Notice("stored_warning", text=text) for text in run.check.warnings]
+    coded = [Notice(stored.code, **stored.figures) for stored in run.check.notices]
+    return worded + coded
 
 
 def _trial_table(run: Run, columns: Columns) -> Table:

@@ -16,6 +16,7 @@ import polars as pl
 
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.tasks import CHOICE_LETTERS, Task, TaskKey, is_list_of_texts
 from thinkclock.formats.cells import ROW, Table
 from thinkclock.formats.deadlines import deadline_column
@@ -71,13 +72,7 @@ _SETTINGS = (
     *("reasoning_effort", "parallel_tool_calls", "logit_bias", "chat_template_kwargs"),
     *("frequency_penalty", "presence_penalty"),
 )
-_REMEDIES = {
-    ("rubric", "criteria"): "a judge takes one --rubric for all tasks",
-    _PARTS_OF_A_PROMPT: "if the model needs that, put it in the prompt, or map it with --column",
-    _GOLD: "if that is the gold answer, add --column answer=NAME",
-    _SETTINGS: "every task is sampled alike, by --temperature, --seed and --answer-tokens",
-}
-"""The columns that look as if they matter, and what to do if one does."""
+_RUBRIC = ("rubric", "criteria")
 
 
 @dataclass(frozen=True)
@@ -94,7 +89,7 @@ class TaskFile:
     tasks: list[Task]
     has_conversations: bool
     notes: list[str]
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 def read_tasks(path: Path, renames: Mapping[str, str] | None = None) -> TaskFile:
@@ -125,7 +120,7 @@ def checked_tasks(tasks: Sequence[Task]) -> TaskFile:
         checked[task.key] = task
     warnings = []
     if any(_has_sampling_settings(task.request) for task in tasks):
-        warnings.append(f"A request's own settings are not used; {_REMEDIES[_SETTINGS]}.")
+        warnings.append(Notice("request_settings_unused"))
     return TaskFile(list(checked.values()), has_conversations=False, notes=[], warnings=warnings)
 
 
@@ -348,15 +343,20 @@ def _column_notes(table: Table, columns: Columns) -> list[str]:
     return notes
 
 
-def _unused_column_warnings(table: Table, columns: Columns) -> list[str]:
+def _unused_column_warnings(table: Table, columns: Columns) -> list[Notice]:
     """A warning for each kind of column that is not used, though it looks as if it should be."""
     unused = _unused(table, columns)
+    warning_by_keys = {
+        _RUBRIC: Notice("rubric_column_unused"),
+        _PARTS_OF_A_PROMPT: Notice("prompt_column_unused"),
+        _GOLD: Notice("gold_column_unused"),
+        _SETTINGS: Notice("settings_column_unused"),
+    }
     warnings = []
-    for keys, remedy in _REMEDIES.items():
-        names = [quoted(name) for name in unused if column_key(name) in keys]
+    for keys, warning in warning_by_keys.items():
+        names = [name for name in unused if column_key(name) in keys]
         if names:
-            verb = "is" if len(names) == 1 else "are"
-            warnings.append(f"{table.name}: {listed(names)} {verb} not used; {remedy}.")
+            warnings.append(warning.with_figures(file=table.name, columns=names))
     return warnings
 
 
@@ -407,11 +407,7 @@ def read_version1_tasks(path: Path, renames: Mapping[str, str] | None = None) ->
     return TaskFile(tasks, has_conversations=False, notes=[], warnings=warnings)
 
 
-def _how_it_was_read(table: Table, columns: Columns) -> str:
+def _how_it_was_read(table: Table, columns: Columns) -> Notice:
     read = columns.match(table.header).values()
-    left_out = [quoted(name) for at, name in enumerate(table.header) if name and at not in read]
-    without = f", and without {listed(left_out, len(left_out))}" if left_out else ""
-    return (
-        f"{table.name} is read as it was when an earlier release began this run: as plain "
-        f"text{without}. To use all that it holds, start a run in a new folder."
-    )
+    left_out = [name for at, name in enumerate(table.header) if name and at not in read]
+    return Notice("read_as_version1", file=table.name, left_out=left_out)

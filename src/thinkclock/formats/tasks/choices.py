@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.tasks import CHOICE_LETTERS, Task
 from thinkclock.formats.tasks.rows import TaskRow
 
@@ -47,7 +48,7 @@ class WithChoices(NamedTuple):
 
     tasks: list[Task]
     notes: list[str]
-    warnings: list[str]
+    warnings: list[Notice]
 
 
 def with_choices(tasks: list[Task], rows: Sequence[TaskRow]) -> WithChoices:
@@ -69,16 +70,13 @@ def with_choices(tasks: list[Task], rows: Sequence[TaskRow]) -> WithChoices:
     if with_gold:
         notes.append(f"The gold is {form.value}.")
         if form is _GoldForm.INDEX and fitting(_GoldForm.TEXT) == len(with_gold):
-            warnings.append(
-                "Each gold is read as an index, though it is also the text of a choice; if that "
-                "is what it means, write it as a letter."
-            )
+            warnings.append(Notice("gold_index_or_text"))
         has_zero = any(choices.index_of(gold, form) == 0 for gold, choices in with_gold)
         if form is _GoldForm.INDEX and not has_zero and len(with_gold) >= _ROWS_TO_EXPECT_A_ZERO:
-            warnings.append("No gold is 0. If the file counts from 1, write its golds as letters.")
+            warnings.append(Notice("gold_never_zero"))
     if not all(all_choices):
         without = next(task for task, choices in pairs if choices is None)
-        warnings.append(f"{without.where} has no choices, though other rows do.")
+        warnings.append(Notice("choices_missing", place=without.where))
     converted = [_converted(task, choices, form) if choices else task for task, choices in pairs]
     return WithChoices(converted, notes, warnings)
 

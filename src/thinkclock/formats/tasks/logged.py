@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, counted
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import UNNAMED_SCENARIO
 from thinkclock.core.records import LoggedRequest
 from thinkclock.core.tasks import Task
@@ -48,8 +49,9 @@ def sample_of(log: RequestLog, count: int, seed: int) -> TaskFile:
 
     warnings = list(log.warnings)
     if unusable:
-        passed_over = counted(len(unusable), "request")
-        warnings.append(f"{log.name}: passed over {passed_over}, such as that at {unusable[0]}.")
+        warnings.append(
+            Notice("requests_unusable", file=log.name, requests=len(unusable), first=unusable[0])
+        )
     note = (
         f"A sample of {len(tasks):,} of the {counted(len(candidates), 'distinct request')} in "
         f"{log.name}, by seed {seed}. The replies that were served are not taken as gold."

@@ -12,6 +12,7 @@ from typing import Any, Protocol
 from thinkclock.core.budgets import take_ceiling
 from thinkclock.core.chat import Json, Request, check_request
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import ABANDONED, INVALID
 from thinkclock.govern.outcome import DeadlineError, Outcome, OverloadedError, Status
 from thinkclock.models import signed_thinking
@@ -102,7 +103,7 @@ def refusal_for(error: Exception) -> Refusal:
     if not isinstance(error, DeadlineError):
         # The error's own message is left out, since it may quote the request.
         place = "".join(traceback.format_tb(error.__traceback__))
-        _log.error("A request met a fault of the proxy's: %s at\n%s", type(error).__name__, place)
+        _log.error(Notice("proxy_fault", error=type(error).__name__, traceback=place))
         return Refusal(500, "proxy_error", "The proxy failed; its output says where.", Status.ERROR)
     if isinstance(error, OverloadedError):
         return Refusal(429, "too_many_requests", "The proxy's queue is full.", Status.REFUSED)

@@ -8,7 +8,8 @@ from pathlib import Path
 from msgspec.structs import replace
 
 from thinkclock.core.concurrency import for_each
-from thinkclock.core.errors import InputError, counted
+from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import GRADING_RULES, GradeRecord, TrialKey, TrialRecord, Verdict
 from thinkclock.core.tasks import AGREE, FinalAnswer, Grade, Task, TaskKey, UngradedError
 from thinkclock.formats.runs.folder import Run
@@ -63,7 +64,7 @@ class Grading:
 
     def __init__(self, graders: TaskGraders) -> None:
         self.graders = graders
-        self.warnings: list[str] = []
+        self.warnings: list[Notice] = []
         self._tasks = {task.key: task for task in graders.tasks}
         self._fingerprints = {task.key: graders.fingerprint_for(task) for task in graders.tasks}
         self._tried: set[TrialKey] = set()
@@ -72,10 +73,7 @@ class Grading:
         """Grade the trials that await a verdict. If it is interrupted, it keeps what it has."""
         keys = self._awaiting(log.run)
         if keys and self._has_outdated_verdicts(log.run):
-            self.warnings.append(
-                "The run's earlier trials were graded again, since the graders have changed: old "
-                "and new verdicts could not be compared."
-            )
+            self.warnings.append(Notice("regraded_by_new_rules"))
             await self.grade_all(log)
             return
         if await self._regrade_changed(log, has_new_trials=bool(keys)):
@@ -113,10 +111,7 @@ class Grading:
             elif has_new_trials:
                 unknown.append(key)
         if changed:
-            self.warnings.append(
-                f"Graded {counted(len(changed), 'earlier trial')} again, since the grader has "
-                "changed: its code, a value that it uses, or a task's row."
-            )
+            self.warnings.append(Notice("regraded_by_new_grader", trials=len(changed)))
         if not changed and not unknown:
             return False
         self._tried.update(changed + unknown)
@@ -209,7 +204,7 @@ class Grading:
 
 async def regrade(
     path: Path, grader: str | GraderFunction | None, judge_base_url: str | None, rubric: str | None
-) -> tuple[Run, list[str]]:
+) -> tuple[Run, list[Notice]]:
     """Grade all of a stored run again. Returns it, and any warnings."""
     name, own = given_grader(grader)
     with reopen(path) as log:
@@ -226,7 +221,7 @@ async def regrade(
 
     warnings = graders.warnings
     if name is not None and any(task.grader not in (None, name) for task in graders.tasks):
-        warnings.append(f'Tasks with a "grader" of their own keep it. {graders.note}')
+        warnings.append(Notice("task_graders_kept", graders=graders.description))
     return run, warnings
 
 

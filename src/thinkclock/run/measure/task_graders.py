@@ -5,7 +5,8 @@ from collections import Counter
 from collections.abc import Sequence
 
 from thinkclock.core.budgets import BOXED_PREFIX, JSON_PREFIX, LINE_PREFIX
-from thinkclock.core.errors import InputError, counted, quoted
+from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.tasks import AGREE, JUDGE_PREFIX, FinalAnswer, Grader, GraderSettings, Task
 from thinkclock.formats.runs.folder import Run
 from thinkclock.models.protocol import ModelError
@@ -139,12 +140,19 @@ class TaskGraders:
 
     @property
     def note(self) -> str:
-        """A sentence that says how the tasks are graded. For `auto`, it says what that picks."""
+        """A sentence that says how the tasks are graded."""
+        return f"Graded by {self.description}."
+
+    @property
+    def description(self) -> str:
+        """The graders' names, with their counts of tasks if they are several.
+
+        For `auto`, it names what that picks.
+        """
         counts = Counter(self._shown_name(task) for task in self.tasks)
         if len(counts) == 1:
-            return f"Graded by {next(iter(counts))}."
-        shares = [f"{name} ({count:,})" for name, count in counts.most_common()]
-        return f"Graded by {', '.join(shares)}."
+            return next(iter(counts))
+        return ", ".join(f"{name} ({count:,})" for name, count in counts.most_common())
 
     @property
     def brief_prefix(self) -> str:
@@ -160,17 +168,13 @@ class TaskGraders:
         return LINE_PREFIX
 
     @property
-    def warnings(self) -> list[str]:
+    def warnings(self) -> list[Notice]:
         """A warning if some gold replies are beyond the default grader."""
         by_default = [task for task in self.tasks if self.name_for(task) == "auto"]
         in_prose = [task for task in by_default if task.has_gold and is_prose(task)]
         if not in_prose:
             return []
-        return [
-            f"The gold of {counted(len(in_prose), 'task')} is a sentence or more that marks no "
-            f"answer (first: {in_prose[0].where}). Other words for the same thing will be graded "
-            "wrong; for such replies, use --grader judge:PROVIDER:NAME."
-        ]
+        return [Notice("gold_in_prose", tasks=len(in_prose), first=in_prose[0].where)]
 
     async def check(self) -> None:
         """Refuse a grader that cannot handle its tasks, before any call is paid for."""
