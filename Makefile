@@ -21,10 +21,12 @@ test-live: .venv/.dev
 record-vllm: .venv/.dev
 	RECORD_VLLM=1 $(BIN)/pytest -q -m live --timeout 3600 tests/vllm -k test_case
 
+# mypy checks the examples of docs/python.md with the source, whose analysis they then share.
 lint: .venv/.dev
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
-	$(BIN)/mypy
+	$(BIN)/python docs/examples.py .venv
+	$(BIN)/mypy src .venv/examples
 	$(BIN)/lint-imports
 
 reference: .venv/.dev

@@ -10,7 +10,7 @@ from thinkclock.core.notices import Notice, spelt
 if TYPE_CHECKING:
     from thinkclock.api.demo import demo
     from thinkclock.api.governor import Governor
-    from thinkclock.api.measure import measure, measure_async
+    from thinkclock.api.overloads import measure, measure_async
     from thinkclock.api.plan import plan
     from thinkclock.api.play import play
     from thinkclock.api.reproduce import reproduce
@@ -121,11 +121,14 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"thinkclock.{home}"), name)
-    raise AttributeError(f"module 'thinkclock' has no attribute {name!r}")
+# Type checkers must not see this, or they would take any misspelt name for one of ours.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"thinkclock.{home}"), name)
+        raise AttributeError(f"module 'thinkclock' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:

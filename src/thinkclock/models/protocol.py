@@ -273,6 +273,20 @@ class Model(Protocol):
     One of your own needs only a `name` and `stream`; subclass this for the rest. `check_model`
     checks that it keeps this contract.
 
+    Forcing needs two things of `stream`. Closing it has to stop the generation, which is how
+    thinking is cut. And given `call.thought`, it has to put that in the prompt as the model's own
+    finished thinking, add `call.answer_prefix`, and yield only the Answer that follows. Budgets in
+    tokens and deadlines then work. A model that cannot do this names other `controls` in its
+    `capabilities`, and keeps to `call.budget` itself.
+
+    Probes, and so stop rules, need forcing and two things more. They are made where the Thinking
+    has a blank line, while that stream runs on, so calls have to be able to overlap. And when
+    `call.is_brief`, each Answer has to carry `so_far=End(logprobs=...)`, with the natural
+    logarithm of the probability of each token of the answer so far. The reader hangs up once the
+    answer closes, so the last End, which needs them too, may never be read.
+
+    Give each chunk its `tokens` if you know them. If not, they are estimated.
+
     Attributes:
         name: What runs, policies and replies call it.
         capabilities: What it can do.
