@@ -119,7 +119,8 @@ def test_a_logged_warning_is_worded_and_its_record_has_the_code(script, policy, 
 
 def test_a_stored_warning_of_the_check_is_spelt_for_whoever_opens_the_run(measure, script):
     script.chunk_tokens = 4
-    assert "--control budget avoids that" in measure(budgets="20").words
+    script.rewrite = lambda chunk: json.loads(re.sub(r"(t\d+) ", r"\1", json.dumps(chunk)))
+    assert "--control budget avoids that" in measure("--attempts 1", "32", "openai:m").words
     reopened = thinkclock.grade("run")
     assert reopened.notices[0]["code"] == "chunks_miscounted"
     assert reopened.warnings[0].endswith('`control="budget"` avoids that.')

@@ -2,20 +2,23 @@
 
 import asyncio
 import ipaddress
+import logging
 import socket
 from contextlib import suppress
-from typing import Any
+from typing import Any, Literal
 
 import uvicorn
 from starlette.types import ASGIApp
-from uvicorn.protocols.http.h11_impl import H11Protocol
 
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
 
 _BACKLOG = 2048
 """Connections that may wait to be accepted: enough for a burst at the highest `max_in_flight`."""
 _KEEP_ALIVE_S = 75
 """Longer than load balancers keep an idle connection, so that none uses one that is closing."""
+
+_log = logging.getLogger("thinkclock")
 
 
 def listen(host: str, port: int, api_key: str | None) -> socket.socket:
@@ -46,28 +49,45 @@ def url_of(host: str, listener: socket.socket) -> str:
 
 def run_until_interrupted(app: ASGIApp, listener: socket.socket, client_timeout_s: float) -> None:
     """Serve until a signal comes, and then until the running requests have ended."""
-
-    class Http(_DropsStalledClients):
-        timeout_s = client_timeout_s
-
     config = uvicorn.Config(
-        app, http=Http, timeout_keep_alive=_KEEP_ALIVE_S, log_level="warning", access_log=False
+        app,
+        http=_http_protocol(client_timeout_s),
+        timeout_keep_alive=_KEEP_ALIVE_S,
+        log_level="warning",
+        access_log=False,
     )
     with suppress(KeyboardInterrupt):
         uvicorn.Server(config).run([listener])
 
 
-class _DropsStalledClients(H11Protocol):
+def _http_protocol(client_timeout_s: float) -> type[asyncio.Protocol] | Literal["auto"]:
+    """uvicorn's protocol, made to drop stalled clients; or its default, if that class has moved."""
+    try:
+        from uvicorn.protocols.http.h11_impl import H11Protocol  # which it does not document
+    except ImportError:
+        _log.warning(Notice("stalled_clients_kept", version=uvicorn.__version__))
+        return "auto"
+
+    class Http(_DropsStalledClients, H11Protocol):
+        timeout_s = client_timeout_s
+
+    return Http
+
+
+class _DropsStalledClients(asyncio.Protocol):
     """Resets a connection whose client has stopped reading.
 
     An app cannot do this: it can only have the connection closed, which waits for that client.
+    It is mixed into the server's protocol, and uses only what asyncio promises of that.
     """
 
     timeout_s: float
+    _watched: asyncio.Transport
     _timer: asyncio.TimerHandle | None = None
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
+        self._watched = transport
         # Writing then pauses whenever the system will not take all of it, however little is left.
         transport.set_write_buffer_limits(high=0)
 
@@ -81,12 +101,13 @@ class _DropsStalledClients(H11Protocol):
             self._timer.cancel()
 
     def _watch(self) -> None:
-        unsent = self.transport.get_write_buffer_size()
-        self._timer = self.loop.call_later(self.timeout_s, self._drop_if_stalled, unsent)
+        unsent = self._watched.get_write_buffer_size()
+        loop = asyncio.get_running_loop()
+        self._timer = loop.call_later(self.timeout_s, self._drop_if_stalled, unsent)
 
     def _drop_if_stalled(self, unsent_before: int) -> None:
-        unsent = self.transport.get_write_buffer_size()
+        unsent = self._watched.get_write_buffer_size()
         if unsent >= unsent_before:
-            self.transport.abort()
+            self._watched.abort()
         elif unsent > 0:
             self._watch()

@@ -433,6 +433,10 @@ _LOGGED = {
     "upstream_failure": "{model}: upstream failure {failures}: {cause}",
     "log_failing": "The request log is losing lines: {file}: {error}.",
     "log_recovered": "The request log is written again; {lost_lines} lines are lost.",
+    "stalled_clients_kept": (
+        "With uvicorn {version}, a client that stops reading its reply cannot be dropped, and may "
+        "delay a shutdown; install another version of uvicorn."
+    ),
     "proxy_fault": "A request met a fault of the proxy's: {error} at\n{traceback}",
 }
 
