@@ -19,7 +19,7 @@ from thinkclock.api.results.base import FilePath, call_text
 from thinkclock.api.results.plan import BudgetPlan, PlanResult, StoppingResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import MAX_BUDGET
-from thinkclock.core.errors import InputError, check_range, counted, listed
+from thinkclock.core.errors import InputError, check_kind, check_range, counted, listed
 from thinkclock.core.notices import Note, Notice
 from thinkclock.core.prices import Prices
 from thinkclock.core.probes import StopRule, check_stop_rule
@@ -173,6 +173,7 @@ def plan(
         seed=seed,
     )
     prices = prices_of(price)
+    check_kind("`columns`", columns, Mapping, "a dict")
     reader = Reader(dict(columns) if columns else {}, score)
     sources = trials if isinstance(trials, list | tuple) else [trials]
     load_question = capacity_question(capacity, per_stream, settings)

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import TypeAlias
 
 from thinkclock.core import defaults
 from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.errors import InputError, check_kind, check_range
 from thinkclock.core.notices import Note, Notice
 from thinkclock.core.prices import Prices
 from thinkclock.core.time import (
@@ -248,6 +249,7 @@ def capacity_question(
         if per_stream:
             raise InputError("`per_stream` is for a server's capacity; add `capacity=0.75`.")
         return None
+    check_kind("`capacity`", success, Real, "a number")
     if not 0 < success <= 1:
         raise InputError(
             "`capacity` is the share that has to be right and on time, above 0 and up to 1; for "

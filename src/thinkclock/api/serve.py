@@ -8,7 +8,14 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from thinkclock.core import defaults
-from thinkclock.core.errors import InputError, check_range, needs_extra, quoted, suggestion
+from thinkclock.core.errors import (
+    InputError,
+    check_kind,
+    check_range,
+    needs_extra,
+    quoted,
+    suggestion,
+)
 from thinkclock.core.probes import StopRule
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.policies import PolicyLike
@@ -136,6 +143,8 @@ def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
 
 def _checked(arguments: dict[str, Any]) -> tuple[list[ServedModel], ProxySettings]:
     """The arguments of `serve`, as the settings of each model and those of the whole proxy."""
+    for name in ("config", "log"):
+        check_kind(f"`{name}`", arguments[name], str | os.PathLike, "a path")
     log = arguments["log"]
     check_range("`max_body_mib`", arguments["max_body_mib"], 0.001, 1024)
     if arguments["log_bodies"] and log is None:

@@ -14,7 +14,7 @@ from functools import total_ordering
 from typing import Any
 
 from thinkclock.core.chat import Json, Request
-from thinkclock.core.errors import InputError, listed, quoted
+from thinkclock.core.errors import InputError, check_kind, listed, quoted
 
 BOXED_PREFIX = "The answer is \\boxed{"
 JSON_PREFIX = "```json\n"
@@ -147,6 +147,7 @@ class Budget:
     @classmethod
     def parse_list(cls, written: str | Iterable[int | str], where: str) -> tuple["Budget", ...]:
         """The distinct budgets of a list or a comma-separated text, smallest first."""
+        check_kind(where, written, Iterable, "a text or a list")
         items = written.split(",") if isinstance(written, str) else written
         budgets = {cls.parse(item, where) for item in items}
         if not budgets:

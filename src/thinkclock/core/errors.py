@@ -7,6 +7,7 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from numbers import Real
+from types import UnionType
 from typing import Any
 
 _ALIKE = 0.6
@@ -73,6 +74,12 @@ def check_range(where: str, value: float | None, low: float, high: float) -> Non
     if not is_number or not low <= value <= high:
         found = value if is_number else quoted(value)
         raise InputError(f"{where} is {found}; use a number from {low:,} to {high:,}.")
+
+
+def check_kind(where: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """Refuse an object of another kind, which `wanted` puts in words. None is not set."""
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{where} is of the type {type(value).__name__}; give {wanted}.")
 
 
 def check_switch(where: str, value: object) -> None:

@@ -58,11 +58,23 @@ class StopRule(Protocol):
 
 def check_stop_rule(rule: object, where: str) -> None:
     """Refuse what cannot be called as a stop rule. `where` names the setting."""
-    if isinstance(rule, type) or not callable(rule) or inspect.iscoroutinefunction(rule):
+    if not _is_plain_function_of_one_argument(rule):
         raise InputError(
             f"{where} is {quoted(repr(rule))}; give a plain function of a request's probes that "
             "returns whether to stop, such as lambda probes: probes[-1].confidence > 0.95."
         )
+
+
+def _is_plain_function_of_one_argument(rule: object) -> bool:
+    if isinstance(rule, type) or not callable(rule) or inspect.iscoroutinefunction(rule):
+        return False
+    try:
+        inspect.signature(rule).bind([])
+    except TypeError:
+        return False
+    except ValueError:
+        return True  # some functions that are written in C have no signature
+    return True
 
 
 def bare_answer(brief_answer: str, prefix: str) -> str:

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from urllib.parse import urlsplit
 
 from thinkclock.core.chat import Json
-from thinkclock.core.errors import InputError, listed, needs_extra, quoted, suggestion
+from thinkclock.core.errors import InputError, check_kind, listed, needs_extra, quoted, suggestion
 from thinkclock.models.embedded.prompts import Prompts
 from thinkclock.models.keys import named_key
 from thinkclock.models.own import OwnModel
@@ -105,6 +105,7 @@ class ModelSpec:
 
 
 def _check_url(base_url: str) -> None:
+    check_kind("`base_url`", base_url, str, "a text")
     if not base_url.startswith(("http://", "https://")):
         raise InputError("`base_url` must start with http:// or https://.")
     url = urlsplit(base_url)

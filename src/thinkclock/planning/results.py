@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
+from numbers import Real
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -11,7 +12,7 @@ from numpy.typing import NDArray
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
 from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.errors import InputError
+from thinkclock.core.errors import InputError, check_kind
 from thinkclock.core.notices import Note, Notice
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import Clock, DeadlineFor, ModelledWall, Paused
@@ -37,6 +38,8 @@ class Constraints:
     on_time: float | None = None
 
     def __post_init__(self) -> None:
+        check_kind("`max_cost`", self.max_cost, Real, "a number")
+        check_kind("`on_time`", self.on_time, Real, "a number")
         if self.max_cost is not None and not 0 < self.max_cost < math.inf:
             raise InputError(
                 f"`max_cost` is {self.max_cost:g}; give the mean dollars that a request may "

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Iterable, Sequence
+from collections.abc import Collection, Iterable, Sequence
 from functools import partial
 from numbers import Real
 from typing import Protocol, runtime_checkable
@@ -190,6 +190,10 @@ def check_world(world: World, actions: Sequence[str] = ()) -> None:
     >>> from thinkclock.worlds.crossing import Crossing
     >>> check_world(Crossing(), ["wait", "go"])
     """
+    if isinstance(world, type):
+        raise InputError(f"The world is the class {world.__name__}; give an instance of it.")
+    if not isinstance(actions, Collection) or not all(isinstance(each, str) for each in actions):
+        raise InputError('The actions have to be a list of texts, such as ["wait", "go"].')
     _check_members(world)
     try:
         _check_repeats(world, actions, offset=0)

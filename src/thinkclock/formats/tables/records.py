@@ -77,7 +77,7 @@ def from_frame(frame: Any, columns: Columns, name: str = "the data frame") -> Ta
     """The wanted columns of a Polars or pandas data frame. `name` is for messages."""
     if isinstance(frame, pl.LazyFrame):
         frame = frame.collect()
-    if not hasattr(frame, "columns"):
+    if isinstance(frame, type) or not hasattr(frame, "columns"):
         raise InputError(f"Expected a path or a data frame, not {type(frame).__name__}.")
 
     header = list(frame.columns)
