@@ -1,5 +1,6 @@
 import json
 import os
+import re
 import subprocess
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
@@ -11,6 +12,7 @@ import thinkclock
 from tests.conftest import COMMAND
 from tests.scripted import eventually
 from thinkclock.run.executors import private_ray
+from thinkclock.worlds.auction import Auction
 
 GRADED = ("task", "attempt", "budget", "correct", "thinking", "answer", "output_tokens")
 
@@ -107,9 +109,21 @@ def test_a_worker_samples_the_embedded_model_as_this_process_does(
 
 
 def test_episodes_run_on_a_worker_that_claims_the_gpu(cluster, script, tmp_path):
-    script.answer = lambda *_: "wait"
+    class NeedsGpu(Auction):
+        def observe(self):
+            import ray
+
+            seen = super().observe()
+            has_gpu = ray.is_initialized() and len(ray.get_gpu_ids()) == 1
+            return seen if has_gpu or seen is None else "This process has no GPU."
+
+    def bid(prompt, _):
+        lot = re.search(r"Lot \d+:.*", prompt)
+        return "wait" if lot is None else Auction.solve(lot[0])
+
+    script.answer = bid
     flags = {"base_url": script.url, "budgets": "0", "episodes": 2, "clock": "token", **cluster}
-    run = thinkclock.play("auction", "vllm:m", out=tmp_path / "run", gpus=1, **flags)
-    assert run.table["correct"].to_list() == [False, False]
+    run = thinkclock.play(NeedsGpu, "vllm:m", out=tmp_path / "run", gpus=1, check=False, **flags)
+    assert run.table["correct"].to_list() == [True, True]
     with pytest.raises(thinkclock.InputError, match="room for 1 worker"):
         thinkclock.play("auction", "vllm:m", out=tmp_path / "more", gpus=1, workers=2, **flags)
