@@ -97,6 +97,7 @@ class QuestionSettings:
         check_range("`k`", k, 1, _MOST_K)
         check_range("`steps`", steps, 1, _MOST_STEPS)
         check_range("`seed`", seed, 0, _MOST_SEED)
+        check_kind("`speed`", speed, str | os.PathLike, "a path")
         speeds = read_speeds(Path(speed)) if speed else []
         return cls(
             deadlines=deadlines_of(deadline),

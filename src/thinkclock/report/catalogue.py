@@ -387,7 +387,7 @@ _RUNS = {
 
 _LOGGED = {
     # Providers
-    "seed_refused": "The server refuses `seed`, so its replies cannot be repeated.",
+    "seed_refused": 'The server refuses "seed", so its replies cannot be repeated.',
     "key_lent": (
         "{lent} is being sent to {host}, because {variable} is not set. Set that to the server's "
         "own key, or to nothing if it needs none."
