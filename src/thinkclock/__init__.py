@@ -1,14 +1,16 @@
 """How long should a model think, given its latency and your deadlines?"""
 
+import logging
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice, spelt
 
 if TYPE_CHECKING:
     from thinkclock.api.demo import demo
     from thinkclock.api.governor import Governor
-    from thinkclock.api.measure import measure, measure_async
+    from thinkclock.api.overloads import measure, measure_async
     from thinkclock.api.plan import plan
     from thinkclock.api.play import play
     from thinkclock.api.reproduce import reproduce
@@ -119,12 +121,30 @@ _HOMES = {
 }
 
 
-def __getattr__(name: str) -> Any:
-    for home, names in _HOMES.items():
-        if name in names:
-            return getattr(import_module(f"thinkclock.{home}"), name)
-    raise AttributeError(f"module 'thinkclock' has no attribute {name!r}")
+# Type checkers must not see this, or they would take any misspelt name for one of ours.
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for home, names in _HOMES.items():
+            if name in names:
+                return getattr(import_module(f"thinkclock.{home}"), name)
+        raise AttributeError(f"module 'thinkclock' has no attribute {name!r}")
 
 
 def __dir__() -> list[str]:
     return __all__
+
+
+def _word_notice(record: logging.LogRecord) -> bool:
+    """Word a notice that is logged, and keep its code and figures as the record's `notice`.
+
+    This is done here, since the layers that log lie below the catalogue.
+    """
+    if isinstance(record.msg, Notice):
+        catalogue = import_module("thinkclock.report.catalogue")
+        record.notice = record.msg.record()
+        record.msg = spelt(catalogue.worded(record.msg))
+    return True
+
+
+logging.getLogger("thinkclock").addFilter(_word_notice)

@@ -3,12 +3,13 @@
 import os
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from numbers import Real
 from pathlib import Path
 from typing import Any, TypeAlias
 
 from thinkclock.core import defaults
 from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.errors import InputError, check_kind, check_range
 from thinkclock.core.notices import Note, Notice
 from thinkclock.core.prices import Prices
 from thinkclock.core.time import (
@@ -82,6 +83,7 @@ class QuestionSettings:
         check_range("`k`", arguments["k"], 1, _MOST_K)
         check_range("`steps`", arguments["steps"], 1, _MOST_STEPS)
         check_range("`seed`", seed, 0, _MOST_SEED)
+        check_kind("`speed`", arguments["speed"], str | os.PathLike, "a path")
         speeds = read_speeds(Path(arguments["speed"])) if arguments["speed"] else []
         walls = modelled_walls(
             arguments["latency"], arguments["first_token"], arguments["jitter"], speeds
@@ -240,6 +242,7 @@ def capacity_question(
         if per_stream:
             raise InputError("`per_stream` is for a server's capacity; add `capacity=0.75`.")
         return None
+    check_kind("`capacity`", success, Real, "a number")
     if not 0 < success <= 1:
         raise InputError(
             "`capacity` is the share that has to be right and on time, above 0 and up to 1; for "

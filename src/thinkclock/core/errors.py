@@ -7,7 +7,11 @@ from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from importlib import import_module
 from numbers import Real
+from types import UnionType
 from typing import Any
+
+_ALIKE = 0.6
+"""The likeness at which difflib, by default, takes two words to be close."""
 
 
 class InputError(ValueError):
@@ -39,10 +43,16 @@ def listed(items: Iterable[object], limit: int = 12) -> str:
     return shown
 
 
-def suggestion(word: str, known: Iterable[str]) -> str:
+def closest(word: str, known: Iterable[str], cutoff: float = _ALIKE) -> str | None:
+    """The known word that is most like this one, if their likeness, from 0 to 1, reaches cutoff."""
+    close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
+    return close[0] if close else None
+
+
+def suggestion(word: str, known: Iterable[str], cutoff: float = _ALIKE) -> str:
     """A sentence that offers the closest known word, or nothing if none is close."""
-    close = difflib.get_close_matches(word, list(known), n=1)
-    return f" Did you mean {quoted(close[0])}?" if close else ""
+    close = closest(word, known, cutoff)
+    return "" if close is None else f" Did you mean {quoted(close)}?"
 
 
 def counted(count: int, noun: str) -> str:
@@ -64,6 +74,12 @@ def check_range(where: str, value: float | None, low: float, high: float) -> Non
     if not is_number or not low <= value <= high:
         found = value if is_number else quoted(value)
         raise InputError(f"{where} is {found}; use a number from {low:,} to {high:,}.")
+
+
+def check_kind(where: str, value: object, kind: type | UnionType, wanted: str) -> None:
+    """Refuse an object of another kind, which `wanted` puts in words. None is not set."""
+    if value is not None and not isinstance(value, kind):
+        raise InputError(f"{where} is of the type {type(value).__name__}; give {wanted}.")
 
 
 def check_switch(where: str, value: object) -> None:
