@@ -13,11 +13,10 @@ if TYPE_CHECKING:
     from thinkclock.api.overloads import measure, measure_async
     from thinkclock.api.plan import plan
     from thinkclock.api.play import play
-    from thinkclock.api.reproduce import reproduce
+    from thinkclock.api.reproduce import StudyResult, reproduce
     from thinkclock.api.results.base import Result
     from thinkclock.api.results.plan import PlanResult, StoppingResult
     from thinkclock.api.results.run import CostResult, RunResult, TraceResult
-    from thinkclock.api.results.study import StudyResult
     from thinkclock.api.runs import grade, show
     from thinkclock.api.serve import proxy_app, serve
     from thinkclock.api.simulate import simulate
@@ -92,11 +91,10 @@ _HOMES = {
     "api.measure": ["measure", "measure_async"],
     "api.plan": ["plan"],
     "api.play": ["play"],
-    "api.reproduce": ["reproduce"],
+    "api.reproduce": ["StudyResult", "reproduce"],
     "api.results.base": ["Result"],
     "api.results.plan": ["PlanResult", "StoppingResult"],
     "api.results.run": ["CostResult", "RunResult", "TraceResult"],
-    "api.results.study": ["StudyResult"],
     "api.serve": ["proxy_app", "serve"],
     "api.runs": ["grade", "show"],
     "api.simulate": ["simulate"],

@@ -13,8 +13,7 @@ from thinkclock.core.time import Paused, RecordedWall, TokenClock
 from thinkclock.formats.policies import read_policy
 from thinkclock.models.protocol import Control
 from thinkclock.run.failures import Retrying
-from thinkclock.run.play.agents import Dual, Governed, Planning, Reactive
-from thinkclock.run.play.player import Player
+from thinkclock.run.play.agents import Dual, Governed, Planning, Player, Reactive
 from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.run.runner import Sampling
 from thinkclock.thinking.loop import Limits

@@ -24,8 +24,8 @@ from thinkclock.models.protocol import Model, parse_control
 from thinkclock.models.providers import ModelSpec
 from thinkclock.report.terminal import progress_bar
 from thinkclock.run.executors import Placement
+from thinkclock.run.play.agents import History
 from thinkclock.run.play.episode import AGENTS, EpisodeSettings, parse_seeds
-from thinkclock.run.play.player import History
 from thinkclock.run.play.series import Series
 from thinkclock.run.runner import RunSettings, Sampling, complete
 from thinkclock.run.task_sets import TaskSet, TaskSource, load_tasks

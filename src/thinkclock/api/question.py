@@ -267,5 +267,5 @@ def _server(per_stream: str | None, settings: QuestionSettings) -> Server:
             '`speed`, or one `latency="10ms"` and `per_stream="0.25ms"`.'
         )
     [wall] = settings.walls
-    crowding = BatchSlowdown(wall.latency_s, parse_duration(per_stream, "`per_stream`"))
-    return Server(crowding, wall.first_token_s)
+    slowdown = BatchSlowdown(wall.latency_s, parse_duration(per_stream, "`per_stream`"))
+    return Server(slowdown, wall.first_token_s)

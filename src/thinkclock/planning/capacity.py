@@ -40,12 +40,12 @@ class Server:
     """A server's speed under any load.
 
     Attributes:
-        crowding: Its time for each token.
+        slowdown: Its time for each token.
         first_token_s: Its wait for the first.
         most_streams: The highest load that was measured, past which nothing is claimed.
     """
 
-    crowding: BatchSlowdown
+    slowdown: BatchSlowdown
     first_token_s: float = 0.0
     most_streams: float = _MOST_STREAMS
 
@@ -54,14 +54,14 @@ class Server:
         """The line through a benchmark's loads. Those at which requests failed are left out."""
         sound = [speed for speed in speeds if speed.streams and speed.failed < 0.05]
         points = [(max(1.0, speed.streams or 0), speed.per_token.median_s) for speed in sound]
-        crowding = BatchSlowdown.fit(points)
-        if crowding is None:
+        slowdown = BatchSlowdown.fit(points)
+        if slowdown is None:
             raise InputError(
                 "`capacity` needs the speed at two or more loads, and `speed` has no such pair; "
                 'benchmark several rates, or give `latency="10ms"` and `per_stream="0.25ms"`.'
             )
         first_token_s = float(np.median([speed.first_token.median_s for speed in sound]))
-        return cls(crowding, first_token_s, max(streams for streams, _ in points))
+        return cls(slowdown, first_token_s, max(streams for streams, _ in points))
 
 
 class _Replies(NamedTuple):
@@ -176,7 +176,7 @@ def _capacities(
     server = question.server
     # Little's law gives the number of other streams that an arriving request finds.
     others = np.geomspace(0.01, max(server.most_streams - 1, 0.01), _LOADS_TRIED)
-    token_s = np.array([server.crowding.token_s(1 + each) for each in others])
+    token_s = np.array([server.slowdown.token_s(1 + each) for each in others])
     shares = (np.arange(_DEADLINE_QUANTILES) + 0.5) / _DEADLINE_QUANTILES
     time_s = np.maximum(question.deadline.quantile(shares) - server.first_token_s, 0)
     allowances = time_s / token_s[:, None]

@@ -13,7 +13,6 @@ from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
 from starlette.exceptions import HTTPException
 from starlette.requests import ClientDisconnect, Request
-from starlette.requests import Request as HttpRequest
 from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
@@ -185,7 +184,7 @@ class Handler:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Handle a request as raw ASGI, in order to notice a client that leaves before a reply."""
-        http = HttpRequest(scope, receive)
+        http = Request(scope, receive)
         wire = next(wire for wire in WIRES if scope["path"].endswith(wire.path))
         forwarded = {
             name: http.headers[name]
@@ -211,7 +210,7 @@ class Handler:
 
     async def _serve(
         self,
-        http: HttpRequest,
+        http: Request,
         wire: Wire,
         outcome: HttpOutcome,
         forwarded: dict[str, str],
@@ -245,7 +244,7 @@ class Handler:
 
 
 async def _send_whole(
-    governor: AsyncGovernor, outcome: HttpOutcome, writer: Writer, http: HttpRequest, send: Send
+    governor: AsyncGovernor, outcome: HttpOutcome, writer: Writer, http: Request, send: Send
 ) -> None:
     reply = await governor.answer(outcome)
     # For a client that cannot reach unknown fields of a body.
@@ -331,7 +330,7 @@ def check_key(headers: Mapping[str, str], api_key: str | None) -> None:
     raise Refusal(401, "invalid_api_key", "Send the proxy's key as a bearer token, or x-api-key.")
 
 
-async def _read_body(http: HttpRequest, settings: ProxySettings) -> Json:
+async def _read_body(http: Request, settings: ProxySettings) -> Json:
     """A request's body, as a JSON object that can be sent on upstream."""
     try:
         content = await _receive(http, settings)
@@ -389,7 +388,7 @@ def _take_slo(
     )
 
 
-async def _receive(http: HttpRequest, settings: ProxySettings) -> bytes:
+async def _receive(http: Request, settings: ProxySettings) -> bytes:
     """The body's bytes, refused as soon as they are known to be too many."""
     limit = settings.max_body_bytes
     too_large = Refusal(413, "body_too_large", f"The body is past the limit of {limit} bytes.")

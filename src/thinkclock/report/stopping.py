@@ -173,10 +173,10 @@ def capacity_section(answer: Capacities) -> Section:
         f"Requests a second that one server carries, at {question.success:.0%} right and on time"
     )
     header = ["strategy", "best setting", "requests/s", "streams", "mean tokens"]
-    crowding = question.server.crowding
+    slowdown = question.server.slowdown
     method = (
         f"These are modelled, for steady traffic under {question.deadline}: a token takes "
-        f"{format_duration(crowding.alone_s)}, and {format_duration(crowding.per_stream_s)} more "
+        f"{format_duration(slowdown.alone_s)}, and {format_duration(slowdown.per_stream_s)} more "
         "for each other stream. The model assumes a prefix cache, and leaves out bursts."
     )
     if any(each.is_at_limit for each in capacities):

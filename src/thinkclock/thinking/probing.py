@@ -112,7 +112,7 @@ class Prober(Cutoff):
 
 
 async def probe_trace(model: Model, forcing: Forcing, request: Request, trace: Trace) -> ProbeCall:
-    """ProbeCall a model after the whole of a trace."""
+    """Probe a model after the whole of a trace."""
     probe = ProbeCall(trace.tokens, Transcript(forcing.probe(request, trace.text)))
     await _read_probe(model, probe)
     return probe

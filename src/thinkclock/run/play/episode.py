@@ -17,8 +17,7 @@ from thinkclock.core.tasks import Task, seed_of
 from thinkclock.core.time import TOLERANCE_S, Clock
 from thinkclock.models.protocol import Model, ModelError, is_bad_request
 from thinkclock.run.failures import Retrying
-from thinkclock.run.play.agents import Agent, Dual, Governed, Planning, Reactive
-from thinkclock.run.play.player import History, Player
+from thinkclock.run.play.agents import Agent, Dual, Governed, History, Planning, Player, Reactive
 from thinkclock.run.play.world_loop import Decision, Playthrough, play_episode
 from thinkclock.run.runner import Sampling
 from thinkclock.tasks.graders import load_grader

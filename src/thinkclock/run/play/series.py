@@ -15,6 +15,7 @@ from thinkclock.core.tasks import GraderSettings
 from thinkclock.core.time import Clock
 from thinkclock.formats.runs.folder import Run
 from thinkclock.run.measure.task_graders import TaskGraders
+from thinkclock.run.play.agents import world_request
 from thinkclock.run.play.episode import (
     Episode,
     EpisodeSettings,
@@ -22,7 +23,6 @@ from thinkclock.run.play.episode import (
     drawn_seeds,
     exact_seeds,
 )
-from thinkclock.run.play.player import world_request
 from thinkclock.run.play.world_loop import Playthrough
 from thinkclock.run.runner import Runner, RunSettings
 from thinkclock.thinking.loop import Limits
