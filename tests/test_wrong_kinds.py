@@ -20,7 +20,7 @@ ANYWHERE = {"a number": 42, "an object": object(), "a list of numbers": [1, 2]}
 """What no argument below takes."""
 NEAR_MISSES = {
     "tasks": {"a class": thinkclock.Task, "one row": ROWS[0], "bytes": b"tasks.csv"},
-    "grader": {"a class": Auction, "a dict": {"name": "exact"}},
+    "grader": {"a class": Auction, "a dict": {"name": "exact"}, "no gold": lambda _, task: True},
     "model": {"a class": Direct, "a function": print, "a dict": {"name": "m"}},
     "policy": {"a class": thinkclock.Policy, "a result's class": thinkclock.PlanResult},
     "trials": {"a class": pl.DataFrame, "a column": pl.Series([1]), "a dict": {"task": ["a"]}},

@@ -7,7 +7,8 @@ import pytest
 
 import thinkclock
 from tests.replayed import Recording, Replaying, Row
-from tests.scripted import eventually
+from tests.scripted import eventually, serving
+from tests.templated import TemplatedServer
 from thinkclock import Answer, Probe, Thinking
 from thinkclock.core.chat import Request
 from thinkclock.models.protocol import Call
@@ -72,6 +73,8 @@ def test_a_stream_raises_what_ask_raises(governor, script):
         ({"call_left": 2}, 'Did you mean "calls_left"'),
         ({"max_token": 9}, 'Did you mean "max_tokens"'),
         ({"scenario": 3}, "as a text"),
+        ({"hedge": True}, "give it to Governor"),
+        ({"budget": 9}, "reasoning_effort"),
     ],
 )
 def test_a_slip_in_an_option_names_its_remedy(governor, script, options, remedy):
@@ -116,6 +119,21 @@ def test_a_stop_rule_of_ones_own_sees_the_probes_so_far_and_ends_the_thinking():
 def test_a_stop_rule_that_cannot_be_served_is_refused(policy, model, rule, cause):
     with pytest.raises(thinkclock.InputError, match=cause):
         thinkclock.Governor(model, policy({0: 2000}), stop_rule=rule)
+
+
+def test_a_stop_rule_is_not_dropped_for_a_servers_own_budget_when_forcing_fails(policy):
+    server = TemplatedServer("deepseek_r1_distill", shows_prompts=False)
+    with serving(server.app()) as url:
+        settings = {"base_url": f"{url}/v1", "budget_field": "thinking_token_budget"}
+        with thinkclock.Governor("openai:m", policy({0: 8}, control="cut"), **settings) as governor:
+            assert not governor.ask(PROMPT, "1m").forced
+        with (
+            thinkclock.Governor(
+                "openai:m", policy({0: 8}, control="cut"), stop_rule=len, **settings
+            ) as governor,
+            pytest.raises(thinkclock.ModelError, match="Forcing an answer is unsupported"),
+        ):
+            governor.ask(PROMPT, "1m")
 
 
 def test_no_call_runs_on_whenever_it_is_hung_up_on(script):

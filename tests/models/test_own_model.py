@@ -73,6 +73,21 @@ def test_the_governor_cuts_it_and_leaves_it_open():
     assert (reply.thinking, reply.answer, reply.forced) == ("0 1 2 3 4 ", "5", True)
 
 
+async def raises_its_own_error(stream, call):
+    raise KeyError("walnut")
+    yield
+
+
+def test_its_own_error_reaches_the_caller_and_ends_the_check_of_forcing(caplog):
+    model = broken(raises_its_own_error)
+    with thinkclock.Governor(model, POLICY | {"has_switch": True}) as governor:
+        for _ in range(3):
+            with pytest.raises(KeyError, match="walnut"):
+                governor.ask("Count.", "1m")
+        assert governor._governor.outcomes == {"error": 3}
+    assert caplog.text.count("Forcing is not verified") == 1
+
+
 @pytest.mark.parametrize("provider", ["vllm", "anthropic"])
 def test_our_own_providers_pass_the_check(provider, script):
     thinkclock.check_model(ModelSpec(f"{provider}:m", script.url).open(), "need 40 say 7")

@@ -7,6 +7,7 @@ from pathlib import Path
 import httpx
 import pytest
 from fastapi import FastAPI
+from fastapi.testclient import TestClient
 
 import thinkclock
 from tests.proxy.clients import APIS, body_for
@@ -28,6 +29,14 @@ def test_all_three_apis_answer_under_a_prefix(script, policy, tmp_path, gives_li
         eventually(lambda: not is_checking(f"{url}/llm"))
         eventually(lambda: len(log.read_text().splitlines()) == 3)
     assert json.loads(log.read_text().splitlines()[0])["deadline_s"] == 60
+
+
+def test_a_proxy_that_has_been_shut_down_says_so(script, policy):
+    proxy = thinkclock.proxy_app("vllm:m", policy({0: 50}), base_url=script.url)
+    with TestClient(proxy) as client:
+        assert client.get("/health").status_code == 200
+    with pytest.raises(thinkclock.InputError, match="make another"):
+        TestClient(proxy).get("/health")
 
 
 @pytest.mark.parametrize(("name", "remedy"), [("port", "except host"), ("dedline", '"deadline"')])

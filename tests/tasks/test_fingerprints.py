@@ -3,8 +3,11 @@
 import os
 import subprocess
 import sys
+from collections import ChainMap, deque
 from types import ModuleType
 
+import pandas as pd
+import polars as pl
 import pytest
 
 from thinkclock.tasks.graders.own import fingerprint_of
@@ -72,6 +75,18 @@ def fingerprint(source=SOURCE, helpers=HELPERS):
 )
 def test_an_edit_to_anything_that_it_uses_changes_it(old, new):
     assert fingerprint(SOURCE.replace(old, new), HELPERS.replace(old, new)) != fingerprint()
+
+
+@pytest.mark.parametrize(
+    "holder",
+    [deque, pd.Series, pl.Series, pd.DataFrame, pl.DataFrame, lambda golds: ChainMap({0: golds})],
+)
+def test_so_does_one_to_the_golds_that_it_holds(holder):
+    def holding(*golds):
+        held = holder(list(golds))
+        return fingerprint_of(lambda answer, expected: answer in held)
+
+    assert holding("a", "b") == holding("a", "b") != holding("a", "c")
 
 
 def test_comments_and_unused_code_do_not():

@@ -32,6 +32,8 @@ _OPTIONS = {
     *("deadline", "scenario", "calls_left", "max_tokens", "reasoning_effort"),
     *("temperature", "tools", "tool_choice", "response_format"),
 }
+_SETTINGS = {"policy", "control", "hedge", "fallback", "slots", "max_in_flight", "stop_rule"}
+"""These hold for a whole governor, and are easily given to one request by mistake."""
 _NEAR_MISS = 0.85
 """This takes `max_token` for a slip, and lets servers' `min_tokens` and `max_new_tokens` pass."""
 _WAIT_FOR_CHECK_S = 3.0
@@ -265,7 +267,11 @@ def _check_option_names(options: dict[str, Any]) -> None:
     """Refuse a near miss of one of our own options. Any other name may be the server's."""
     if options.pop("stream", False):
         raise InputError("stream=True is no option; call Governor.stream or stream_async.")
-    for name in options.keys() - _OPTIONS:
+    if "budget" in options:
+        raise InputError("`budget` is no option: the policy picks it. `reasoning_effort` caps it.")
+    for name in sorted(options.keys() - _OPTIONS):
+        if name in _SETTINGS:
+            raise InputError(f"`{name}` is no option of one request; give it to Governor(...).")
         meant = suggestion(name.lower(), _OPTIONS, cutoff=_NEAR_MISS)
         if meant:
             raise InputError(f"{quoted(name)} is no option, and the server would ignore it.{meant}")

@@ -118,7 +118,7 @@ async def measure_async(
             `number`, `math`, `choice`, `text`, `exact`, `json`, `tool-call`, `regex`,
             `regex:PATTERN`, `agree`, `judge:PROVIDER:NAME` or `module:function`. By default
             `auto`; for conversations with no gold at all, `agree`. In Python, also any plain or
-            async `function(answer, expected)` that returns a bool. One with a parameter `task` is
+            async `function(answer, expected)` that returns a bool. A third parameter `task` is
             given the `Task`, whose `row` has every column.
         judge_base_url: The judge's server, if not its provider's usual one.
         rubric: What the judge is to ask of a reply, as a text or a file.

@@ -147,7 +147,7 @@ class Policy:
         return self.has_endings or self.stops_when_sure
 
     def answer_tokens_of(self, ending: Ending | None) -> int | None:
-        """The length that nearly every answer with an ending stays within, if that is known."""
+        """The largest p95 answer length among the steps with an ending; or else the policy's."""
         lengths = [step.answer_tokens for step in self._all_steps if step.budget.ending is ending]
         return max(filter(None, lengths), default=self.answer_tokens)
 

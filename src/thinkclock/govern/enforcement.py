@@ -71,16 +71,21 @@ class Enforcement:
         successor._check.learn_from(self._check)
         return successor
 
+    def keep_control(self) -> None:
+        """Never change to another control, whether forcing fails or a new policy comes."""
+        self._asked = self.control
+
     def start_check(self) -> None:
         """Begin any check that is due. A server that failed it may have been mended since."""
-        if asyncio.get_running_loop().time() >= self._recheck_at_s:
-            self._recheck_at_s = math.inf
+        now_s = asyncio.get_running_loop().time()
+        if self.failure is not None and self._check.is_settled and now_s >= self._recheck_at_s:
+            self._recheck_at_s = now_s + _RECHECK_S
             self._check = ForcingCheck(self._model, self._policy, self._take_finding)
         if self._needs_check:
             self._check.start()
 
     async def wait_for_check(self, most_s: float) -> None:
-        """Begin it likewise, and wait this long at most. No request ever does."""
+        """Begin any check that is due, and wait this long at most for its first try to end."""
         self.start_check()
         await self._check.wait(most_s)
 
@@ -240,6 +245,8 @@ class ForcingCheck:
                 self._try_again_later(error)
                 return
             _log.warning(Notice("forcing_check_refused", error=str(error)))
+        except Exception as error:  # from a user's own model; its requests raise it to them
+            _log.warning(Notice("forcing_check_refused", error=repr(error)))
         self.is_settled = True
 
     def _try_again_later(self, error: ModelError) -> None:

@@ -46,9 +46,7 @@ _WAIT_FOR_NEW_POLICY_S = 3.0
 """A new policy waits this long for its check of forcing, which then goes on behind the traffic."""
 _LATEST_THOUGHTS = 10
 """The model is said not to think once it has skipped that in most of this many requests."""
-
-
-_MOST_AT_ONCE = 1000
+_MOST_IN_FLIGHT = 1000
 
 _log = logging.getLogger("thinkclock")
 
@@ -83,10 +81,12 @@ class AsyncGovernor:
         self.policy = policy
         self.latency = LatencyModel(policy)
         self._enforcement = Enforcement(model, policy, control, limits)
-        if stop_rule is not None and self.control is not Control.CUT:
-            raise InputError(
-                f"`stop_rule` needs probes, and so the control cut; this model has {self.control}."
-            )
+        if stop_rule is not None:
+            if self.control is not Control.CUT:
+                raise InputError(
+                    f"`stop_rule` needs probes, and so the control cut; here it is {self.control}."
+                )
+            self._enforcement.keep_control()
         self._own_stop_rule = stop_rule
         self._probe_health = ProbeHealth()
         self._slots = slots
@@ -193,7 +193,7 @@ class AsyncGovernor:
             async with self._admitted(outcome) as admission:
                 outcome.reply = await self._run(admission, outcome, chunks)
             return outcome.reply
-        except (DeadlineError, ModelError) as error:
+        except Exception as error:  # a user's own model or stop rule may raise anything
             outcome.error = error
             raise
         finally:
@@ -462,7 +462,7 @@ def open_governor(
     for name, count in (("`slots`", slots), ("`max_in_flight`", max_in_flight)):
         if count is not None and not isinstance(count, Integral):
             raise InputError(f"{name} is {count!r}; give a whole number, such as 4.")
-        check_range(name, count, 1, _MOST_AT_ONCE)
+        check_range(name, count, 1, _MOST_IN_FLIGHT)
     if stop_rule is not None:
         check_stop_rule(stop_rule, "`stop_rule`")
     checked_policy = policy_for(spec, policy)

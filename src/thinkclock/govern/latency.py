@@ -29,7 +29,7 @@ An estimate may be what keeps them from showing it: a server that is thought to 
 no thinking, and so never shows that it has recovered.
 """
 _OTHER_REGIME = 1.5
-"""An older value this far above all the latest ones is taken to come from a spell that is over."""
+"""An older value this many times the largest recent one is left out: the server has recovered."""
 
 MARGIN_S = 0.04
 """Kept back for hanging up, and for handing the reply over."""
@@ -45,7 +45,7 @@ MOST_SCENARIOS = 64
 """Callers name the scenarios, so only this many of the latest keep estimates of their own."""
 
 _BATCH_SLOWDOWN_LIFETIME_S = 3600.0
-"""How speed falls with streams outlasts a slow spell, and only a burst can show it again."""
+"""How speed falls with streams outlasts a passing slowdown, and only a burst can show it again."""
 _SHARED_STREAMS = 1.5
 """A call with more streams than this, on average, has shared the server."""
 _TINY = 1e-6
@@ -92,7 +92,7 @@ class Window(Generic[Value]):
 
 
 def recent_p95(values: Sequence[float]) -> float:
-    """The 95th percentile by nearest rank, without outliers from a slow spell that is over.
+    """The 95th percentile by nearest rank, without outliers from before the server recovered.
 
     A sample is dropped if it is over 1.5 times the largest of the last 8.
 
@@ -109,7 +109,7 @@ class Traffic(NamedTuple):
 
     Attributes:
         scenario: The class of traffic that its caller named.
-        length: The class of its prompt's length.
+        length: Its prompt's `length_class`.
     """
 
     scenario: str | None
@@ -155,7 +155,7 @@ class Forecast:
         forcing_s: The wait for a forced answer to begin, if the server has shown one.
         slowdown: How many times as long as the policy's trials a call takes.
         extra_wait_s: How much longer than in those trials the first token takes.
-        answer_tokens: For each ending, the length that its answer is unlikely to pass.
+        answer_tokens: For each ending, the 95th percentile of its answers' lengths.
         times_whole_answer: Whether the deadline is for the answer's end, and not its start.
     """
 
@@ -190,7 +190,7 @@ class Forecast:
     def tokens_before_forcing(self, time_left_s: float, ending: Ending | None) -> float:
         """The thinking that leaves time for a second call, at the best speed.
 
-        It can be hopeful because a stream that is cut is also watched, and stopped if it lags.
+        The best speed is safe to assume, since the stream is watched, and cut sooner if it lags.
         A second call that has never been seen is taken as free, or it might never be tried.
         """
         reserve_s = self.answer_time(ending).reserve_s(self.best_token_s, first_token_s=0.0)
@@ -205,6 +205,8 @@ def length_class(request: Request) -> int:
 
 class FirstTokenWaits:
     """The waits for the first token of a request's first call, and of its forced answer.
+
+    They are kept apart by `length`, which is the prompt's `length_class`.
 
     Args:
         expected_s: The policy's wait, which stands in until a call has been seen.
@@ -256,7 +258,7 @@ class FirstTokenWaits:
         return min(waits_s)
 
     def forcing_s(self, length: int, now_s: float) -> float | None:
-        """The wait that a forced answer is unlikely to pass; None if the server has shown none."""
+        """The p95 wait for a forced answer's first token; None if none has been forced lately."""
         waits_s = self._forcing_s[length].values(now_s)
         return recent_p95(waits_s) if waits_s else None
 
@@ -492,7 +494,7 @@ class LatencyModel:
         return self._slowdowns if self.compares_tokens else self._scenario(scenario).slowdowns
 
     def _answer_tokens(self, scenario: str | None, ending: Ending | None, now_s: float) -> int:
-        """The length that a scenario's next answer with an ending is unlikely to pass."""
+        """The p95 length of a scenario's recent answers with an ending. The policy is the prior."""
         known = self._scenarios.get(scenario) or _Scenario()
         lengths = known.answer_tokens[ending].values(now_s)
         if len(lengths) < RECENT:

@@ -12,7 +12,6 @@ from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Step
 from thinkclock.core.reply import Usage
 from thinkclock.govern.latency import LatencySample
-from thinkclock.models.protocol import ModelError
 
 MOST_CALLS_LEFT = 1000
 
@@ -184,7 +183,7 @@ class Outcome:
     ended_s: float | None = None
     sample: LatencySample | None = None
     reply: GovernedReply | None = None
-    error: DeadlineError | ModelError | None = None
+    error: Exception | None = None
 
     @property
     def status(self) -> Status | None:

@@ -90,7 +90,7 @@ class _Option(NamedTuple):
     row: Row
     mean_s: float | None
 
-    def burden(self) -> tuple[float, ...]:
+    def tie_break(self) -> tuple[float, ...]:
         """A sort key for models that tie: the quicker first, then the cheaper."""
         figures = (self.mean_s, self.row.mean_cost, self.row.mean_tokens)
         # Rounded, so that equal times are not told apart by the order in which they were summed.
@@ -258,7 +258,7 @@ def _best(options: list[_Option], pass_k: Floats, question: Question) -> Best:
     first_leader_by_model: dict[str | None, int] = {}
     for leader in ranking.leaders:
         first_leader_by_model.setdefault(arms[leader].model, leader)
-    winner = min(first_leader_by_model.values(), key=lambda leader: options[leader].burden())
+    winner = min(first_leader_by_model.values(), key=lambda leader: options[leader].tie_break())
     low, high = interval(ranking.scores(winner))
     expected = None
     if ranking.is_paired and len(arms) > 1:

@@ -241,7 +241,7 @@ class Fit:
         return tuple(steps)
 
     def _long_answer_tokens(self, trials: Mask) -> int | None:
-        """The length that nearly all of some trials' answers stay within, if they tell."""
+        """The 95th percentile of some trials' answer lengths; None if they have no counts."""
         frame = self.sweep.trials.frame.filter(trials)
         answer_tokens = frame["output_tokens"] - frame["thinking_tokens"]
         long_answer = answer_tokens.quantile(_LONG_ANSWER_QUANTILE, "higher")

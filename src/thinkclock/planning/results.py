@@ -542,20 +542,20 @@ def with_dominated_marked(rows: Sequence[Row]) -> tuple[Row, ...]:
     return tuple(replace(row, dominated=bool(mark)) for row, mark in zip(rows, marks, strict=True))
 
 
-def dominated(success: Sequence[float], *burdens: Sequence[float | None]) -> NDArray[np.bool_]:
-    """For each option, whether another is as good on every count, and better on one.
+def dominated(success: Sequence[float], *costs: Sequence[float | None]) -> NDArray[np.bool_]:
+    """For each option, whether another is as good on every measure, and better on one.
 
-    A burden that no option has is left out. Where only some lack it, those are compared with
+    A cost that no option has is left out. Where only some lack it, those are compared with
     none, since what is unknown may be better or worse.
 
     Args:
         success: Each option's score, of which more is better.
-        burdens: For each count of which less is better, such as cost, each option's figure.
+        costs: For each measure of which less is better, such as dollars or time, each option's.
 
     >>> dominated([0.5, 0.4, 0.3], [2.0, 3.0, 1.0]).tolist()
     [False, True, False]
     """
-    counts = np.array([np.negative(success), *burdens], dtype=np.float64)
+    counts = np.array([np.negative(success), *costs], dtype=np.float64)
     counts = counts[~np.isnan(counts).all(axis=1)]
     is_beaten = np.zeros(len(success), dtype=bool)
     for option in range(len(success)):

@@ -60,6 +60,7 @@ class ProxyApp:
         self._api_key = settings.api_key
         self._handler = Handler(backends, settings)
         self._watching: list[asyncio.Task[None]] | None = None
+        self._is_closed = False
         routes = [
             *(Route(wire.path, self._handler, methods=["POST"]) for wire in WIRES),
             Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
@@ -92,6 +93,8 @@ class ProxyApp:
             await self._close()
 
     def _start(self) -> None:
+        if self._is_closed:
+            raise InputError("This proxy's lifespan has ended; make another with proxy_app.")
         if self._watching is not None:
             return
         self._watching = []
@@ -102,6 +105,7 @@ class ProxyApp:
                 self._watching.append(asyncio.create_task(watching))
 
     async def _close(self) -> None:
+        self._is_closed = True
         watching = self._watching or []
         for task in watching:
             task.cancel()

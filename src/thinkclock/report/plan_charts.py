@@ -42,6 +42,8 @@ _NAME_HEIGHT = 0.08
 """The shares of a chart that a point's name takes up. It suits a short name on a phone."""
 _HOLLOW_SQUARE = "M-.8,-.8H.8V.8H-.8Z M-.45,-.45V.45H.45V-.45Z"
 """An SVG path. Its inner outline runs the other way round, and so is a hole."""
+_X = "burden"
+"""The field of a frontier chart's data that holds a point's cost or time."""
 _STANDINGS = {"not beaten": "circle", "beaten on every count": _HOLLOW_SQUARE}
 """Each standing of an option, with the shape of its point."""
 
@@ -284,23 +286,23 @@ def frontier_panels(plan: Plan, comparison: Comparison) -> list[Spec]:
     if len(plan.overall) > 1:
         time_title += f", under {comparison.clock.label}"
     return [
-        _panel(plan, comparison, burdens, title)
-        for burdens, title in [(costs, "mean dollars a request"), (times_s, time_title)]
-        if any(burden is not None for burden in burdens)
+        _panel(plan, comparison, xs, title)
+        for xs, title in [(costs, "mean dollars a request"), (times_s, time_title)]
+        if any(x is not None for x in xs)
     ]
 
 
-def _panel(plan: Plan, comparison: Comparison, burdens: Sequence[float | None], title: str) -> Spec:
-    """Success against one count, with a staircase through the best that each amount buys."""
-    is_below_stairs = dominated([row.pass_k for row in comparison.rows], burdens)
+def _panel(plan: Plan, comparison: Comparison, xs: Sequence[float | None], title: str) -> Spec:
+    """Success against cost or time, with a staircase through the best that each amount buys."""
+    is_below_stairs = dominated([row.pass_k for row in comparison.rows], xs)
     points = [
-        _point(plan, comparison, row) | {"burden": burden, "on_stairs": not is_below}
-        for row, burden, is_below in zip(comparison.rows, burdens, is_below_stairs, strict=True)
-        if burden is not None
+        _point(plan, comparison, row) | {_X: x, "on_stairs": not is_below}
+        for row, x, is_below in zip(comparison.rows, xs, is_below_stairs, strict=True)
+        if x is not None
     ]
-    x = _burden_axis([point["burden"] for point in points], title)
-    _choose_named(points, is_logarithmic="type" in x["scale"])
-    position = {"x": x, "y": rate_axis(plan.metric)}
+    x_axis = _x_axis([point[_X] for point in points], title)
+    _choose_named(points, is_logarithmic="type" in x_axis["scale"])
+    position = {"x": x_axis, "y": rate_axis(plan.metric)}
     return {
         "width": WIDTH,
         "height": _HEIGHT,
@@ -315,7 +317,7 @@ def _choose_named(points: list[Spec], *, is_logarithmic: bool) -> None:
     """Name as many points as have room: the choice first, and then those on the stairs."""
 
     def across(point: Spec) -> float:
-        return math.log(point["burden"]) if is_logarithmic else float(point["burden"])
+        return math.log(point[_X]) if is_logarithmic else float(point[_X])
 
     width = max(map(across, points)) - min(map(across, points))
     height = max(point["rate"] for point in points)
@@ -346,12 +348,13 @@ def _model_name(plan: Plan, row: Row) -> str:
     return short_model(plan, row) or "unnamed"
 
 
-def _burden_axis(burdens: Sequence[float], title: str) -> Spec:
+def _x_axis(xs: Sequence[float], title: str) -> Spec:
+    """The axis of cost or time. It is logarithmic if the values are positive and far apart."""
     scale: Spec = {"padding": 32, "nice": False, "zero": False}
-    if max(burdens) > _WIDEST_LINEAR_FIGURES * min(burdens) > 0:
+    if min(xs) > 0 and max(xs) / min(xs) > _WIDEST_LINEAR_FIGURES:
         scale = {"padding": 32, "nice": False, "type": "log"}
     axis = {"format": "~g", "tickCount": 5, "labelOverlap": True}
-    return {"field": "burden", "type": "quantitative", "title": title, "scale": scale, "axis": axis}
+    return {"field": _X, "type": "quantitative", "title": title, "scale": scale, "axis": axis}
 
 
 def _layers(plan: Plan, comparison: Comparison) -> list[Spec]:
@@ -368,7 +371,7 @@ def _layers(plan: Plan, comparison: Comparison) -> list[Spec]:
     tooltip = [
         {"field": "option"},
         {"field": "rate", "title": plan.metric, "format": ".1%"},
-        {"field": "burden", "format": ".3~g"},
+        {"field": _X, "format": ".3~g"},
     ]
     on_stairs = [{"filter": "datum.on_stairs"}]
     stairs = {

@@ -20,6 +20,7 @@ from thinkclock.models.protocol import (
     ModelError,
     Prefill,
     Thinking,
+    ended_early,
     is_bad_request,
 )
 from thinkclock.models.tags import THINK, tags_of
@@ -199,6 +200,8 @@ async def _try(model: Model, call: Call, *, to_the_end: bool = False) -> _TrialR
                 events.append(event)
             if events and not to_the_end:
                 break
+    if not events:
+        raise ended_early()
     end = events[-1]
     return _TrialReply(
         has_thought=any(isinstance(each, Thinking) for each in events),

@@ -24,7 +24,7 @@ from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, Cutoff
 CurrentRule: TypeAlias = Callable[[], StopRule | None]
 """Gives the stop rule of the moment, which may follow the load; None while no probe is wanted."""
 
-_MOST_AT_ONCE = 2
+_MOST_PROBES_AT_ONCE = 2
 """A server that runs one call at a time holds probes back, and they must not pile up there."""
 _THINKING_PER_READING = 4
 """Before the next probe, the model thinks for this many times the last probe's prefill time.
@@ -95,7 +95,7 @@ class Prober(Cutoff):
     def _is_due(self, trace: Trace) -> bool:
         if not trace.chunks or not ends_step(trace.chunks, len(trace.chunks) - 1):
             return False
-        if self._current_rule() is None or len(self._reading) >= _MOST_AT_ONCE:
+        if self._current_rule() is None or len(self._reading) >= _MOST_PROBES_AT_ONCE:
             return False
         if not self._probes:
             return trace.tokens >= next_probe_from(0)

@@ -215,6 +215,7 @@ class PlanResult(ChartedResult):
             InputError: If there is no policy, or the file cannot be written.
         """
         write_policy(Path(path), self.policy)
+        # Programs read to_dict()["policy"] after this, as the releases let them.
         self._has_saved_policy = True
 
     def with_policy(self, path: FilePath | None = None) -> Self:

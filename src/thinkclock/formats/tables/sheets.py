@@ -51,7 +51,7 @@ def from_rows(rows: Iterator[Row], columns: Columns, name: str) -> Table:
     frames = []
     other_frames = []
     names = [(cell or "").strip() for cell in header]
-    whole_rows = {}
+    whole_rows: dict[int, dict[str, str | None]] = {}
     for batch in _batches(_aligned(body, width, name)):
         frames.append(_frame(batch, positions))
         if other_positions:

@@ -6,13 +6,14 @@ import inspect
 import json
 import re
 import sys
+from collections import ChainMap, UserDict, deque
 from collections.abc import Callable, Iterator
 from concurrent.futures import ThreadPoolExecutor
 from enum import Enum
 from functools import partial
 from numbers import Number
 from pathlib import PurePath
-from types import CodeType, FunctionType, ModuleType, SimpleNamespace
+from types import CodeType, FunctionType, MappingProxyType, ModuleType, SimpleNamespace
 from typing import Any, TypeAlias
 
 import anyio.to_thread
@@ -29,6 +30,9 @@ _FINGERPRINT_DIGITS = 12
 _DEEPEST = 60
 """How many references a fingerprint follows in a row, well within Python's recursion limit."""
 _KNOWN_BY_REPR = (str, bytes, Number, Enum, range, PurePath, datetime.date, datetime.timedelta)
+_MAPPINGS = (dict, MappingProxyType, ChainMap, UserDict)
+"""Not every Mapping: `os.environ` is one, and differs from process to process."""
+_FRAME_LIBRARIES = ("pandas", "polars")
 
 
 class OwnGrader:
@@ -52,10 +56,17 @@ class OwnGrader:
                 f"`grader` is {kind}; give a grader's name, or a function of the answer and the "
                 "expected answer."
             )
+        parameters = _parameter_names(function)
+        # Only for an object: as `module:function`, a release has given such a parameter the gold.
+        if name is None and parameters[1:2] == ["task"]:
+            raise InputError(
+                "`grader`: its second parameter gets the expected answer. To see the task, write "
+                "function(answer, expected, task)."
+            )
         self.name = name or _name_of(function)
         self.fingerprint = fingerprint_of(function)
         self._function = function
-        self._further_parameters = _parameter_names(function)[2:]
+        self._further_parameters = parameters[2:]
         self._works_on_threads: bool | None = None
         if inspect.iscoroutinefunction(function):
             self._works_on_threads = False
@@ -184,10 +195,12 @@ class _Describer:
 
     def _parts_of(self, value: Any) -> list[object]:
         """The values that decide how this one behaves."""
-        if isinstance(value, list | tuple | set | frozenset):
+        if isinstance(value, list | tuple | deque | set | frozenset):
             return list(value)
-        if isinstance(value, dict):
+        if isinstance(value, _MAPPINGS):
             return list(value.items())
+        if _is_frame_or_series(value):
+            return [value.to_dict() if hasattr(value, "to_dict") else value.to_list()]
         if isinstance(value, np.ndarray):
             return [value.tolist()]
         if isinstance(value, re.Pattern):
@@ -264,6 +277,13 @@ def _package_of(function: GraderFunction) -> str:
     if isinstance(function, partial):
         return _package_of(function.func)
     return str(getattr(function, "__module__", "")).partition(".")[0]
+
+
+def _is_frame_or_series(value: object) -> bool:
+    """Told by its class's name, so that pandas need not be installed."""
+    kind = type(value)
+    library = kind.__module__.partition(".")[0]
+    return library in _FRAME_LIBRARIES and kind.__name__ in ("DataFrame", "Series")
 
 
 def _is_wrapper(value: object) -> bool:
