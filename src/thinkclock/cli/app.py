@@ -137,7 +137,8 @@ class _GroupedCommands(TyperGroup):
     """The root command. Its help lists the commands under headings, and builds none of them."""
 
     def __init__(self, **attributes: Any) -> None:
-        super().__init__(**attributes | {"commands": _LazyCommands()})
+        attributes["commands"] = _LazyCommands()
+        super().__init__(**attributes)
 
     def format_commands(self, ctx: Any, formatter: Any) -> None:
         for heading, names in _COMMAND_GROUPS.items():

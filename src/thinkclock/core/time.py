@@ -12,7 +12,7 @@ from typing import ClassVar, Literal, NamedTuple, TypeVar
 
 import numpy as np
 
-from thinkclock.core.errors import InputError, check_kind, quoted, suggestion
+from thinkclock.core.errors import InputError, quoted, suggestion
 from thinkclock.core.notices import Note
 from thinkclock.core.reply import Floats, Usage, UsageColumns
 
@@ -37,7 +37,7 @@ def parse_duration(text: str, where: str, *, allow_zero: bool = False) -> float:
     >>> parse_duration("20ms", "`latency`")
     0.02
     """
-    check_kind(where, text, str, 'a duration with its unit, such as "2.5s"')
+    text = str(text)  # so that a caller who gives a bare number is told that it has no unit
     match = _DURATION.fullmatch(text.strip().lower())
     too_long = len(text) > _LONGEST_DURATION_TEXT
     if not match or too_long or match["unit"] not in {"", *SECONDS_PER_UNIT}:

@@ -1,12 +1,12 @@
 """The chunks of a Chat Completions stream, read into events."""
 
+import json
 from dataclasses import replace
 from typing import Any
 
 from thinkclock.core.chat import Json
 from thinkclock.core.reply import End, PromptCounts, whole_output
 from thinkclock.models import signed_thinking
-from thinkclock.models.answers import CallDeltas
 from thinkclock.models.protocol import Answer, Event, ModelError, Thinking, ended_early, with_counts
 from thinkclock.models.tags import Splitter, without_padding
 
@@ -52,7 +52,7 @@ class ChunkReader:
         self._has_thought = False
         self._answering = False
         self._early_fields: list[Json] = []
-        self._calls = CallDeltas()
+        self._calls = _CallDeltas()
         self._detail_pieces: list[Json] = []
         self._counted_tokens = 0
         self._counted_thinking = 0
@@ -290,3 +290,52 @@ def _end_of(usage: Json, finish: str) -> End:
         thinking_tokens=thinking_tokens,
         output_tokens=output_tokens,
     )
+
+
+class _CallDeltas:
+    """Puts right the deltas of one reply's calls, so that OpenAI's SDK can join them.
+
+    Some servers give no index, start it at 1, or repeat a call's id and name in every delta.
+    """
+
+    def __init__(self) -> None:
+        self._openings: list[Json] = []
+        """For each call, the fields that it has been given once, and may not be given again."""
+        self._index_of: dict[object, int] = {}
+        """Our index for each of the server's."""
+
+    def mended(self, delta: Json) -> Json:
+        """One item of `tool_calls`, as OpenAI would have sent it."""
+        if "function" in delta:
+            delta = delta | {"function": _with_arguments_as_text(delta["function"] or {})}
+        index = self._index_of.get(delta.get("index"))
+        if index is None or delta.get("id") not in (None, "", self._openings[index]["id"]):
+            return self._opened(delta)
+
+        opening = self._openings[index]
+        new = {name: value for name, value in delta.items() if name not in opening}
+        opening.update(new)
+        if "function" in delta:
+            new["function"] = dict(delta["function"])
+            if new["function"].get("name") in (None, opening["function"].get("name")):
+                new["function"].pop("name", None)
+        if "custom" in delta:
+            new["custom"] = delta["custom"]  # a tool that takes free text, which comes in pieces
+        return new | {"index": index}
+
+    def _opened(self, delta: Json) -> Json:
+        index = len(self._openings)
+        self._index_of[delta.get("index")] = index
+        opening = delta | {
+            "index": index,
+            "id": delta.get("id") or f"call_{index}",
+            "type": delta.get("type") or "function",
+        }
+        self._openings.append(dict(opening))
+        return opening
+
+
+def _with_arguments_as_text(function: Json) -> Json:
+    if isinstance(function.get("arguments"), dict):
+        return function | {"arguments": json.dumps(function["arguments"], ensure_ascii=False)}
+    return function

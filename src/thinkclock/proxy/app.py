@@ -184,7 +184,7 @@ class Handler:
         if settings.log is not None:
             keys = [settings.api_key, *(backend.key for backend in backends)]
             self.log = LogWriter(settings.log, keys, with_bodies=settings.log_bodies)
-        self.metrics = Metrics(backends, self.log and self.log.file)
+        self.metrics = Metrics(backends, None if self.log is None else self.log.file)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Handle a request as raw ASGI, in order to notice a client that leaves before a reply."""
@@ -267,13 +267,13 @@ async def _send_stream(
 ) -> None:
     async with aclosing(governor.stream(outcome)) as batches:
         # The status waits for the first token, so that an early failure can still set it.
-        batch = await anext(batches, [])
+        batch = await anext(batches, None)
         await send(_stream_start(outcome))
         try:
             while batch:
                 body = b"".join(map(writer.chunk, batch))
                 await send({"type": "http.response.body", "body": body, "more_body": True})
-                batch = await anext(batches, [])
+                batch = await anext(batches, None)
             last_events = writer.last_chunks(outcome)
         except Exception as error:  # the status has been sent, so a failure is an event too
             outcome.refusal = refusal_for(error)

@@ -122,9 +122,9 @@ class Score(NamedTuple):
 def scores_of(sample: Mapping[str, Any]) -> dict[str, Score]:
     """A sample's scores by scorer, or by "scorer,metric" where a scorer gives several."""
     scores = {}
-    scores = part(sample, "scores")
-    for scorer in scores:
-        score = part(scores, scorer)
+    by_scorer = part(sample, "scores")
+    for scorer in by_scorer:
+        score = part(by_scorer, scorer)
         values = {scorer: score.get("value")}
         if isinstance(score.get("value"), dict):
             values = {f"{scorer},{metric}": value for metric, value in score["value"].items()}

@@ -10,10 +10,9 @@ import jinja2
 
 from thinkclock.core.chat import Json, Picture, Request, ToolCall
 from thinkclock.core.errors import InputError, needs_extra, quoted
-from thinkclock.models.answers import CALL_TAGS
 from thinkclock.models.conversation import ChatTurn, arguments_of, conversation_of
 from thinkclock.models.protocol import Call, ModelError, cannot_take
-from thinkclock.models.tags import THINKING_OFF
+from thinkclock.models.tags import CALL_TAGS, THINKING_OFF
 
 _OTHER_CALL_SYNTAX = ("<function=", "<arg_key>")
 """Marks of the templates that have the same tags for a call, but no JSON inside them."""
