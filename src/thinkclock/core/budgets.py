@@ -39,7 +39,7 @@ _MISSING_VALUES = ("nan", "inf", "na", "null")
 """Words that a table has where a budget is missing, and that would otherwise pass as labels."""
 
 EFFORT_TOKENS = {"minimal": 128, "low": 1024, "medium": 8192, "high": 24_576}
-"""What a label stands for beside a number. No provider says, so this is a convention."""
+"""Each effort label in tokens, to compare it with a numeric budget. Our own convention."""
 
 EFFORT_FIELD = "reasoning_effort"
 TOKENS_FIELD = "thinking_token_budget"
@@ -76,10 +76,10 @@ class Ending(StrEnum):
 
 
 def brief_length(prefix: str, answer: str) -> int | None:
-    r"""How much of the text after a prefix belongs to a brief answer; None while it is open.
+    r"""The length of the brief answer at the start of `answer`; None if it has not ended yet.
 
-    It closes whatever the prefix has left open: a code fence or a brace. Failing that, it ends
-    with its line.
+    A brief answer ends when it closes the code fence or brace that `prefix` opened, or else at the
+    end of its first line.
 
     >>> brief_length(BOXED_PREFIX, r"\frac{1}{2}}. To see why")
     12
@@ -202,13 +202,16 @@ class Budget:
 
 
 def overshoots(thinking_tokens: Any, cap: Any) -> Any:
-    """Whether thinking ran past its cap by more than closing it takes. For numbers or columns."""
+    """Whether thinking exceeded its cap by more than 10% plus 8 tokens. For numbers or columns."""
     # A server ends a thought at a convenient token, and counts its closing tag as thinking.
     return thinking_tokens > cap * 1.1 + 8
 
 
 def no_effect(spent: Mapping[int, float]) -> str | None:
-    """A sentence that says so, if a server ignores its budgets.
+    """A message saying that the server ignores thinking budgets, or None if it obeys them.
+
+    It ignores them if thinking overshoots the smallest cap, and is at least 80% as long there as
+    under the largest.
 
     Args:
         spent: The thinking tokens that it spent under each cap.
@@ -230,9 +233,9 @@ _OFF = Budget(label="none")
 
 
 def take_ceiling(request: Request) -> tuple[Request, Budget | None]:
-    """A request without its own limits on thinking, and the lowest of those.
+    """Strip the caller's own thinking limits from a request, and return the lowest with it.
 
-    They are not passed on, since a server may prefer them to the budget that it is sent.
+    They are stripped because a server might let them override the budget that we send.
 
     >>> request, ceiling = take_ceiling(Request([], extra={"reasoning": {"effort": "low"}}))
     >>> request.extra, str(ceiling)
@@ -249,12 +252,12 @@ def take_ceiling(request: Request) -> tuple[Request, Budget | None]:
 
 
 def tokens_in(thinking: Json) -> Any:
-    """Any limit that a `thinking` object sets, as Anthropic and DeepSeek write it."""
+    """The token limit in an Anthropic or DeepSeek `thinking` object: 0 if disabled, or None."""
     return 0 if thinking.get("type") == "disabled" else thinking.get("budget_tokens")
 
 
 def most_tokens(budget: Budget) -> float:
-    """The thinking that a budget allows, or that its label stands for."""
+    """A budget in tokens. Labels go by EFFORT_TOKENS; any other, like unlimited, is infinite."""
     if budget.is_off:
         return 0
     if budget.tokens is not None:
@@ -263,7 +266,7 @@ def most_tokens(budget: Budget) -> float:
 
 
 def effort_within(effort: Budget, ceiling: Budget) -> Budget:
-    """A label, or else the highest that a ceiling allows.
+    """Clamp an effort label to the highest one that `ceiling` allows.
 
     >>> [str(effort_within(Budget(label="high"), Budget(n))) for n in (0, 2000, 30_000)]
     ['none', 'low', 'high']
@@ -293,6 +296,7 @@ def _take_from_reasoning(extra: Json) -> list[Any]:
 
 
 def _limit(written: object) -> Budget | None:
+    """Parse one thinking limit from a request. None if the value means no limit, as -1 does."""
     if written in _NO_LIMIT:
         return None
     if type(written) is int and written >= 0:

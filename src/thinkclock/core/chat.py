@@ -19,7 +19,7 @@ UNREADABLE_CALLS = (
 )
 _MOST_SEQUENCES = 256
 _LONGEST_SEQUENCE = 256
-"""Each chunk of an answer is searched for every stop sequence, on the loop that requests share."""
+"""Stop sequences are limited since every chunk is searched for them, on the shared event loop."""
 MEGABYTE = 1_000_000
 
 MAX_DEPTH = 100
@@ -346,7 +346,7 @@ class Request:
 
 
 def check_request(request: Request) -> None:
-    """Read now what would be read later, so that a fault is its sender's. Raises InputError."""
+    """Validate the lazily parsed fields now, so that a bad request raises InputError up front."""
     try:
         messages = request.chat
     except MessageError as error:

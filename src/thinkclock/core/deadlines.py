@@ -30,11 +30,11 @@ class Deadline(ABC):
 
     @abstractmethod
     def survival(self, charge_s: Floats) -> Floats:
-        """For each time that a clock charged, the chance that the deadline is at least that."""
+        """The survival function: P(deadline >= t), for each charged time t in `charge_s`."""
 
     @abstractmethod
     def quantile(self, share: Floats) -> Floats:
-        """For each share from 0 to 1, the deadline that this share of requests falls short of."""
+        """The quantile function (inverse CDF), at each probability in `share`."""
 
     @abstractmethod
     def scaled(self, factor: float) -> "Deadline":
@@ -43,7 +43,7 @@ class Deadline(ABC):
 
 @dataclass(frozen=True)
 class Known(Deadline):
-    """A deadline that is not left to chance.
+    """A fixed deadline, with no randomness.
 
     Attributes:
         seconds: One deadline for all trials, or an array that holds each trial's own.
@@ -67,7 +67,7 @@ class Known(Deadline):
 
 @dataclass(frozen=True)
 class Uniform(Deadline):
-    """A deadline that is equally likely to lie anywhere in a range.
+    """A deadline that is uniformly distributed over a range.
 
     Attributes:
         low_s: The shortest deadline.
@@ -92,7 +92,7 @@ class Uniform(Deadline):
 
 @dataclass(frozen=True)
 class Exponential(Deadline):
-    """A deadline that is as likely to fall in the next second as it was in the first.
+    """An exponentially distributed (memoryless) deadline.
 
     Attributes:
         mean_s: The mean deadline.
@@ -144,7 +144,7 @@ class Lognormal(Deadline):
 
 
 class Observed(Deadline):
-    """A deadline drawn from a list of observed ones, each equally likely.
+    """The empirical distribution of a list of observed deadlines.
 
     Attributes:
         seconds: The observed deadlines, shortest first.
@@ -174,15 +174,15 @@ class Observed(Deadline):
 class Deadlines:
     """Which deadline each task gets: its scenario's, else the default, else the task's own.
 
-    It is false if the user stated none.
+    The object is falsy if the user stated no deadline.
 
     Attributes:
         default: The deadline of every scenario that has none in `by_scenario`.
         by_scenario: The deadlines that were stated for single scenarios.
         own_factor: What the tasks' own deadlines are multiplied by, to ask "what if".
-        logged: Each scenario's part of a default that came from a request log. Unlike those that
-            were stated, these may name scenarios that no trial has.
-        notes: What a reader should know of where they came from.
+        logged: Each scenario's observed deadlines, if the default came from a request log. Unlike
+            `by_scenario`, this may name scenarios that no trial has.
+        notes: Notes for the user on where the deadlines came from.
     """
 
     default: Deadline | None = None
@@ -206,7 +206,7 @@ class Deadlines:
 
     @property
     def stated(self) -> list[Deadline]:
-        """The plain deadline, if there is one, and each scenario's. A task's own is not here."""
+        """The default deadline, if any, and each scenario's. Tasks' own deadlines are left out."""
         return [each for each in (self.default, *self.by_scenario.values()) if each is not None]
 
     def __bool__(self) -> bool:

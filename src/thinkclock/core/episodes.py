@@ -51,12 +51,12 @@ class Observation:
 
 
 def as_observation(seen: str | Observation) -> Observation:
-    """What a world showed, in the one form that agents take."""
+    """A world's observation as an `Observation`, wrapping it if it is plain text."""
     return Observation(seen) if isinstance(seen, str) else seen
 
 
 def picture_name(png: bytes) -> str:
-    """A file name that follows from the picture, so that one seen twice is stored once."""
+    """A file name from the picture's hash, so that duplicates are stored once."""
     return f"{hashlib.sha256(png).hexdigest()[:_NAME_DIGITS]}.png"
 
 
@@ -74,14 +74,14 @@ def cause_of(
     timer_expired: bool,
     was_too_slow: bool | None,
 ) -> str | None:
-    """The first cause that applies; None for an episode that passed.
+    """Why an episode was lost, as a key of CAUSE_PHRASES; None if it passed.
 
     Args:
         outcome: `pass`, `fail`, `timeout` or `error`.
         turns: The episode's decisions.
         frame_s: The length of its world's frames.
         timer_expired: Whether it ended as the world's own time limit passed.
-        was_too_slow: The world's own word on that, if it has one.
+        was_too_slow: Whether the world itself blames slowness; None if it does not say.
     """
     if outcome == "pass":
         return None
@@ -99,8 +99,8 @@ def cause_of(
     if was_too_slow is None:
         was_too_slow = bool(decision.late) or turns[-1].result == "dropped"
         if has_run_out:
-            # Whether a quick reply was just under way at the limit is chance. What counts is
-            # whether thinking took frames away, in which the model could have acted.
+            # Even a fast reply may be in flight when time runs out. So blame latency only if the
+            # last decision was late and took over a frame, or if most turns took over a frame.
             slow_turns = [turn for turn in turns if turn.landed_s - turn.at_s > frame_s]
             was_last_slow = was_too_slow and decision in slow_turns
             was_too_slow = was_last_slow or 2 * len(slow_turns) > len(turns)

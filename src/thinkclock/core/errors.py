@@ -11,7 +11,7 @@ from types import UnionType
 from typing import Any
 
 _ALIKE = 0.6
-"""The likeness at which difflib, by default, takes two words to be close."""
+"""difflib's default similarity cutoff for a close match."""
 
 
 class InputError(ValueError):
@@ -44,7 +44,7 @@ def listed(items: Iterable[object], limit: int = 12) -> str:
 
 
 def closest(word: str, known: Iterable[str], cutoff: float = _ALIKE) -> str | None:
-    """The known word that is most like this one, if their likeness, from 0 to 1, reaches cutoff."""
+    """The known word most similar to `word`; None if its similarity (0 to 1) is below `cutoff`."""
     close = difflib.get_close_matches(word, list(known), n=1, cutoff=cutoff)
     return close[0] if close else None
 
@@ -67,7 +67,7 @@ def counted(count: int, noun: str) -> str:
 
 
 def check_range(where: str, value: float | None, low: float, high: float) -> None:
-    """Refuse a number outside its stated limits. NaN is outside every range; None is not set."""
+    """Refuse a number outside [low, high]. NaN is refused; None means unset, and passes."""
     if value is None:
         return
     is_number = isinstance(value, Real)
@@ -77,7 +77,7 @@ def check_range(where: str, value: float | None, low: float, high: float) -> Non
 
 
 def check_kind(where: str, value: object, kind: type | UnionType, wanted: str) -> None:
-    """Refuse an object of another kind, which `wanted` puts in words. None is not set."""
+    """Refuse a value that is not of type `kind`, which `wanted` describes. None passes."""
     if value is not None and not isinstance(value, kind):
         raise InputError(f"{where} is of the type {type(value).__name__}; give {wanted}.")
 

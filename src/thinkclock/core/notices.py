@@ -45,7 +45,7 @@ class Notice:
 
 
 Note: TypeAlias = Notice | str
-"""Says how figures were taken. Unlike a warning it needs no code, so a reader may word its own."""
+"""A remark on how figures were measured. Unlike a warning, it may be a plain string."""
 
 
 _spelling: ContextVar[Callable[[str], str]] = ContextVar("spelling", default=str)
@@ -65,11 +65,12 @@ def settings_spelt_by(spell: Callable[[str], str]) -> Iterator[None]:
 
 
 def spelt(text: str) -> str:
-    """A sentence with its settings spelt for the current caller. By default, it is unchanged."""
+    """Rewrite the settings named in `text` for the caller: as flags in the CLI, else unchanged."""
     return _spelling.get()(text)
 
 
 def _as_json(value: object) -> object:
+    """A value in JSON's types: a path becomes a string, and any other iterable a list."""
     if isinstance(value, os.PathLike):
         return os.fspath(value)
     if isinstance(value, Iterable) and not isinstance(value, str):

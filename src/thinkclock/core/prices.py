@@ -113,7 +113,7 @@ def format_dollars(dollars: float) -> str:
 
 
 def _parse_dollars(text: str) -> float:
-    """An amount of 0 or more, with or without its sign. NaN for any other text."""
+    """An amount of 0 or more, with or without a leading "$". NaN for any other text."""
     try:
         dollars = float(text.strip().removeprefix("$"))
     except ValueError:

@@ -1,6 +1,6 @@
-"""Probes: brief answers that are forced along the thinking, to see how sure the model is.
+"""Probes: brief answers forced partway through the thinking, to measure the model's confidence.
 
-Measuring, fitting and serving all take their places and their confidence from here.
+Measuring, fitting and serving all share this module's probe schedule and confidence formula.
 """
 
 import inspect
@@ -14,14 +14,14 @@ from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.reply import Chunk
 
 PROBE_TOKENS = 24
-"""The most that a probe may write. An answer that is still open by then is not a sure one."""
+"""The cap on a probe's output tokens. A probe that hits it gets a confidence of 0."""
 LEAST_SPACING = 64
 """Probes are at least this many tokens of thinking apart, and the first comes no sooner."""
 SPACING_SHARE = 1 / 8
-"""Later they are this share of the thinking apart, so that a long trace gets few more of them."""
+"""In a long trace the spacing is this share of the thinking so far, so it grows geometrically."""
 
 _ROUNDING = 1e-3
-"""How far above 0 rounding may put the logarithm of a certainty."""
+"""The tolerance for a logprob that rounding has put just above 0."""
 _BLANK_LINE = "\n\n"
 
 
@@ -78,7 +78,7 @@ def _is_plain_function_of_one_argument(rule: object) -> bool:
 
 
 def bare_answer(brief_answer: str, prefix: str) -> str:
-    r"""A brief answer without its prefix, and without whatever closes that.
+    r"""A brief answer without its prefix, and without the closing brace or code fence.
 
     >>> bare_answer(r"The answer is \boxed{\frac{1}{2}}", r"The answer is \boxed{")
     '\\frac{1}{2}'
@@ -90,7 +90,9 @@ def bare_answer(brief_answer: str, prefix: str) -> str:
 
 
 def next_probe_from(last_probed_tokens: int) -> int:
-    """The thinking from which the next step's end gets a probe. Before the first, give 0.
+    """The thinking tokens at which the next probe is due. Pass 0 for the first probe.
+
+    The probe is made at the first end of a reasoning step (a blank line) from there on.
 
     >>> next_probe_from(0), next_probe_from(100), next_probe_from(4000)
     (64, 164, 4500)
@@ -106,7 +108,7 @@ def ends_step(chunks: Sequence[Chunk], index: int) -> bool:
 
 
 def probe_places(chunks: Sequence[Chunk]) -> list[int]:
-    """The tokens of thinking after which a whole trace is probed."""
+    """The positions, in thinking tokens, at which a complete trace is probed."""
     places = []
     due_tokens = next_probe_from(0)
     for index, chunk in enumerate(chunks):
@@ -133,7 +135,7 @@ def confidence_of(logprobs: Sequence[float], finish: str) -> float | None:
         logprobs: The natural logarithm of each token's probability.
         finish: Why the probe ended. One that ran into its cap has no answer to be sure of.
     """
-    # A server may send null, NaN, or the probabilities themselves. None of those is sure.
+    # A server may send null, NaN, or the probabilities themselves. Treat those as unknown.
     is_valid = all(each is not None and each <= _ROUNDING for each in logprobs)
     if not logprobs or not is_valid:
         return None

@@ -17,7 +17,7 @@ from thinkclock.core.chat import Json, ToolCall
 from thinkclock.core.tasks import TaskKey
 
 GRADING_RULES = 2
-"""Goes up when the built-in graders change their verdicts, so that no run mixes old and new."""
+"""The version of the built-in graders. Raise it when their verdicts change, to force a regrade."""
 
 FORMAT = "thinkclock.request"
 VERSION = 1
@@ -27,11 +27,11 @@ _Seconds = Annotated[float, Meta(ge=0)]
 INVALID = "invalid"
 """The outcome of a request that the proxy or the server refused as badly made or not allowed."""
 ABANDONED = "abandoned"
-"""That of one whose client left, or was dropped, before its answer had ended."""
+"""The outcome of a request whose client disconnected, or was dropped, before the answer ended."""
 
 
 class AttemptKey(NamedTuple):
-    """Tells one attempt at one task from every other."""
+    """Uniquely identifies one attempt at one task."""
 
     scenario: str | None
     task: str
@@ -381,7 +381,7 @@ class ProbeRecord(TrialRecord, kw_only=True, tag="probe"):
 
 
 def probe_key(attempt: AttemptKey, thinking_tokens: int | str) -> TrialKey:
-    """A probe's key, which is that of no trial."""
+    """The key of a probe. Its `ending` is "probe", so it never collides with a trial's key."""
     return TrialKey(*attempt, budget=thinking_tokens, ending="probe")
 
 

@@ -14,8 +14,7 @@ Floats: TypeAlias = NDArray[np.float64]
 
 _LINE_START = re.compile(r"(?<=\n)(?=[^\n])")
 _LIKELY_TOKEN = re.compile(r" ?[A-Za-z]+|\d{1,3}| ?[^\w\s]+\n*|\s+|.")
-"""How tokenizers of the GPT-4 kind split a text before they look its pieces up. Most of these
-pieces are one token."""
+"""Approximates GPT-4's pre-tokenizer. Most of its matches are one token each."""
 
 
 @dataclass(frozen=True, slots=True, kw_only=True)
@@ -93,7 +92,7 @@ class UsageColumns:
 def whole_output(
     prompt: int | None, output: int | None, thinking: int | None, total: int | None
 ) -> int | None:
-    """Output tokens with the thinking, which some servers count inside them and some apart."""
+    """Output tokens including thinking, whether or not the server's own count includes it."""
     if not thinking or output is None:
         return output
     exceeds_output = thinking > output
@@ -132,7 +131,7 @@ class Reply:
 
 
 def least_tokens(text: str) -> int:
-    """The tokens of a chunk that its server did not count: one, or one for each word.
+    """A lower bound on a chunk's tokens, if the server gave no count: one a word, at least 1.
 
     Most servers send one token to a chunk. A gateway, or speculative decoding, may send several.
     """
@@ -169,7 +168,7 @@ def split_into_lines(text: str, tokens: int | None) -> list[tuple[str, int | Non
 
 
 class Chunk(NamedTuple):
-    """Some thinking, with all the tokens and seconds that were spent once it had arrived."""
+    """A streamed piece of thinking, with the cumulative tokens and seconds at its arrival."""
 
     text: str
     tokens: int
@@ -234,7 +233,7 @@ class Trace:
         return self.chunks[-1].tokens if self.chunks else 0
 
     def add(self, text: str, tokens: int | None, at_s: float) -> None:
-        """Take in a chunk that holds `tokens` new tokens; None if the server did not say."""
+        """Append a chunk that holds `tokens` new tokens; None if the server gave no count."""
         if tokens is None:
             tokens = least_tokens(text)
             self.estimated = True

@@ -91,7 +91,7 @@ class FinalAnswer:
 
 @dataclass(frozen=True)
 class Grade:
-    """What a grader makes of one answer.
+    """A grader's verdict on one answer.
 
     Attributes:
         correct: Whether it is right.

@@ -92,13 +92,13 @@ class DeadlineFor(StrEnum):
     """The moment of a reply that has to come before the deadline."""
 
     LAST_TOKEN = "last-token"
-    """The whole answer is there. A program that acts on it needs that."""
+    """End-to-end latency: the whole answer has arrived, as a program that acts on it needs."""
     FIRST_ANSWER = "first-answer"
-    """The answer has begun. In voice or a streamed chat, the wait ends then."""
+    """Time to the first answer token, which is what a voice or streamed chat user waits for."""
 
     @classmethod
     def parse(cls, written: str, where: str) -> "DeadlineFor":
-        """Read it as a user or a file writes it. `where` names the place, for an error."""
+        """Parse `last-token` or `first-answer`. `where` names the source, for an error."""
         word = str(written).strip().lower().replace("_", "-")
         try:
             return cls(word)
@@ -117,20 +117,20 @@ ALIKE = 1.2
 _TINY = 1e-300
 """Stands in for 0 as a divisor."""
 _LEAST_LATENCY_S = 1e-9
-"""A fitted latency is divided by, so it is never quite 0."""
+"""The floor on a fitted time per token, which callers use as a divisor."""
 
 _Z_99 = NormalDist().inv_cdf(0.99)
 """How many standard deviations the 99th percentile of a normal lies above its median."""
 
 _DISTINCT = 1.25
-"""Loads that differ by less than this factor show more noise than slope."""
+"""Two loads must differ by this factor for the slope between them to be more than noise."""
 
 
 class Clock(ABC):
-    """A rule for how much of the world's time a reply costs."""
+    """A rule for how many seconds a reply is charged against its deadline."""
 
     needs: ClassVar[Literal["tokens", "seconds"] | None] = None
-    """The part of a usage without which it cannot charge."""
+    """Which usage figure this clock needs in order to charge a reply, if any."""
 
     @property
     @abstractmethod
@@ -190,7 +190,7 @@ class TokenClock(Clock):
 
 @dataclass(frozen=True)
 class RecordedWall(Clock):
-    """The time that really passed."""
+    """Charges the wall-clock latency that was measured."""
 
     needs = "seconds"
 
@@ -204,13 +204,13 @@ class RecordedWall(Clock):
 
 @dataclass(frozen=True)
 class ModelledWall(Clock):
-    """The time that would pass at a stated serving speed.
+    """Models latency from a serving speed: time to first token + tokens * time per token.
 
     Attributes:
-        latency_s: The time for each token.
-        first_token_s: The wait before the first one.
-        jitter: The lognormal sigma of the time for each token.
-        first_token_jitter: The lognormal sigma of the wait.
+        latency_s: The time per output token (TPOT).
+        first_token_s: The time to first token (TTFT).
+        jitter: The lognormal sigma of the time per token.
+        first_token_jitter: The lognormal sigma of the time to first token.
         load: The load at which a benchmark measured this speed, if one did.
     """
 
@@ -236,8 +236,8 @@ class ModelledWall(Clock):
     def spread(self, usages: UsageColumns) -> Floats | None:
         if not (self.jitter or self.first_token_jitter):
             return None
-        # A slow moment is taken to slow both parts. The sigma of their sum is then the mean of
-        # their sigmas, weighted by time: exact when the two are equal, first order otherwise.
+        # TTFT and decode time are assumed perfectly correlated. The sigma of their sum is then the
+        # time-weighted mean of their sigmas: exact if those are equal, first order otherwise.
         waiting_share = self.first_token_s / np.maximum(self.charge_all(usages), _TINY)
         return waiting_share * self.first_token_jitter + (1 - waiting_share) * self.jitter
 
@@ -270,7 +270,7 @@ def parse_clock(text: str) -> Clock:
 def fit_wall(
     calls: Iterable[tuple[float | None, float | None, float | None]],
 ) -> ModelledWall | None:
-    """The serving speed that some calls showed, or None if none has both tokens and a time.
+    """Fit TTFT and time per token to some calls. None if no call has both tokens and a time.
 
     Each call is given as its output tokens, its seconds to the first token, and its seconds.
     """
@@ -287,7 +287,7 @@ def fit_wall(
 
 
 class Spread(NamedTuple):
-    """How a time varied over the requests of a benchmark.
+    """The mean, median and p99 of a latency over the requests of a benchmark.
 
     Attributes:
         mean_s: The mean.
@@ -313,11 +313,11 @@ class Speed(NamedTuple):
 
     Attributes:
         load: The load in a few words, such as "10/s" or "8 at once".
-        first_token: The wait for the first token.
-        per_token: The time for each later token.
+        first_token: The time to first token (TTFT).
+        per_token: The time per output token after the first (TPOT).
         failed: The share of requests that failed or gave no output.
         caveat: What a reader should know of how these times were taken, if anything.
-        streams: How many requests were writing at once on average, if the benchmark tells.
+        streams: The mean number of requests decoding concurrently, if the benchmark tells.
         model: The model whose speed it is, if it comes from a request log.
         notes: What had to be left out of that log.
     """
@@ -354,9 +354,9 @@ class Speed(NamedTuple):
 
 @dataclass(frozen=True)
 class BatchSlowdown:
-    """The time for a token, as a straight line in the number of streams.
+    """The time per output token, as a linear function of the number of concurrent streams.
 
-    A batched step reads the weights once, and then does about as much work for each stream.
+    A batched decode step reads the weights once, then does about equal work for each stream.
 
     Attributes:
         alone_s: The time for each token of a stream that has the server to itself.
@@ -368,10 +368,10 @@ class BatchSlowdown:
 
     @classmethod
     def fit(cls, points: Sequence[tuple[float, float]]) -> "BatchSlowdown | None":
-        """The line through pairs of streams and seconds a token; None if their loads are alike.
+        """Fit the line to (streams, seconds per token) points; None if the loads are too close.
 
-        It takes the median of the slopes between pairs (Theil and Sen), which one odd load
-        cannot move far.
+        This is the Theil-Sen estimator, the median of the pairwise slopes, which is robust to an
+        outlier.
 
         >>> BatchSlowdown.fit([(1, 2.0), (5, 4.0), (9, 6.0)])
         BatchSlowdown(alone_s=2.0, per_stream_s=0.5)
@@ -385,7 +385,8 @@ class BatchSlowdown:
             return None
         per_stream_s = max(0.0, median(slopes))
         alone_s = median(token_s - per_stream_s * (streams - 1) for streams, token_s in points)
-        # Streams can do no worse than to take turns, which the line of a slow spell may suggest.
+        # At worst, n streams each run n times slower. Noisy points can suggest a steeper line, so
+        # keep alone_s >= per_stream_s.
         return cls(max(alone_s, per_stream_s), per_stream_s)
 
     def token_s(self, streams: float) -> float:

@@ -72,7 +72,7 @@ TRACE = (*TASK, "attempt")
 
 
 class Batching(NamedTuple):
-    """What a run knows of a trial, for telling what a batch did to its time.
+    """How a trial was batched, which is used to correct its latency for the batch's slowdown.
 
     Attributes:
         concurrency: How many attempts ran at once.
@@ -101,7 +101,7 @@ class StoredEpisode(NamedTuple):
 
 @dataclass(frozen=True)
 class Trials:
-    """Checked trials, ready to plan from, with what their reader has to say of them.
+    """Validated trials, ready to plan from, with the notes and warnings from reading them.
 
     Attributes:
         frame: A row for each trial, with every column of COLUMNS. What is unknown is null.
@@ -110,12 +110,12 @@ class Trials:
         settings_by_run: For each run among the sources, by its name, how it held its trials to
             their budgets: the fields of a Policy from `control` on.
         dropped: The pairs of model and budget that a run gave up on early.
-        episodes: Those that come from runs, for a report to show.
+        episodes: The episodes of any runs among the sources, for a report to show.
         batching: If any source is a run, a row beside each of `frame`: the name of its `run`,
             and the fields of Batching. They are null for a trial from another source.
         by_agreement: Whether any trial is `correct` for agreeing with another, and not with gold.
         suspect_runs: The names of the runs whose grading looks broken.
-        load: The load that their seconds hold at, such as "8 at once", if runs tell it.
+        load: The server load that the latencies apply to, such as "8 at once", if runs tell it.
     """
 
     frame: pl.DataFrame
@@ -137,7 +137,7 @@ class Trials:
 
     @cached_property
     def first_token_s(self) -> float:
-        """The median wait for a first token, to the millisecond; 0 if none was recorded."""
+        """The median time to first token, to the millisecond; 0 if none was recorded."""
         median_s = self.frame.select(pl.col("first_token_seconds").median()).item()
         return 0.0 if median_s is None else round(float(median_s), 3)
 
@@ -147,7 +147,7 @@ class Trials:
 
     @property
     def settings(self) -> dict[str, Any]:
-        """The settings that the runs share, for a policy to serve as they measured.
+        """The runs' common settings, so that a policy is served the way they were measured.
 
         Raises:
             InputError: The runs disagree. They can still be compared, but no one policy fits them.
@@ -170,7 +170,7 @@ class Trials:
 
 @dataclass(frozen=True)
 class Probes:
-    """Checked probes of one model, with what their reader has to say of them.
+    """Validated probes of one model, with the notes and warnings from reading them.
 
     Attributes:
         frame: Every column of PROBE_COLUMNS, in the order of the traces and then of their tokens.
@@ -194,7 +194,7 @@ class Probes:
 
     @property
     def comparable(self) -> pl.DataFrame:
-        """The rows of the tasks that were probed, so that rules and caps meet on the same tasks."""
+        """The rows of the probed tasks, so that rules and caps are compared on the same tasks."""
         probed = self.frame.filter(pl.col("confidence").is_not_null().any().over(TASK))
         return self.frame if probed.is_empty() else probed
 
