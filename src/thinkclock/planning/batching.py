@@ -1,8 +1,8 @@
-"""The times that one user would have seen, from trials that were measured in a batch.
+"""Estimate single-stream latency from trials that were measured concurrently.
 
-A batch may slow every token, and then its times are not the latency of a single request. But a
-trial can also be slow for reasons of its own, such as a long prompt. So a time is corrected only
-on evidence that the batch slowed the same tasks, and only the part spent writing is corrected.
+Batching may slow every token, so the recorded times overstate the latency of a lone request. But a
+trial can also be slow for its own reasons, such as a long prompt. So a time is corrected only on
+evidence that batching slowed the same tasks, and only its decode time is corrected.
 """
 
 from collections.abc import Iterator
@@ -50,12 +50,11 @@ def single_stream(trials: Trials, *, as_recorded: bool = False) -> Trials:
 
 
 def _evidence(replied: pl.DataFrame) -> pl.DataFrame:
-    """For each run and concurrency, what the batch did to the same work.
+    """For each run and concurrency, compare batched trials with the same work run alone.
 
-    `slowdown` is that of each token, and `alone_token_s` their time without it. `longer_wait_s`
-    is how much longer a trial waited for first tokens, and `alone_s` all its time alone. It
-    compares trials only with those of the same task and budget that ran alone. A batch with
-    no such trials has no row.
+    The columns are `slowdown` (decode time, batched over alone), `alone_token_s` (time per token
+    alone), `longer_wait_s` (the extra time to first token) and `alone_s` (latency alone). Trials
+    are paired by task and budget, and a batch with no such pair has no row.
     """
     timed = replied.filter(pl.col("output_tokens") > 0, pl.col("seconds").is_not_null())
     alone = (
@@ -80,7 +79,7 @@ def _evidence(replied: pl.DataFrame) -> pl.DataFrame:
 
 
 def _corrected_times(frame: pl.DataFrame, slowed: pl.DataFrame) -> pl.DataFrame:
-    """Every trial's times, with the writing of those in a slowed batch sped up again."""
+    """Every trial's times, with the batch's slowdown taken out of its decode time."""
     # A batch thins out as it ends, and its last trials were slowed less than the rest. So none is
     # made faster than a single stream, or slower than it was.
     alone_s = pl.col("alone_token_s") * pl.col("output_tokens")
@@ -89,7 +88,7 @@ def _corrected_times(frame: pl.DataFrame, slowed: pl.DataFrame) -> pl.DataFrame:
     )
     is_slowed = pl.col("slowdown").is_not_null() & (pl.col("output_tokens") > 0)
     seconds = pl.when(is_slowed).then(pl.col("waiting_s") + writing_s).otherwise("seconds")
-    # The thinking is sped up as much as all the writing.
+    # Scale the thinking time by the same factor as the whole decode time.
     thinking_s = (pl.col("first_answer_seconds") - pl.col("waiting_s")).clip(lower_bound=0)
     saved_s = (thinking_s * (1 - writing_s / _WRITING_S)).fill_nan(0)
     first_answer_seconds = pl.col("first_answer_seconds") - pl.when(is_slowed).then(
@@ -109,14 +108,14 @@ def _load(frame: pl.DataFrame, evidence: pl.DataFrame) -> str | None:
 
 
 def _wait_warnings(evidence: pl.DataFrame) -> Iterator[Notice]:
-    """A warning for each batch that delayed first tokens, which is not corrected for."""
+    """Warn of each batch that raised the time to first token, which is not corrected for."""
     matters = pl.col("alone_s") + pl.col("longer_wait_s") > ALIKE * pl.col("alone_s")
     for concurrency, longer_s in evidence.filter(matters)["concurrency", "longer_wait_s"].rows():
         yield Notice("batch_delays_first_token", concurrency=concurrency, longer_s=longer_s)
 
 
 def _notes(rows: pl.DataFrame, evidence: pl.DataFrame) -> Iterator[Notice]:
-    """What the seconds of one run's trials are: a note for each concurrency that it used."""
+    """For each concurrency that a run used, a note on whether its times were corrected."""
     levels = sorted(set(rows["concurrency"]) - {1})
     if not levels:
         yield Notice("single_stream")

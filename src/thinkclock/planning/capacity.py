@@ -1,4 +1,4 @@
-"""How many requests a second one server carries, at a given share right and on time.
+"""A server's capacity: the most requests a second at a required rate of right, on-time replies.
 
 This is a model of the steady state. With some number of streams, a token takes a known time, so
 each deadline allows a known number of tokens, which gives the success and the mean tokens. By
@@ -25,11 +25,11 @@ from thinkclock.planning.stopping import Stopping
 _MOST_STREAMS = 10_000
 _LOADS_TRIED = 400
 _CURVE_STRIDE = 5
-"""One in this many of those loads is kept for drawing."""
+"""The chart keeps one in this many of the loads that are tried."""
 _DEADLINE_QUANTILES = 41
 
 Response: TypeAlias = Callable[[Floats], tuple[Floats, Floats]]
-"""Gives the success and the mean tokens of requests whose time allows them so many tokens."""
+"""Maps token allowances (the tokens that fit in a deadline) to success rates and mean tokens."""
 
 _UNCAPPED = "no cap"
 _LONG_REPLY_QUANTILE = 0.95
@@ -40,8 +40,8 @@ class Server:
     """A server's speed under any load.
 
     Attributes:
-        slowdown: Its time for each token.
-        first_token_s: Its wait for the first.
+        slowdown: Its time per output token, as a function of the concurrent streams.
+        first_token_s: Its time to first token.
         most_streams: The highest load that was measured, past which nothing is claimed.
     """
 
@@ -51,7 +51,7 @@ class Server:
 
     @classmethod
     def of_benchmark(cls, speeds: Sequence[Speed]) -> "Server":
-        """The line through a benchmark's loads. Those at which requests failed are left out."""
+        """Fit the slowdown to a benchmark's loads, skipping any where 5% or more failed."""
         sound = [speed for speed in speeds if speed.streams and speed.failed < 0.05]
         points = [(max(1.0, speed.streams or 0), speed.per_token.median_s) for speed in sound]
         slowdown = BatchSlowdown.fit(points)
@@ -80,14 +80,14 @@ class _Replies(NamedTuple):
 
 @dataclass(frozen=True)
 class Capacity:
-    """What a server carries under one strategy for limiting thinking.
+    """A server's highest sustainable request rate, under one strategy for limiting thinking.
 
     Attributes:
         strategy: `fixed`, `cut` or `policy`.
-        setting: The budget or the rule that carries the most; None if none reaches the success.
+        setting: The budget or rule with the highest rate; None if none reaches the target success.
         requests_per_s: The arrival rate.
         streams: How many requests then run at once.
-        mean_tokens: What each then writes.
+        mean_tokens: The mean output tokens of a request at that rate.
         is_at_limit: Whether the success still holds at the highest load that is known.
         curve: Pairs of an arrival rate and the success at it, under that setting.
     """
@@ -138,7 +138,7 @@ def _cut_in_time(needed: Floats, success: Floats, mean_tokens: Floats) -> Respon
 
 @dataclass(frozen=True)
 class CapacityQuestion:
-    """What a capacity is asked for.
+    """The inputs of a capacity estimate.
 
     Attributes:
         server: The server's speed.
@@ -151,7 +151,7 @@ class CapacityQuestion:
     success: float
 
     def best(self, strategy: str, settings: Iterable[tuple[str, Response]]) -> Capacity:
-        """The most that any of some named settings carries."""
+        """The highest capacity among a strategy's named settings."""
         found = _capacities(strategy, settings, self)
         return max(found, key=lambda each: each.requests_per_s, default=Capacity(strategy))
 
@@ -201,7 +201,7 @@ def _capacities(
 
 
 def capacities_from_probes(stopping: Stopping, question: CapacityQuestion) -> Capacities:
-    """Each strategy, with the policy's rules replayed under the deadlines."""
+    """The capacity under each strategy, from replaying the stop rules under the deadlines."""
     traces = stopping.traces
     needed = (traces.caps + traces.brief_tokens).astype(np.float64)
 
@@ -230,7 +230,10 @@ def capacities_from_probes(stopping: Stopping, question: CapacityQuestion) -> Ca
 def capacities_from_trials(
     trials: Trials, best: Budget, model: str | None, question: CapacityQuestion
 ) -> Capacities:
-    """Each strategy, for one model's trials. A cut keeps to the ending of the best budget."""
+    """The capacity under each strategy, from one model's trials.
+
+    The strategies that cut thinking use only the budgets with the same ending as `best`.
+    """
     frame = trials.frame.filter(pl.col("model").eq_missing(model), pl.col("error").is_null())
     if frame.is_empty() or frame["output_tokens"].has_nulls():
         raise InputError('`capacity` needs the "output_tokens" of every trial; add that column.')
@@ -256,6 +259,7 @@ def capacities_from_trials(
 
 
 def _caps(frame: pl.DataFrame) -> Iterator[tuple[Budget, _Replies]]:
+    """Group the trials by budget and ending, and yield each budget with its replies."""
     for (amount, ending), rows in frame.group_by("budget", "ending"):
         budget = Budget.parse(str(amount), "A trial").with_ending(ending)
         correct = rows["correct"].cast(pl.Float64).to_numpy()

@@ -104,7 +104,7 @@ class _ScoredSweep:
     Attributes:
         sweep: The trials.
         question: What was asked.
-        clock: The one of its clocks that the rates hold under.
+        clock: The clock that the rates were computed under.
         rates: Matrices of tasks by arms. A failed call counts as a failure.
         upper_bound: The matrix of pass^k, had every failed call passed.
     """
@@ -149,7 +149,7 @@ class _ScoredSweep:
         if not errors:
             return Comparison(self.clock, scenario, rows, best)
         upper_bound = self.upper_bound[tasks][:, tried]
-        # What breaks a limit is no rival, whatever its errors hide.
+        # An arm that breaks a constraint cannot win, even if its errors had passed.
         is_excluded = np.array([not row.qualifies for row in rows])
         upper_bound[:, is_excluded] = pass_k[:, is_excluded]
         worst = worst_case(pass_k, upper_bound, compared, arms.index(best.arm))
@@ -233,6 +233,7 @@ def _within_constraints(rows: Sequence[Row], compared: Mask, question: Question)
         return qualifying  # They were dropped early, but only by arms that are now ruled out.
 
     def distance(place: int) -> tuple[float, float, float]:
+        """A sort key: least shortfall from the limits, then highest pass^k, then lowest p95."""
         row = rows[place]
         shortfall = question.constraints.shortfall(row.mean_cost, row.on_time)
         # Of those that are never on time, the quickest is the nearest.
@@ -299,7 +300,7 @@ def _check_enough_attempts(sweep: Sweep, k: int) -> None:
 
 
 def _coverage_warnings(sweep: Sweep, k: int) -> Iterator[Notice]:
-    """Say which tasks and arms a row or the comparison has to do without."""
+    """Warn of tasks and arms that are left out of a row or of the comparison."""
     for arm, attempts in zip(sweep.arms, sweep.attempts.T, strict=True):
         too_few = int(((attempts > 0) & (attempts < k)).sum())
         if too_few:
@@ -360,7 +361,7 @@ class Ranking:
         return in_order[int(first_best(self.means[in_order]))] == column
 
     def tied_with(self, best: int) -> Mask:
-        """For each arm, whether the data fail to show that it is worse than arm `best`."""
+        """For each arm, whether it is not significantly worse than arm `best`."""
         if self.is_paired:
             return indistinguishable(self.shared, best)
         # With nothing to pair, only intervals that do not overlap tell arms apart.
@@ -461,6 +462,7 @@ def choose_played(sweeps: dict[str, Sweep], question: Question) -> Plan:
 
 
 def _differ_in_tasks(sweeps: list[Sweep]) -> bool:
+    """Whether the sweeps cover different sets of (scenario, task)."""
     tasks = {frozenset(sweep.trials.frame["scenario", "task"].iter_rows()) for sweep in sweeps}
     return len(tasks) > 1
 
@@ -487,7 +489,7 @@ def says_why_lost(sweep: Sweep) -> bool:
 
 @dataclass(frozen=True)
 class ScoreScale:
-    """The range of a run's scores. It is one for all clocks, so that their means compare."""
+    """The range of a run's episode scores, shared by all clocks so that means are comparable."""
 
     lowest: float
     highest: float

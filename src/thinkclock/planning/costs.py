@@ -64,7 +64,10 @@ def _dollars(trials: pl.LazyFrame, price: Price) -> Floats:
 
 
 def _check_cached_within_prompt(frame: pl.DataFrame) -> None:
-    """Some providers count cached tokens apart from the prompt's, which would be underpriced."""
+    """Refuse trials with more cached tokens than prompt tokens.
+
+    Some providers report the two separately, and such trials would be underpriced.
+    """
     apart = int((frame["cached_tokens"] > frame["prompt_tokens"]).sum())
     if apart:
         raise InputError(
@@ -74,7 +77,7 @@ def _check_cached_within_prompt(frame: pl.DataFrame) -> None:
 
 
 def _notes(trials: Trials, price_by_model: dict[str | None, Price | None]) -> Iterator[Notice]:
-    """How the costs were reached."""
+    """Notes on how the costs were computed."""
     own = trials.frame["cost"].count()
     if own:
         yield Notice("own_costs", trials=own)

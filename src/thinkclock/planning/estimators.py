@@ -13,9 +13,9 @@ from scipy.special import ndtri, stdtrit
 from thinkclock.core.reply import Floats
 
 ALPHA = 0.05
-"""The chance of error that every interval and test allows."""
+"""The significance level of every confidence interval and test."""
 ROUNDING_ERROR = 1e-12
-"""Scores that differ by less than this share are equal, but for floating-point arithmetic."""
+"""The relative tolerance within which two scores count as equal."""
 _Z = float(ndtri(1 - ALPHA / 2))
 _COUNTS_AT_ONCE = 2_000_000
 """Resamples are made in batches of about this many numbers, to bound the memory."""
@@ -115,14 +115,14 @@ def t_interval(values: Floats) -> tuple[float, float] | None:
 
 
 def first_best(values: Floats) -> NDArray[np.intp]:
-    """Where the last axis peaks. A tie, to within rounding error, goes to the first."""
+    """The argmax along the last axis. A tie, to within rounding error, goes to the first."""
     peak = values.max(axis=-1, keepdims=True)
     at_peak = values >= peak * (1 - ROUNDING_ERROR)
     return np.asarray(at_peak.argmax(axis=-1))
 
 
 def indistinguishable(scores: Floats, best: int, alpha: float = ALPHA) -> NDArray[np.bool_]:
-    """Which columns of `scores`, tasks by budgets, the data cannot tell from column `best`.
+    """Which columns of `scores`, tasks by budgets, are not significantly worse than `best`.
 
     Each column gets a one-sided paired t test, with Bonferroni's correction for their number.
     """
@@ -130,7 +130,8 @@ def indistinguishable(scores: Floats, best: int, alpha: float = ALPHA) -> NDArra
     if tasks < 2 or budgets < 2:
         return np.ones(budgets, dtype=bool)
     gaps = scores[:, [best]] - scores
-    # A few tasks that all agree prove little: allow the variance of one that does not.
+    # A few identical gaps prove little, so floor the variance at what one task with a gap that
+    # differs by 1 would give.
     variance = np.maximum(gaps.var(axis=0, ddof=1), 1 / tasks)
     rivals = budgets - 1
     critical_t = stdtrit(tasks - 1, 1 - alpha / rivals)
@@ -139,7 +140,7 @@ def indistinguishable(scores: Floats, best: int, alpha: float = ALPHA) -> NDArra
 
 
 def out_of_bag(scores: Floats, resamples: int, seed: int) -> float | None:
-    """What choosing the best column of `scores`, tasks by budgets, scores on new tasks.
+    """The out-of-bag score of picking the best column of `scores`, tasks by budgets.
 
     Each bootstrap resample chooses on the tasks that it drew, and is scored on the rest. None if
     no task was ever left out.
@@ -164,7 +165,7 @@ def out_of_bag(scores: Floats, resamples: int, seed: int) -> float | None:
 def _resample(rng: np.random.Generator, tasks: int, resamples: int) -> Floats:
     """Resamples by tasks: how often each task comes up in `tasks` draws with replacement."""
     draws = rng.integers(tasks, size=(resamples, tasks))
-    # Each resample counts in a stretch of its own, so that one call counts them all.
+    # Offset each resample into its own range of bins, so that one bincount covers them all.
     draws += tasks * np.arange(resamples)[:, None]
     counts = np.bincount(draws.ravel(), minlength=resamples * tasks)
     return counts.reshape(resamples, tasks).astype(np.float64)

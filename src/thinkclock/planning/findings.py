@@ -13,12 +13,12 @@ from thinkclock.planning.results import Comparison, Plan, Question, Row
 BAD_LOSS = 0.10
 """A scenario is warned of when the overall choice costs it this much pass^k."""
 FLAT = 0.005
-"""Budgets whose pass^k is within this of the best's are level with it."""
+"""Budgets whose pass^k is within this of the best's count as level with it."""
 LEVEL_LATENESS = 0.05
-"""They are not, if the shares that are right but late differ by more than this."""
+"""Two budgets are not level if their rates of right but late replies differ by more than this."""
 
 _NOTABLE_WAIT_SHARE = 0.1
-"""A wait for the first token matters if it is over this share of a usual trial's time."""
+"""The time to first token matters if its median is over this share of the median latency."""
 
 
 def findings(plan: Plan) -> list[Notice]:
@@ -94,7 +94,7 @@ def _curve_findings(plan: Plan, overall: Comparison) -> Iterator[Notice]:
 
 
 def _all_tied(plan: Plan, rows: list[Row]) -> Notice:
-    """No budget of the best model can be told from another. Say whether they are really level."""
+    """The warning for when all budgets tie: the curve is flat, or more tasks are needed."""
     model = rows[0].model if plan.several_models else None
     peak = max(rows, key=lambda row: row.pass_k)
     if all(_is_level(peak, row) for row in rows):
@@ -106,7 +106,7 @@ def _all_tied(plan: Plan, rows: list[Row]) -> Notice:
 
 
 def _is_level(peak: Row, row: Row) -> bool:
-    """Whether a budget does as the peak does. One that is right more often, but late, does not."""
+    """Whether a budget matches the peak both in pass^k and in its rate of right but late."""
     return peak.pass_k - row.pass_k <= FLAT and abs(peak.late - row.late) <= LEVEL_LATENESS
 
 

@@ -20,19 +20,19 @@ from thinkclock.planning.sweep import ALL_TASKS, Indices, Mask, Sweep
 from thinkclock.planning.timing import Draws, unit_nodes
 
 FOLDS = 10
-"""The tasks are split into this many parts, so that a policy can be fitted without any one."""
+"""The number of cross-validation folds that the tasks are split into."""
 SCENARIO_TASKS = 10
 """A scenario with fewer tasks follows the steps of all tasks together."""
 _TIME_QUANTILES = 96
 """A step may begin at any of this many quantiles of the trials' times."""
 _PAST_THE_SLOWEST = np.array([1.2, 2, 4])
-"""It may also begin at these multiples of the slowest time, since jitter reaches past that."""
+"""A step may also begin at these multiples of the slowest time, since jitter can exceed it."""
 _TYPICAL_QUANTILE = 0.5
 _SLOW_QUANTILE = 0.9
 _LONG_ANSWER_QUANTILE = 0.95
 
 _JITTER_NODES = 64
-"""How many draws of the speed stand for its distribution."""
+"""The number of quadrature nodes used to integrate over the jitter in speed."""
 
 
 class _Totals(NamedTuple):
@@ -132,20 +132,23 @@ class Fit:
         return np.array([not self.constraints.excess_cost(cost.mean) for cost in costs])
 
     def _merits(self, totals: _Totals, places: Indices) -> Floats:
-        """What some of `columns` are worth at each time left: their passes, if nothing binds."""
+        """The objective to maximise, as a matrix of times left by the budgets in `places`.
+
+        It is the number of passes. With an on-time constraint, meeting that comes first.
+        """
         passes = totals.passes[:, places]
         if self.constraints.on_time is None:
             return passes
         on_time = totals.on_time[:, places] / max(1, float(totals.tasks))
         qualifies = self.constraints.is_often_on_time(on_time)
-        # Keeping the promise at one time left outweighs all the passes that there are.
+        # The bonus for meeting the on-time constraint at one time outweighs all passes together.
         promise_kept = passes.sum() + len(passes) + 1
         merits = np.where(qualifies, promise_kept + passes, 0.0)
-        # Where no budget can keep it, the nearest is the best.
+        # Where no budget meets the constraint, prefer the highest on-time rate.
         return np.where(qualifies.any(axis=1, keepdims=True), merits, on_time)
 
     def _times_to_qualify(self) -> list[float]:
-        """The time left from which each budget is on time often enough, for a step to begin at."""
+        """The least time left at which each budget meets the on-time constraint, in each group."""
         share = self.constraints.on_time
         if share is None:
             return []
@@ -157,10 +160,11 @@ class Fit:
         return [time_s for time_s in times_s if time_s is not None]
 
     def _quickest_first(self) -> list[int]:
-        """The columns in the order in which more time left should reach them.
+        """The columns from fastest to slowest, the order in which a policy steps through them.
 
-        Under one ending that is by their thinking. But a full answer with no thinking may take
-        longer than a brief one with much, so the endings are merged by their typical times.
+        Budgets with the same ending are ordered by their thinking. But a full answer with no
+        thinking may take longer than a brief one with much, so the endings are merged by median
+        latency.
         """
         by_ending = defaultdict(list)
         for column in self.columns:
@@ -192,10 +196,10 @@ class Fit:
         return groups
 
     def _may_have_own_steps(self, scenarios: dict[str | None, slice]) -> bool:
-        """Whether steps of their own for these scenarios would keep the limit on the mean cost.
+        """Whether these scenarios can have their own steps without breaking the mean cost limit.
 
-        They do if each scenario keeps it alone. One that cannot has to be paid for by the others,
-        which then may not spend up to the limit themselves.
+        They can if each meets the limit alone. A scenario that cannot has to be offset by the
+        others, which then must not spend up to the limit themselves.
         """
         if self.constraints.max_cost is None:
             return True

@@ -1,4 +1,4 @@
-"""Drop beaten budgets as tasks come in, with a confidence that holds however often it is read.
+"""Racing: drop beaten budgets as tasks come in, using an anytime-valid sequential test.
 
 Each ordered pair of budgets is a bet that the first beats the second by more than a margin m.
 With a stake s on each task's gap d in [-1, 1], wealth is the product of 1 + s (d - m). If the

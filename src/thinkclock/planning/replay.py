@@ -22,7 +22,7 @@ Mask: TypeAlias = NDArray[np.bool_]
 _CAP_RATIO = 1.1
 """Each cap that is tried is this many times the one before."""
 _COMMON_SHARE = 0.5
-"""A place at which this share of the traces that reach it have a row was measured on purpose."""
+"""A token position is on the measurement grid if this share of traces reaching it have a row."""
 
 THRESHOLDS = (0.3, 0.5, 0.6, 0.7, 0.8, 0.9, 0.95, 0.98, 0.99, 0.995, 0.999)
 
@@ -44,7 +44,7 @@ class Outcomes(NamedTuple):
 
 
 class _Rows:
-    """Some of a table's rows, in which each trace's can be searched by their tokens."""
+    """Rows of a probe table, indexed for binary search by thinking tokens within each trace."""
 
     def __init__(self, frame: pl.DataFrame, traces: int, span: int) -> None:
         self.trace: Integers = frame["trace"].to_numpy()
@@ -67,10 +67,10 @@ class _Rows:
 
 
 class ProbedTraces:
-    """The traces of a table of probes, ready to be stopped by any rule.
+    """The traces of a probe table, arranged so that any stop rule can be replayed on them.
 
-    A reply's ending is brief. So where a row holds a model's own long reply, its verdict stands
-    for that of a brief one, and it is charged a brief one's tokens.
+    The replay assumes brief answers. Where a row holds the model's own long reply, its verdict is
+    used as the brief answer's, and it is charged the median length of a brief answer.
 
     Args:
         frame: The table, sorted as `Probes` has it.
@@ -111,8 +111,9 @@ class ProbedTraces:
         self._probe_answers = probes["answer"].fill_null("")
         self._confidence = (probes["confidence"] * probes["answer"].is_not_null()).to_numpy()
 
-        # Cuts and probes may have been worded or sampled differently. Where there are cuts
-        # enough, a cap is judged by those alone, so that a probe's wording earns a rule nothing.
+        # A cut is an answer forced at a cap, which may be prompted or sampled differently from a
+        # probe. Given enough cuts, score caps on those alone, so that this difference cannot pass
+        # for a gain of the stop rule.
         cuts = frame.filter(pl.col("confidence").is_null() | is_last)
         self.has_cuts = cuts.height - traces.height >= max(1, probes.height)
         self._answers = _Rows(cuts if self.has_cuts else frame, traces.height, span)
@@ -121,7 +122,7 @@ class ProbedTraces:
 
     @property
     def probe_count(self) -> int:
-        """How many probes a governor would make, if none stopped it."""
+        """How many probes a governor would make if it never stopped early."""
         return len(self._confidence)
 
     def outcomes(self, threshold: float | None) -> Outcomes:
@@ -154,13 +155,14 @@ class ProbedTraces:
         capped = self._at_caps
         probes = self._probes
         sure = first[:, None]
-        # A trace with no sure probe reads the added last value, which no cap reaches.
+        # A trace with no sure probe reads the appended sentinel, which no cap reaches.
         sure_at = np.append(probes.tokens, np.iinfo(np.int64).max)[sure]
         stops = sure_at <= self.caps
         thinking = np.minimum(np.minimum(sure_at, self._lengths), self.caps)
         made = probes.ends(thinking)
 
-        # The sure probe is the answer. While it is written, as many more tokens are thought.
+        # The probe that stops a trace is its answer. Thinking goes on in parallel while that probe
+        # is decoded, so charge its length again as extra thinking.
         when_sure = thinking + np.append(probes.answer_tokens, 0)[sure]
         return Outcomes(
             correct=np.where(stops, np.append(probes.correct, False)[sure], capped.correct),
@@ -172,7 +174,10 @@ class ProbedTraces:
         )
 
     def _stopped_at_caps(self) -> Outcomes:
-        """A cap's answer is that of the last row within it. With no such row, it is wrong."""
+        """The outcomes under each cap alone, with no probes.
+
+        A cap's answer is that of the last row within it. With no such row, it counts as wrong.
+        """
         answers = self._answers
         thinking = np.minimum(self._lengths, self.caps)
         ends = answers.ends(thinking)
@@ -209,11 +214,13 @@ def _as_served(probes: pl.DataFrame) -> pl.DataFrame:
 
 
 def _caps(places: Integers, lengths: Integers) -> Integers:
-    """Caps up to the longest trace. They keep to any places at which most traces have a row.
+    """The caps to try: a geometric series up to the longest trace.
+
+    If the traces were measured on a common grid of token positions, the caps snap to that grid.
 
     Args:
         places: The thinking tokens of every row.
-        lengths: Those of every trace.
+        lengths: The thinking tokens of every trace.
     """
     longest = int(lengths.max())
     distinct, rows = np.unique(places, return_counts=True)
@@ -264,7 +271,7 @@ class Scores(NamedTuple):
 
 
 class Rules:
-    """The rules that are tried. Those with no threshold come first, one for each cap.
+    """The candidate stop rules: every pair of cap and threshold, with the plain caps first.
 
     Args:
         traces: The traces.
@@ -331,6 +338,6 @@ def best_within(means: Scores, limit: MeanLimit, among: Mask) -> int | None:
 
 
 def _means_by_task(by_trace: Floats, task_of: Integers) -> Floats:
-    """The mean of each task's rows, which lie together."""
+    """The mean over each task's traces, which must be in adjacent rows."""
     _, starts, attempts = np.unique(task_of, return_index=True, return_counts=True)
     return np.asarray(np.add.reduceat(by_trace, starts) / attempts[:, None])

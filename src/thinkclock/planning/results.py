@@ -57,7 +57,7 @@ class Constraints:
         return self.max_cost is not None or self.on_time is not None
 
     def excess_cost(self, mean_cost: float | None) -> float:
-        """How far a cost is past the limit, as a share of it. An unknown cost is endlessly far."""
+        """The relative excess of a cost over `max_cost`: 0 if within it, infinite if unknown."""
         if self.max_cost is None:
             return 0.0
         if mean_cost is None:
@@ -65,13 +65,13 @@ class Constraints:
         return _beyond_rounding(mean_cost / self.max_cost - 1)
 
     def missing_on_time(self, on_time: float) -> float:
-        """How far a share on time is short of the limit, as a share of it."""
+        """The relative shortfall of an on-time rate from the required rate; 0 if it is met."""
         if self.on_time is None:
             return 0.0
         return _beyond_rounding(1 - on_time / self.on_time)
 
     def is_often_on_time(self, on_time: Floats) -> NDArray[np.bool_]:
-        """For each of many shares on time, whether it meets the limit."""
+        """For each on-time rate, whether it meets the required rate."""
         return np.asarray(np.vectorize(self.missing_on_time)(on_time) == 0)
 
     def shortfall(self, mean_cost: float | None, on_time: float) -> float:
@@ -80,7 +80,7 @@ class Constraints:
 
 
 def _beyond_rounding(gap: float) -> float:
-    """A gap, or 0 if there is none: 19 of 20 is 0.95, however its sum was rounded."""
+    """The gap, or 0 if it is negative or only floating-point error."""
     return gap if gap > ROUNDING_ERROR else 0.0
 
 
@@ -123,7 +123,7 @@ class Question:
         return [clock for clock in self.clocks if isinstance(clock, ModelledWall)]
 
     def variant(self, clock: Clock, deadlines: Deadlines) -> "Question":
-        """The same question under one other clock and deadlines, without its costly parts."""
+        """This question under another clock and deadlines, with no bootstrap or scenario split."""
         return replace(self, clocks=(clock,), deadlines=deadlines, resamples=0, by_scenario=False)
 
 
@@ -206,7 +206,7 @@ class Row:
         mean_seconds: Its mean recorded time, if that is known.
         p50_seconds, p95_seconds: Percentiles of the time that the deadline is for, as the clock
             charges it. With the clock paused, they are those of the recorded time. A trial with
-            no time never came, so a percentile that falls among those is None.
+            no time counts as infinitely slow, and a percentile that falls among those is None.
         mean_cost: The mean dollars of a request, if they are known.
         mean_cost_low, mean_cost_high: The 95% interval of `mean_cost`.
         cost_per_success: The dollars spent for each reply that is right and on time.
@@ -273,8 +273,8 @@ class Best:
         pass_k: Its pass^k, on the tasks that all budgets share.
         low, high: The 95% interval of `pass_k`; None for a stated curve.
         tasks: How many tasks all budgets share; None for a stated curve.
-        ties: The arms that cannot be told from the best, with the best itself among them.
-        expected: The pass^k to expect on new tasks, without the luck that helped it win.
+        ties: The arms that are not significantly worse than the best, the best included.
+        expected: The out-of-bag pass^k on new tasks, which corrects for the winner's curse.
         qualifies: False if no arm meets the constraints. `arm` is then only the nearest.
     """
 
@@ -289,12 +289,12 @@ class Best:
 
     @property
     def works(self) -> bool:
-        """Whether it is worth recommending. Under jitter no rate is ever quite 0."""
+        """Whether it is worth recommending: it qualifies, and its pass^k is not negligible."""
         return self.qualifies and self.pass_k >= LEAST_VISIBLE_RATE
 
     @property
     def chosen(self) -> Arm:
-        """The arm to give a program: one with no budget, if the best is only the nearest."""
+        """The arm to report in JSON: the best, or an empty arm if none meets the constraints."""
         return self.arm if self.qualifies else Arm(None, None)
 
     @property
@@ -329,7 +329,7 @@ class ErrorEffect:
         errors: How many trials ended in an error.
         trials: How many trials there are in all.
         could_win: The arms that would beat the best if their errors had passed.
-        added_ties: The arms that the data tell from the best only because of their errors.
+        added_ties: The arms that are significantly worse only because of their errors.
     """
 
     errors: int = 0
@@ -443,9 +443,9 @@ class Plan:
         return [each for each in self.comparisons if each.scenario is None]
 
     def nothing_passed(self, rows: Sequence[Row]) -> bool:
-        """Whether every attempt in some of its rows failed, so that only the causes tell anything.
+        """Whether every attempt in these rows failed, leaving only the causes to report.
 
-        Trials that are right but late do tell something: they have a curve, and lack only time.
+        This is false if some trials were right but late, since those still give an accuracy curve.
         """
         if any(row.pass_1 for row in rows):
             return False
@@ -484,7 +484,7 @@ class Plan:
 
     @property
     def has_times(self) -> bool:
-        """Whether the time of any budget's replies is known. That of an episode is no reply's."""
+        """Whether any budget has a known reply latency. Always false for episodes."""
         return not self.played and any(each.has_times for each in self.overall)
 
     @property
@@ -499,7 +499,7 @@ class Plan:
 
     @property
     def has_frontier(self) -> bool:
-        """Whether there is more to weigh than one model's curve: money, or models and times."""
+        """Whether there is a Pareto frontier to show: costs, or several models with latencies."""
         return self.has_costs or (self.several_models and self.has_times)
 
     @property
@@ -543,10 +543,10 @@ def with_dominated_marked(rows: Sequence[Row]) -> tuple[Row, ...]:
 
 
 def dominated(success: Sequence[float], *costs: Sequence[float | None]) -> NDArray[np.bool_]:
-    """For each option, whether another is as good on every measure, and better on one.
+    """For each option, whether it is Pareto-dominated: another is as good in all, better in one.
 
-    A cost that no option has is left out. Where only some lack it, those are compared with
-    none, since what is unknown may be better or worse.
+    A cost that no option has is ignored. An option that lacks a cost which others have neither
+    dominates nor is dominated.
 
     Args:
         success: Each option's score, of which more is better.

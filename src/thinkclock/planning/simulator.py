@@ -28,14 +28,14 @@ MAX_SEARCHED = 131_072
 _PARAMETER_COUNTS = {"saturating": 1, "plateau": 2, "overthinking": 2}
 
 _DIFFICULTY_NODES = 256
-"""How many levels of difficulty stand for its distribution."""
+"""The number of quadrature nodes used to integrate over task difficulty."""
 _SMALLEST_BATCH = 256
 _LARGEST_BATCH = 4096
 _SHOWN_BELOW = 8
 _SHOWN_ABOVE = 4
-"""A search shows budgets from the best over `_SHOWN_BELOW` to the best times this."""
+"""A search shows the budgets from best / _SHOWN_BELOW to best * _SHOWN_ABOVE."""
 _LEAST_SHOWN_END = 8
-"""It shows budgets up to at least this, so that a best of 0 has something beside it."""
+"""The budgets shown reach at least this far, so that a best of 0 has neighbours."""
 _POWERS_OF_TWO = [2**exponent for exponent in range(MAX_BUDGET.bit_length() + 1)]
 
 
@@ -98,7 +98,7 @@ class Overthinking(Saturating):
 
 @dataclass(frozen=True)
 class Tabulated(Curve):
-    """Straight lines between stated points.
+    """Linear interpolation between stated points.
 
     Attributes:
         points: Pairs of budget and accuracy, in order of budget.
@@ -219,7 +219,7 @@ class Simulator:
         return total
 
     def _search(self, clock: Clock, question: Question) -> int:
-        """The whole budget with the highest pass^k, found by trying each from the smallest."""
+        """The integer budget with the highest pass^k, by linear search from the smallest."""
         start, last = self.curve.span
         best_budget = start
         best_score = -1.0
@@ -289,7 +289,7 @@ class Simulator:
 
 
 def _times(budget: int, clock: Clock) -> Times:
-    """How long a task takes that spends this budget. A paused clock does not say."""
+    """The mean, p50 and p95 latency of a task that spends this budget. Unknown if paused."""
     if isinstance(clock, Paused):
         return Times()
     usage = UsageColumns.of_tokens(np.array([float(budget)]))

@@ -75,7 +75,7 @@ def _gain_interval(gains: Floats) -> tuple[float, float]:
 
 
 class _CrossValidation:
-    """Chooses rules without one fold of the tasks, and scores them on that fold.
+    """K-fold cross-validation over tasks: picks a rule on the other folds, scores it on one.
 
     Args:
         rules: Every rule's scores, on two tasks or more.
@@ -100,10 +100,10 @@ class _CrossValidation:
         return HeldOut(*scores, self.fixed_success(float(scores.tokens.mean())))
 
     def fixed_success(self, mean_tokens: float) -> Floats:
-        """Each task's success under the best that fixed budgets do within `mean_tokens`.
+        """The baseline: each task's success under the best fixed budget within `mean_tokens`.
 
-        That is the best cap within them, or a mix of the two caps on either side. It is chosen
-        with all the tasks in view, which favours it.
+        That is the best single cap, or a mix of the two caps on either side of `mean_tokens`. It is
+        chosen in-sample, on all tasks, which favours the baseline.
         """
         rules = self._rules
         tokens = rules.means.tokens[rules.plain]
@@ -123,7 +123,7 @@ class Point:
 
     Attributes:
         rule: The rule, fitted to all the tasks.
-        held_out: How rules that were fitted likewise did on other tasks.
+        held_out: The cross-validated scores of fitting a rule within the same limit.
     """
 
     rule: FittedRule
@@ -158,9 +158,9 @@ class Stopping:
         fixed: Each cap alone.
         gain: The mean gain of those points over fixed budgets, and its 95% interval.
         chosen: The best rule within the limit; the cheapest, if none is within it.
-        qualifies: Whether any is within it.
+        qualifies: Whether any rule is within the limit.
         frontier: The rules for a policy, cheapest first and up to the chosen one.
-        own_rules: Any that the user gave, to compare.
+        own_rules: The user's own stop rules, replayed for comparison.
         notes: How the figures were reached.
         warnings: What to know before relying on them.
     """
@@ -181,7 +181,7 @@ class Stopping:
 
     @property
     def pays(self) -> bool:
-        """Whether stopping when sure beats fixed budgets by more than chance."""
+        """Whether stopping early beats fixed budgets: the gain's 95% interval is above 0."""
         _, low, _ = self.gain
         return low > 0
 
@@ -238,7 +238,7 @@ class Stopping:
         return self.added_to(plain)
 
     def added_to(self, policy: Policy) -> Policy:
-        """A policy with this frontier; or as it is, if stopping early does not pay."""
+        """A copy of `policy` with these stop rules; unchanged if their gain is not significant."""
         if not self.pays:
             return policy
         # On an idle server the steps hold as they were planned, so the last cap must not cut them.
@@ -320,19 +320,23 @@ def fit_stopping(
 
 
 def _tokens_to_show(rules: Rules) -> list[float]:
-    """Round numbers of tokens, from few to nearly all. The last has room for some rule."""
+    """The limits on mean tokens at which the frontier is shown.
+
+    They are shares of the uncapped mean, to two digits. Those that no rule fits are dropped.
+    """
     fixed_tokens = rules.means.tokens[rules.plain]
     rounded = {float(f"{share * fixed_tokens[-1]:.2g}") for share in _SHARES_SHOWN}
     return sorted(each for each in rounded if each >= fixed_tokens[0]) or [fixed_tokens[-1]]
 
 
 def _long_answer_tokens(probes: Probes) -> int:
+    """The p95 length of the forced answers, in tokens; PROBE_TOKENS if there are none."""
     forced = probes.frame.filter(~pl.col("finished"))["answer_tokens"]
     return max(1, int(forced.quantile(0.95, "higher") or PROBE_TOKENS))
 
 
 def _brief_prefix(probes: Probes) -> str:
-    """A table does not say how its probes were worded. Numbers are commonly put in a box."""
+    """Guess the probes' answer prefix, which a table omits: boxed if most answers have digits."""
     answers = probes.frame["answer"].drop_nulls()
     mostly_numbers = 2 * answers.str.contains(r"\d").sum() > len(answers)
     return BOXED_PREFIX if mostly_numbers else LINE_PREFIX
@@ -341,6 +345,7 @@ def _brief_prefix(probes: Probes) -> str:
 def _notes(
     probes: Probes, used: pl.DataFrame, traces: ProbedTraces, price: Price | None
 ) -> Iterator[Notice]:
+    """Notes on what was replayed, what was left out, and what the replay assumed."""
     tasks = used.select(TASK).n_unique()
     yield Notice(
         "replayed",
@@ -362,5 +367,6 @@ def _notes(
 
 
 def _cost_warnings(traces: ProbedTraces, price: Price | None) -> Iterator[Notice]:
+    """Warn if input has a price but some prompt lengths are unknown, so costs are too low."""
     if price is not None and price.input > 0 and np.isnan(traces.prompt_tokens).any():
         yield Notice("probe_costs_omit_prompts")

@@ -28,7 +28,7 @@ CURVE = Saturating(192)
 GRID = (16, 32, 64, 96, 128, 192, 256, 384, 512, 768, 1024, 1536, 2048)
 WALLS = tuple(ModelledWall(latency_s) for latency_s in (0.01, 0.02, 0.04, 0.08))
 WALL = WALLS[1]
-"""The speed wherever the study does not vary it."""
+"""The serving speed used wherever the study does not vary it: 20 ms a token."""
 DEADLINE_RANGE = (2, 12)
 """The shortest and longest deadline, in seconds, wherever the study does not vary them."""
 TOKEN_SLACK = 4
@@ -154,7 +154,7 @@ def _score_rises(comparisons: Sequence[Comparison]) -> bool:
 
 @dataclass(frozen=True)
 class Averaging:
-    """What it costs to average the tasks before raising to the power k, and not after.
+    """The bias from averaging over tasks before raising to the power k, instead of after.
 
     Attributes:
         mean_of_cubes: pass^3 done rightly, task by task.

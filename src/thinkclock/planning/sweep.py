@@ -1,4 +1,4 @@
-"""Trials arranged once as arrays, so that any clock and deadline can be put to them."""
+"""Trials arranged once as arrays, so that they can be scored under any clock and deadline."""
 
 import math
 from dataclasses import dataclass
@@ -52,7 +52,7 @@ class Block:
 
 
 class Facts(NamedTuple):
-    """What no clock changes, as matrices of tasks by arms.
+    """The statistics that do not depend on the clock, as matrices of tasks by arms.
 
     Attributes:
         right: The share of attempts with a right answer, on time or not.
@@ -82,7 +82,8 @@ class Sweep:
     Args:
         trials: The trials.
         deadline_for: The moment of a reply that has to come before the deadline.
-        errors_are_late: Whether a failed call is late however soon it failed, as for a promise.
+        errors_are_late: Whether a failed call counts as late however soon it failed, as it must
+            under an on-time constraint.
 
     Attributes:
         trials: The trials, as they were read.
@@ -190,7 +191,7 @@ class Sweep:
 
     @cached_property
     def invalid_reason(self) -> Notice | None:
-        """Why no budget can be recommended, if the only model thinks alike under all of them."""
+        """Why no budget can be recommended, if there is one model and it ignores its budgets."""
         if len({arm.model for arm in self.arms}) > 1:
             return None
         # A budget that is a word becomes null, and is left out.
@@ -219,11 +220,11 @@ class Sweep:
         return self._score(blocks, right, charge_s, clock, deadlines, k, draws)
 
     def times(self, clock: Clock, tasks: Indices, column: int) -> Times:
-        """How long some tasks take under an arm."""
+        """The mean, p50 and p95 latency of some tasks under an arm."""
         return times_of(*self._timings(clock, tasks, column))
 
     def time_within(self, share: float, clock: Clock, tasks: Indices, column: int) -> float | None:
-        """The least deadline that a share of the replies to some tasks meet, under an arm."""
+        """The `share` quantile of the latency of some tasks under an arm."""
         return time_within(share, *self._timings(clock, tasks, column))
 
     def scored_tasks(self, tasks: slice, column: int, k: int) -> Indices:
@@ -233,7 +234,7 @@ class Sweep:
     def _timings(
         self, clock: Clock, tasks: Indices, column: int
     ) -> tuple[Floats, Floats | None, Floats]:
-        """Each trial's time, its jitter, and its weight, by which every task counts alike."""
+        """Each trial's latency, jitter sigma and weight. The weights make tasks count equally."""
         trials = self.trials_in(tasks, column)
         usage = UsageColumns(self.usage.output_tokens[trials], self.usage.seconds[trials])
         # A paused clock charges nothing, but the replies took their time all the same.
@@ -242,7 +243,7 @@ class Sweep:
         return seconds, clock.spread(usage), weights
 
     def trials_in(self, tasks: Indices, column: int) -> Indices:
-        """Where the trials of some tasks under an arm stand in the table, task by task."""
+        """The row indices of some tasks' trials under an arm, task by task."""
         counts = self.attempts[tasks, column].astype(np.intp)
         # Each cell's trials are one stretch of `_trials_by_cell`; these are laid end to end.
         starts_here = counts.cumsum() - counts
@@ -287,7 +288,7 @@ class Sweep:
         raise _task_lacks_deadline(first_task, block.scenario)
 
     def _charges(self, clock: Clock) -> Floats:
-        """Each trial's charge. One that is not known is endless, so that it is never free."""
+        """The seconds charged to each trial. An unknown time is infinite, so it counts as late."""
         charge_s = clock.charge_all(self.usage)
         return np.where(np.isnan(charge_s), np.inf, charge_s)
 

@@ -20,9 +20,9 @@ from thinkclock.core.time import TOLERANCE_S
 from thinkclock.planning.estimators import ROUNDING_ERROR, pass_all, pass_any
 
 _LEAST_SIGMA = 1e-12
-"""Stands in for no jitter, as a divisor."""
+"""The floor on sigma, to avoid dividing by 0."""
 _LEAST_CHARGE_S = 1e-300
-"""Stands in for no time, under a logarithm."""
+"""The floor on a time, to avoid log(0)."""
 _MOST_EXACT_DEADLINES = 2048
 """Up to this many distinct observed deadlines are summed one by one, not integrated."""
 _FEWEST_NODES = 96
@@ -30,7 +30,7 @@ _MOST_NODES = 1024
 _NODES_AT_SIGMA_1 = 16
 
 _LEAST = 1e-12
-"""Stands in for no time under a logarithm, and for no jitter as a divisor."""
+"""The floor on a time or a sigma, to avoid log(0) and dividing by 0."""
 _LOG_PRECISION = 1e-7
 
 
@@ -48,7 +48,7 @@ class Draws:
 
 
 class Situation(NamedTuple):
-    """One value of whatever the attempts at a task share.
+    """One value of the random deadline or speed that a task's attempts share, to condition on.
 
     Attributes:
         weight: Its chance. The weights of all situations add up to 1.
@@ -129,14 +129,14 @@ def unit_nodes(count: int) -> tuple[Floats, Floats]:
 
 
 def _at_each_speed(charge_s: Floats, sigma: Floats, deadline: Deadline) -> Iterator[Situation]:
-    """Fix the shared draw of the jitter. Each attempt then meets a deadline of its own."""
+    """Condition on the shared jitter. Each attempt then draws its own deadline."""
     for quantile, weight in zip(*unit_nodes(_MOST_NODES), strict=True):
         jittered_s = charge_s * np.exp(sigma * ndtri(quantile))
         yield Situation(weight, deadline.survival(jittered_s), independent=True)
 
 
 def _at_each_deadline(charge_s: Floats, sigma: Floats, deadline: Deadline) -> Iterator[Situation]:
-    """Fix the shared deadline. Each attempt then has a lognormal time of its own."""
+    """Condition on the shared deadline. Each attempt then draws its own lognormal latency."""
     log_charge = np.log(np.maximum(charge_s, _LEAST_CHARGE_S))
     for deadline_s, weight in _deadline_nodes(deadline, float(np.median(sigma))):
         z_score = (np.log(deadline_s + TOLERANCE_S) - log_charge) / sigma
@@ -152,7 +152,7 @@ def _chance_on_time(charge_s: Floats, sigma: Floats, deadline: Deadline) -> Floa
 
 
 def _deadline_nodes(deadline: Deadline, sigma: float) -> Iterator[tuple[float | Floats, float]]:
-    """Values of the deadline with their weights, enough to average over it at this jitter."""
+    """Quadrature nodes and weights for integrating over the deadline, at this jitter."""
     if isinstance(deadline, Known):
         return iter([(deadline.seconds, 1.0)])
     if isinstance(deadline, Observed):
@@ -166,11 +166,11 @@ def _deadline_nodes(deadline: Deadline, sigma: float) -> Iterator[tuple[float | 
 
 
 class Times(NamedTuple):
-    """How long one budget's replies take, in seconds.
+    """The latency of one budget's replies, in seconds.
 
     Attributes:
         mean_s: The mean of the times that are known, if any is.
-        p50_s, p95_s: The time within which that share come; None if so many never do.
+        p50_s, p95_s: The median and p95; None if too many replies have no known time.
     """
 
     mean_s: float | None = None
@@ -194,9 +194,10 @@ def times_of(seconds: Floats, sigma: Floats | None, weights: Floats) -> Times:
 def time_within(
     share: float, seconds: Floats, sigma: Floats | None, weights: Floats
 ) -> float | None:
-    """The least time within which a share of some replies come; None if there is no such time.
+    """The weighted `share` quantile of some latencies; None if too many are unknown.
 
-    Unlike an interpolated percentile, it is within a deadline just when that share is on time.
+    It is not interpolated, so it is within a deadline exactly when that share of replies is on
+    time.
 
     Args:
         share: From 0 to 1.
@@ -225,7 +226,7 @@ def time_within(
 
 
 def _jittered_quantile(medians_s: Floats, sigma: Floats, shares: Floats, share: float) -> float:
-    """A quantile of a mixture of lognormal times: where its distribution reaches `share`."""
+    """The `share` quantile of a mixture of lognormals, by root-finding on its CDF."""
     from scipy.optimize import brentq  # slow to load, and needed only with jitter
 
     log_medians = np.log(np.maximum(medians_s, _LEAST))

@@ -23,7 +23,7 @@ Clocks: TypeAlias = tuple[Clock, ...]
 _DEADLINE_FACTORS = (0.2, 0.4, 0.6, 0.8, 1, 1.2, 1.5, 2, 3, 5)
 """The multiples of the deadlines that are tried."""
 _FEW_FACTORS = (0.5, 1, 2)
-"""Those that are tried on a large plan; and of the latencies, if several were asked for."""
+"""The deadline multiples for a large plan; also the latency multiples, given several latencies."""
 _ROUND_LATENCIES_S = (
     *(0.0001, 0.0002, 0.0005),
     *(0.001, 0.002, 0.005),
@@ -34,12 +34,12 @@ _ROUND_LATENCIES_S = (
 _LATENCY_REACH = 9
 """Round latencies are tried if they are less than this many times faster or slower than usual."""
 _SHORT_LATENCY_REACH = 3
-"""The same, on a large plan."""
+"""Replaces _LATENCY_REACH on a large plan."""
 _FALLBACK_LATENCY_S = 0.02
 _FALLBACK_DEADLINE_S = 1.0
 _MOST_TASKS_FOR_A_FINE_GRID = 2000
 _MOST_COMPARISONS_FOR_A_FINE_GRID = 48
-"""Each position is a whole plan, so past either of these a fine grid would take minutes."""
+"""Each grid point is a whole plan, so past either limit a fine grid would take minutes."""
 
 
 @dataclass(frozen=True)
@@ -125,13 +125,14 @@ def _speeds_around(clocks: Clocks, recorded: ModelledWall, *, is_large: bool) ->
 
 
 def _slowed(clock: Clock, factor: float) -> Clock:
+    """The clock with its time per token multiplied by `factor`, if it is a modelled wall."""
     if isinstance(clock, ModelledWall):
         return replace(clock, latency_s=clock.latency_s * factor)
     return clock
 
 
 def _speed_shown_by(row: Row, first_token_s: float) -> ModelledWall:
-    """The speed at which a row's mean tokens take its mean time."""
+    """The serving speed implied by a row's mean tokens and mean latency, or else a default."""
     writing_s = (row.mean_seconds or 0) - first_token_s
     if writing_s > 0 and row.mean_tokens:
         return ModelledWall(writing_s / row.mean_tokens, first_token_s)
@@ -166,7 +167,7 @@ class Requirement:
         met: Whether the best budget reaches it.
         factor: How many times longer the deadlines must be, or how much faster the server: 1 if
             it is met, and None if nothing would reach it.
-        advice: The same, as notes for a reader.
+        advice: The result and any remedy, as notices for the user.
     """
 
     clock: str
@@ -225,7 +226,7 @@ def _remedy(plan: Plan, clock: Clock, solve: Solver, goal: float) -> tuple[float
 
 
 def _bisect(is_enough: Callable[[float], bool]) -> tuple[float, float]:
-    """Two factors close together, of which only the larger is enough. 1 is known not to be."""
+    """Bisect for the least factor that is enough. Returns tight (too little, enough) bounds."""
     too_little = 1.0
     enough = _LARGEST_FACTOR
     while enough / too_little > _FACTOR_PRECISION:
