@@ -16,7 +16,7 @@ _NO_LATENCY = "not used while paused"
 _NO_WALL = "not used by a token clock"
 _MOST_IN_KEY = 6
 _BLUEST_PERCENT = 55
-"""The map's cells stay near enough to the paper's colour for their text to be read."""
+"""The darkest shade of a map cell, light enough that its text stays readable."""
 
 
 @dataclass
@@ -108,6 +108,7 @@ def budget_map(around: Neighbourhood, own_deadline_s: float | None) -> BudgetMap
 
 
 def _timed_comparisons(plan: Plan) -> list[Comparison]:
+    """A plan's overall comparisons, without the paused clock's, in order of load."""
     return in_order_of_load([each for each in plan.overall if not isinstance(each.clock, Paused)])
 
 
@@ -117,6 +118,7 @@ def _map_order(clock: Clock) -> float:
 
 
 def _shades(comparisons: list[Comparison]) -> dict[str, int]:
+    """A shade for each budget that is ever best, darker for more thinking."""
     winners = {each.best.arm for each in comparisons if each.best.works}
     budgets = dict.fromkeys(arm.budget_name for arm in sorted(winners, key=Arm.sort_key))
     return {
@@ -154,6 +156,7 @@ def _short_deadline(plan: Plan, own_deadline_s: float | None) -> str:
 
 
 def _clock_name(clock: Clock) -> str:
+    """A clock's row label in the budget map."""
     if isinstance(clock, RecordedWall):
         return "as recorded"
     if isinstance(clock, ModelledWall):

@@ -14,7 +14,7 @@ from thinkclock.report.text import Grid
 
 MOST_EPISODES = 1000
 _MOST_TURNS = 20
-"""An episode is lost at its end, so these are its last."""
+"""A timeline shows only this many of the last turns, since an episode is lost at its end."""
 _MOST_PICTURE_BYTES = MEGABYTE
 _LONGEST_CELL = 160
 _LONGEST_TEXT = 1500
@@ -43,7 +43,7 @@ def episode_pages(stored: Sequence[StoredEpisode]) -> list[EpisodePage]:
 
 
 def _selection(stored: Sequence[StoredEpisode]) -> list[StoredEpisode]:
-    """All, if they fit. If not, each cause takes its turn, so that a rare one is not left out."""
+    """Up to MOST_EPISODES episodes, picked round robin by cause so that rare causes appear."""
     if len(stored) <= MOST_EPISODES:
         return list(stored)
     by_cause = defaultdict(list)
@@ -54,6 +54,7 @@ def _selection(stored: Sequence[StoredEpisode]) -> list[StoredEpisode]:
 
 
 def _label(episode: EpisodeRecord, player: str) -> str:
+    """An episode's line in the report's picker."""
     where = f"{episode.task}, {episode.played_clock}, budget {episode.budget}"
     return f"{where}, attempt {episode.attempt}, {player}: {cause_phrase(episode)}"
 
@@ -116,11 +117,12 @@ def _timeline(episode: EpisodeRecord) -> Section:
 
 
 def _result(turn: TurnRecord) -> str:
+    """A turn's result, with "acted late" told apart from "acted"."""
     return "acted late" if turn.late and turn.result == "acted" else turn.result
 
 
 def _ends(text: str, longest: int) -> str:
-    """A text, with its middle left out if it is too long. Prompts end with the state."""
+    """A text with its middle cut out if too long. More of the end is kept: the state is there."""
     text = text.strip()
     if len(text) <= longest:
         return text

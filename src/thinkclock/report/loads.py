@@ -11,7 +11,7 @@ from thinkclock.report.charts import CONFIG, NEUTRAL, WIDTH, Spec, rate_axis
 from thinkclock.report.text import MISSING, Grid, percent, percent_range
 
 _LOAD = re.compile(r"(?P<server>.*?) ?(?P<load>(?P<number>[\d.]+|all)(?:/s| at once))")
-"""How the readers of benchmarks name a load, after the server's name if there are several."""
+"""Matches a load's name as `formats.speeds` writes it, such as "vllm 10/s" or "8 at once"."""
 
 
 class Load(NamedTuple):
@@ -23,7 +23,7 @@ class Load(NamedTuple):
 
 
 def load_of(comparison: Comparison) -> Load:
-    """The load of a comparison. One that is named in some other way goes by its latency."""
+    """Parse the name of a comparison's load. An unrecognised one is ordered by time per token."""
     clock = comparison.clock
     if not isinstance(clock, ModelledWall) or clock.load is None:
         return Load("", 0, clock.label)

@@ -17,7 +17,7 @@ _TASKS_BEFORE_SUSPECTING = 5
 
 
 def sentence(note: Note) -> str:
-    """A notice in words. A note that is already worded only has its settings spelt.
+    """A notice as a sentence. A plain string only has its settings rewritten, by `spelt`.
 
     >>> sentence(Notice("too_few_attempts", budget=64, model=None, tasks=1, k=3))
     'Left out of budget 64: 1 task with fewer than 3 attempts.'

@@ -20,7 +20,7 @@ from thinkclock.report.controls import BudgetMap
 from thinkclock.report.text import Grid, printable, printable_json
 
 MOST_ROWS = 200
-"""Of any one table, and of the warnings."""
+"""The most rows shown of any one table, and the most warnings."""
 
 
 @dataclass(frozen=True)
@@ -110,7 +110,7 @@ def page(
         command: What made the report, for it to name.
         controls: The answers at other deadlines and latencies, if there are any.
         opening: What comes before the controls and that answer, if anything.
-        episodes: Those that a reader can pick from.
+        episodes: The episodes that a reader can pick from.
         fixed: Sections that the controls do not change.
     """
     level = 1 if opening is None else 2
@@ -143,6 +143,7 @@ def fragment(parts: Iterable[str | Grid]) -> str:
 
 
 def _packed_view(view: View, level: int) -> dict[str, Any]:
+    """A view as data for the page's script: its HTML, its charts and its slider labels."""
     return {
         "html": str(_macros().view(view, level)),
         "charts": _charts_in(view.sections),
@@ -152,6 +153,7 @@ def _packed_view(view: View, level: int) -> dict[str, Any]:
 
 
 def _packed_episode(episode: EpisodePage) -> dict[str, Any]:
+    """An episode as data for the page's script: its HTML, its charts and its picker entry."""
     return {
         "html": str(_macros().episode(episode)),
         "charts": episode.timeline.charts,
@@ -171,6 +173,7 @@ def _compressed(data: dict[str, Any]) -> str:
 
 
 def _macros() -> Any:
+    """The Jinja macros of parts.html, callable from Python."""
     return _templates().get_template("parts.html").module
 
 

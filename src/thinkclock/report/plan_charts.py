@@ -22,7 +22,7 @@ _WIDEST_LINEAR_RATIO = 12
 """Budgets that span more than this factor get a logarithmic axis."""
 _FIRST_SAMPLES = 24
 _STEEP_SHARE = 0.04
-"""A stated curve is sampled until no step between two samples is more than this of its peak."""
+"""A stated curve is sampled until adjacent samples differ by at most this share of its peak."""
 _SHORTENED_IN_THE_MIDDLE = "truncate(datum.label, 26, 'center')"
 """A Vega expression for a bar's label. Its end names the budget, and so has to stay."""
 _OUTCOME_COLOURS = {
@@ -45,7 +45,7 @@ _HOLLOW_SQUARE = "M-.8,-.8H.8V.8H-.8Z M-.45,-.45V.45H.45V-.45Z"
 _X = "burden"
 """The field of a frontier chart's data that holds a point's cost or time."""
 _STANDINGS = {"not beaten": "circle", "beaten on every count": _HOLLOW_SQUARE}
-"""Each standing of an option, with the shape of its point."""
+"""The legend label and point shape of an option: on the Pareto frontier, or dominated."""
 
 
 def curve_chart(
@@ -141,7 +141,7 @@ def _curve_points(plan: Plan, comparisons: Sequence[Comparison]) -> list[Spec]:
 
 
 def _samples(curve: Callable[[Floats], Floats], caps: list[int]) -> dict[int, float]:
-    """A curve between some budgets. Steep stretches are halved, so a cliff is drawn as one."""
+    """Sample a curve over the range of `caps`, bisecting steep stretches so cliffs stay sharp."""
     spread = np.geomspace(max(min(caps), 1), max(caps), _FIRST_SAMPLES)
     budgets = np.union1d(spread.round(), caps)
     while True:
@@ -172,7 +172,7 @@ def _series_name(plan: Plan, comparison: Comparison, row: Row, clocks: int) -> s
 
 
 def short_model(plan: Plan, row: Row) -> str | None:
-    """A model's name without its provider and its maker, unless those tell it from another."""
+    """A model's name after its last "/", or the full name if short names would collide."""
     models = {arm.model for arm in plan.arms if arm.model}
     if row.model is None or len({each.rpartition("/")[2] for each in models}) < len(models):
         return row.model
@@ -293,7 +293,7 @@ def frontier_panels(plan: Plan, comparison: Comparison) -> list[Spec]:
 
 
 def _panel(plan: Plan, comparison: Comparison, xs: Sequence[float | None], title: str) -> Spec:
-    """Success against cost or time, with a staircase through the best that each amount buys."""
+    """Success against cost or latency, with the Pareto frontier drawn as a step line."""
     is_below_stairs = dominated([row.pass_k for row in comparison.rows], xs)
     points = [
         _point(plan, comparison, row) | {_X: x, "on_stairs": not is_below}
@@ -314,7 +314,10 @@ def _panel(plan: Plan, comparison: Comparison, xs: Sequence[float | None], title
 
 
 def _choose_named(points: list[Spec], *, is_logarithmic: bool) -> None:
-    """Name as many points as have room: the choice first, and then those on the stairs."""
+    """Set `is_named` on each point whose label would not overlap another.
+
+    The best option gets its label first, and then those on the Pareto frontier.
+    """
 
     def across(point: Spec) -> float:
         return math.log(point[_X]) if is_logarithmic else float(point[_X])
@@ -333,6 +336,7 @@ def _choose_named(points: list[Spec], *, is_logarithmic: bool) -> None:
 
 
 def _point(plan: Plan, comparison: Comparison, row: Row) -> Spec:
+    """One option's data record in a frontier chart, without its cost or latency."""
     on_frontier, beaten = _STANDINGS
     return {
         "series": _model_name(plan, row),

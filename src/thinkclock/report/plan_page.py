@@ -23,7 +23,7 @@ _METHOD = (
 
 _SAME_RATE = 1e-9
 _FROM_RATES = ("wrong", "different")
-"""The verdicts that chance alone may give to an option that ties with the best."""
+"""The verdicts that may be sampling noise, and so get a "perhaps" if the option ties."""
 
 
 @dataclass(frozen=True)
@@ -130,6 +130,7 @@ def _sections(plan: Plan) -> Iterator[Section]:
 
 
 def _frontier_section(plan: Plan, tabled: Sequence[Comparison]) -> Section:
+    """The Pareto frontier of success against cost or latency, with tables for `tabled`."""
     intro = "The best options are high and to the left."
     if plan.served.best.works:
         intro += " The ring marks the choice."
@@ -148,6 +149,7 @@ def _load_sections(plan: Plan) -> Iterator[Section]:
 
 
 def _curve_section(plan: Plan) -> Section:
+    """The chart and tables of pass^k against budget; only the tables if there is one budget."""
     guide = []
     if any(each.best.works for each in plan.overall):
         guide.append("A ring marks the best of the budgets that were compared.")
@@ -196,10 +198,12 @@ def _scenario_section(plan: Plan, *, with_charts: bool) -> Section:
 
 
 def _has_curve(plan: Plan) -> bool:
+    """Whether there are at least two budgets to draw a curve through."""
     return len({arm.budget_value for arm in plan.arms}) > 1
 
 
 def _under(plan: Plan, comparison: Comparison) -> str:
+    """A title suffix that names the clock, or nothing if the plan has only one."""
     return f", under {comparison.clock.label}" if len(plan.overall) > 1 else ""
 
 
@@ -217,7 +221,11 @@ def rivals_grid(plan: Plan, comparison: Comparison) -> Grid:
 
 
 def _why_it_loses(plan: Plan, row: Row, best: Row) -> tuple[str, str]:
-    """One word, and the figures behind it. A limit comes first, then the widest gap."""
+    """Why `row` loses to `best`: a short verdict, and a sentence of evidence.
+
+    A broken constraint is reported first. Otherwise it is the cause of failure in which the row
+    exceeds the best by most.
+    """
     constraints = plan.question.constraints
     if not row.qualifies:
         if constraints.on_time is not None and row.on_time < constraints.on_time:
@@ -253,7 +261,7 @@ def _why_it_loses(plan: Plan, row: Row, best: Row) -> tuple[str, str]:
 
 
 def _tie_break(row: Row, best: Row) -> tuple[str, str]:
-    """What is left to tell apart two options that succeed alike."""
+    """The verdict and evidence when pass^k is equal: latency first, and then cost."""
     if row.p50_seconds and best.p50_seconds and row.p50_seconds > best.p50_seconds:
         times = f"{format_seconds(row.p50_seconds)} s, against {format_seconds(best.p50_seconds)} s"
         return "slow", f"It succeeds as often, but takes a median of {times}."

@@ -22,7 +22,7 @@ from thinkclock.report.text import (
 Item = TypeVar("Item")
 
 _USUAL_CAUSES = 2
-"""The first two, wrong and late, are shown even if they never occur."""
+"""The first two causes of failure, wrong and late, are shown even if they never occur."""
 _MOST_CLOCKS_AS_COLUMNS = 6
 _PERCENT_WIDTH = len("99.9")
 
@@ -62,7 +62,7 @@ def plan_grids(plan: Plan) -> Iterator[Grid]:
         yield detail_grid(plan, plan.overall[0])
     else:
         yield from clock_grids(plan)
-        if plan.has_scores and len(plan.arms) > 1:  # else it is beside the best budget
+        if plan.has_scores and len(plan.arms) > 1:  # else the table of bests shows it
             title = "Mean score, with its 95% interval"
             yield _budgets_by_clocks(plan, title, lambda _, row: _score(row))
         yield _causes_by_clock(plan)
@@ -166,6 +166,7 @@ def _cause_percents(plan: Plan, row: Row, causes: Sequence[str]) -> list[str]:
 
 
 def _marked_score(comparison: Comparison, row: Row) -> str:
+    """A row's pass^k in percent, followed by its mark as best, tied or excluded."""
     return f"{percent(row.pass_k)} {_mark(comparison, row)}"
 
 
@@ -275,13 +276,14 @@ def format_seconds(seconds: float | None) -> str:
 
 
 def timed_moment(plan: Plan) -> str:
-    """What a plan's times run up to, for a title."""
+    """The event that a plan's latencies are measured to, in words for a title."""
     if plan.question.deadline_for is DeadlineFor.FIRST_ANSWER:
         return "the first answer token"
     return "the end of the reply"
 
 
 def _time_columns(comparison: Comparison) -> _Columns:
+    """The latency columns: p50, p95 and, unless the clock is paused, the on-time rate."""
     columns: _Columns = {}
     if not isinstance(comparison.clock, Paused):
         columns["on time"] = lambda row: percent(row.on_time)
@@ -291,10 +293,11 @@ def _time_columns(comparison: Comparison) -> _Columns:
 
 
 def _cost_columns(plan: Plan) -> _Columns:
+    """The cost columns: dollars per request and per success, and p95 latency if it is known."""
     columns: _Columns = {}
     columns["a request"] = lambda row: _dollars(row.mean_cost)
     columns["a success"] = lambda row: _dollars(row.cost_per_success)
-    if plan.has_times:  # It is one of the counts on which an option is beaten.
+    if plan.has_times:  # Dominance also depends on p95, so show it.
         columns["p95 s"] = lambda row: format_seconds(row.p95_seconds)
     return columns
 
@@ -302,7 +305,10 @@ def _cost_columns(plan: Plan) -> _Columns:
 def _grid(
     plan: Plan, comparison: Comparison, subject: str, figures: _Columns, *, is_frontier: bool
 ) -> Grid:
-    """Some figures of each budget. A frontier sets them against success, the highest first."""
+    """A table of `figures` for each budget.
+
+    With `is_frontier`, it adds pass^k, sorts by it, and flags the Pareto-dominated rows.
+    """
     rows = list(comparison.rows)
     columns: _Columns = {"budget": lambda row: marked_name(plan, comparison, row)}
     if is_frontier:

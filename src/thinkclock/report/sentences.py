@@ -45,7 +45,7 @@ def details(plan: Plan) -> str:
 
 
 def about_choice(plan: Plan, comparison: Comparison) -> str:
-    """What a comparison's choice is like to serve, and how sure it is. Empty if it has none."""
+    """The best budget's latency, cost and statistical confidence. Empty if none is best."""
     best = comparison.best
     if not best.qualifies:
         return why_nothing_qualifies(plan, comparison)
@@ -135,7 +135,10 @@ def _nothing_passed(plan: Plan) -> str:
 
 
 def _headline_for_loads(plan: Plan) -> str:
-    """The choice at one server's lightest load, and where half of that success has gone."""
+    """The best budget at a server's lightest load, and at the first load that halves pass^k.
+
+    If no load halves it, the heaviest is described instead.
+    """
     loaded = loaded_comparisons(plan)
     working = [each for each in loaded if each.best.works]
     within = _within(plan)
@@ -190,7 +193,7 @@ def _limits_phrase(constraints: Constraints) -> str:
 
 
 def _price_of_limits(plan: Plan, comparison: Comparison) -> str:
-    """What would be best without the limits. Empty if they cost nothing."""
+    """Which budget would be best without the constraints. Empty if they cost no pass^k."""
     unlimited_best = max(comparison.rows, key=lambda row: row.pass_k)
     is_better = unlimited_best.pass_k > comparison.best_row.pass_k + ROUNDING_ERROR
     if unlimited_best.qualifies or not is_better:
@@ -215,7 +218,7 @@ def _misses(constraints: Constraints, row: Row) -> str:
 
 
 def _times(plan: Plan, comparison: Comparison) -> str:
-    """How often the best budget is on time, and how long it takes. Empty if that is not known."""
+    """The best budget's on-time rate and its p50 and p95 latency. Empty if they are unknown."""
     row = comparison.best_row
     if row.p50_seconds is None or plan.played:
         return ""
@@ -313,7 +316,7 @@ def _conditions(plan: Plan, clock: Clock) -> str:
 
 
 def _within(plan: Plan) -> str:
-    """The deadline, and what has to come before it."""
+    """The deadline as a phrase, such as "within 5 s" or "with the answer begun within 5 s"."""
     within = f"within {plan.question.deadlines}"
     if plan.question.deadline_for is DeadlineFor.FIRST_ANSWER:
         return f"with the answer begun {within}"

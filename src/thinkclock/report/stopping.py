@@ -34,7 +34,7 @@ def headline(stopping: Stopping) -> str:
 
 
 def lead(stopping: Stopping) -> dict[str, str]:
-    """What a report says beside that, for a reader who is new to it."""
+    """The report's introduction under the headline, for a reader who is new to stop rules."""
     tasks = counted(len(stopping.chosen.held_out.success), "task")
     model = stopping.probes.model or "a model that is not named"
     return {
@@ -144,6 +144,7 @@ def frontier_chart(stopping: Stopping) -> Spec:
 
 
 def _spent(stopping: Stopping) -> str:
+    """The chosen rule's held-out mean tokens and any cost, such as "300 tokens a request"."""
     held_out = stopping.chosen.held_out
     tokens = f"{held_out.tokens.mean():,.0f} tokens"
     if stopping.is_priced:
@@ -152,6 +153,7 @@ def _spent(stopping: Stopping) -> str:
 
 
 def _limit(stopping: Stopping) -> str:
+    """The user's limit on tokens and cost as a phrase, such as "a mean of 300 tokens"."""
     limit = stopping.limit
     limits = []
     if limit.tokens < math.inf:
@@ -162,11 +164,12 @@ def _limit(stopping: Stopping) -> str:
 
 
 def _points(gain: float) -> str:
+    """A gain in signed percentage points, such as "+2.5"."""
     return f"{gain * 100:+z.1f}"
 
 
 def capacity_section(answer: Capacities) -> Section:
-    """What a server carries under each strategy, and how that was modelled."""
+    """A server's capacity in requests a second under each strategy, and how it was modelled."""
     question = answer.question
     capacities = answer.by_strategy
     title = (
@@ -223,6 +226,7 @@ def _capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) 
 
 
 def _row(capacity: Capacity) -> list[str]:
+    """One strategy's row of the capacity table. A "+" marks a rate that is a lower bound."""
     strategy = _STRATEGIES[capacity.strategy]
     if capacity.setting is None:
         return [strategy, "none reaches it", "0", MISSING, MISSING]

@@ -23,7 +23,7 @@ _HEADER_RULE = box.Box("    \n    \n -- \n    \n    \n    \n    \n    \n", ascii
 
 
 def plain(text: str, style: str = "") -> Text:
-    """Text that is not read as markup, and that cannot drive the terminal."""
+    """Text that Rich does not parse as markup, with its control characters escaped."""
     return Text(printable(text), style)
 
 
@@ -64,7 +64,7 @@ def _layout_grid(grid: Grid) -> Iterator[RenderableType]:
 
 
 def _with_header_wrapped(grid: Grid) -> Grid:
-    """A grid in which each name of several words is broken, to the width of its column's cells."""
+    """A copy of the grid with each header word-wrapped to the width of its column's cells."""
     header = []
     for name, *cells in zip(grid.header, *grid.rows, strict=True):
         width = max([1, *map(len, cells)])

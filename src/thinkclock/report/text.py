@@ -18,9 +18,9 @@ MISSING = "-"
 _ROUNDS_TO_ZERO = 0.0005
 
 _CONTROLS = r"\x00-\x08\x0b-\x1f\x7f-\x9f"
-"""They drive a terminal, and most are not allowed in SVG. Tab and newline are harmless."""
+"""Control characters, which a terminal obeys and SVG mostly forbids. Not tab or newline."""
 _DIRECTION_OVERRIDES = r"\u202a-\u202e\u2066-\u2069"
-"""They reorder the text that follows."""
+"""Unicode bidirectional controls, which reorder the text that follows."""
 _NOT_CHARACTERS = r"\ud800-\udfff\ufffe\uffff"
 """Lone surrogates cannot be encoded, and the last two are not allowed in SVG."""
 _UNPRINTABLE = re.compile(f"[{_CONTROLS}{_DIRECTION_OVERRIDES}{_NOT_CHARACTERS}]")
@@ -44,7 +44,7 @@ class Grid:
 
 
 def percent(rate: float | None) -> str:
-    """A rate in percent to one decimal, without the sign. A small one is still told from 0.
+    """A rate in percent to one decimal, with no "%". A tiny nonzero rate shows as "<0.1".
 
     >>> percent(0.5714), percent(0.0004), percent(1e-9), percent(None)
     ('57.1', '<0.1', '0.0', '-')

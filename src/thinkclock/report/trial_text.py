@@ -23,7 +23,7 @@ _ENCODED_DATA = re.compile(r"[A-Za-z0-9+/_=-]{200,}")
 
 
 def view_texts(views: Sequence[TrialView | EpisodeView]) -> Iterator[str]:
-    """For each, a heading, and under it each text beside its label."""
+    """The text of each trial or episode: a heading, then its labelled fields."""
     shown_request = None
     for view in views:
         if isinstance(view, EpisodeView):
@@ -46,6 +46,7 @@ def beside_gold(view: TrialView) -> str:
 
 
 def _trial_lines(view: TrialView, shown_request: Request | None) -> Iterator[str]:
+    """A trial in full. `shown_request` is the previous trial's, whose context is not repeated."""
     trial = view.trial
     yield _heading(trial)
     if trial.seconds is not None:
@@ -96,7 +97,7 @@ def _trial_calls(trial: TrialRecord) -> str:
 
 
 def _gold_text(task: Task, trial: TrialRecord) -> str:
-    """The gold; where a grader took an answer out of the reply, the answer in the gold."""
+    """The gold to display: the accepted answers if the grader extracted one, else all of it."""
     was_extracted = trial.verdict is not None and trial.verdict.extracted is not None
     if was_extracted and task.answer is not None and not task.tool_calls:
         return " or ".join(accepted_answers(task))
@@ -211,6 +212,7 @@ def _part_text(part: Part) -> str:
 
 
 def _signature(function: Json) -> str:
+    """A tool as "name(parameter, ...)", from its JSON schema."""
     schema = function.get("parameters")
     parameters = schema.get("properties", {}) if isinstance(schema, dict) else {}
     return f"{function['name']}({', '.join(parameters)})"
