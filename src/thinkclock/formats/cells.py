@@ -27,7 +27,7 @@ _TRUE = ("true", "1", "1.0", "1,0", "yes", "pass")
 _FALSE = ("false", "0", "0.0", "0,0", "no", "fail")
 
 _GROUPED = r"^[1-9]\d{0,2}[.,]\d{3}$"
-"""A number such as 1.250 or 1,250, whose mark sets off decimals or thousands, by country."""
+"""A number such as 1.250 or 1,250, whose separator is decimal or thousands by locale."""
 _CLEARLY_GROUPED = r"^\d{1,3}([\s']\d{3}|[.,]\d{3}[.,]\d)"
 """The start of a number such as 1 250, 1'250, 1,250.5 or 1.250.000."""
 _CLEAR_DECIMAL_COMMA = r"^(\d+,\d{1,2}|0,\d+)$"
@@ -152,7 +152,7 @@ class Table:
         return self.text("attempt").str.replace(r"^(\d+)[.,]0+$", "$1")
 
     def with_places(self, values: pl.DataFrame) -> pl.DataFrame:
-        """Values that were made from these cells, with the ROW and the SOURCE of each."""
+        """Add the ROW and SOURCE columns to values parsed from this table, for error messages."""
         return values.with_columns(self.cells[ROW].cast(pl.Int64), pl.lit(self.name).alias(SOURCE))
 
     def answers(self, column: str) -> pl.Series:
@@ -236,7 +236,7 @@ class Table:
 
 
 def place_of(row: Mapping[str, Any]) -> str:
-    """The file and the row of values that have their places, for a message."""
+    """A row's "FILE, row N" for a message, from the columns that `Table.with_places` adds."""
     return f"{row[SOURCE]}, row {row[ROW]}"
 
 

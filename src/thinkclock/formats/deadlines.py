@@ -27,7 +27,7 @@ _BARE_VALUE = re.compile(r'\s*"?[-\d.,]+(e[-+]?\d+)?\s*[a-z]{0,3}"?\s*', re.IGNO
 """A line that is a number, perhaps with a unit or in quotes, and so is no header."""
 
 _TOTAL = r"^((?i:(grand |sub-?)?totals?):?|\w+ Total)$"
-"""Labels that mark a summary wherever they stand. Spreadsheets call a subtotal "chat Total"."""
+"""Labels that mark a summary row anywhere in a table, such as "Total" or "chat Total"."""
 _STATISTIC = (
     r"(?i)^(sum|summe|gesamt|somme|suma|totale|totaal|итого|合計|合计|total \S+|\w+ total"
     r"|average|avg|mean|median|min|minimum|max|maximum|count):?$"
@@ -35,7 +35,7 @@ _STATISTIC = (
 """Labels that may also name a kind of request, and so mark a summary only in the last rows."""
 
 _SHOWN_ROUNDING = 0.005
-"""How far, as a share, a total may be off the sum, since cells are saved rounded as shown."""
+"""The relative tolerance between a total and the sum, since spreadsheets save rounded cells."""
 _FEWEST_SUMMED = 3
 _TOO_MANY_FOR_CHANCE = 5
 """A few round numbers may add up by chance, as in 2, 3, 5, 10. This many do not."""
@@ -89,7 +89,10 @@ def deadline_column(table: Table, column: str = "deadline", unit_s: float = 1) -
 
 
 def _logged_deadlines(log: RequestLog, notes: list[Note]) -> tuple[Observed, dict[str, Observed]]:
-    """The time that each call in a log had: for all of them, and for each scenario."""
+    """The per-call deadlines in a request log: overall, and by scenario. Appends to `notes`.
+
+    A request's deadline is divided equally among the calls that it had left.
+    """
     groups = log.grouped(lambda request: request.scenario or UNNAMED_SCENARIO)
     shares_s = {
         scenario: [each.deadline_s / each.calls_left for each in requests if each.deadline_s]

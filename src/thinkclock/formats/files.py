@@ -54,7 +54,7 @@ def read_text(path: Path) -> str:
 
 
 def form_of(path: Path) -> str:
-    """The suffix that names a file's form, in lower case, and from under any .gz."""
+    """A file's format suffix in lower case, ignoring any .gz: ".csv" for "a.CSV.gz"."""
     return Path(path.name.lower().removesuffix(_GZIP)).suffix
 
 
@@ -173,7 +173,7 @@ def check_version(document: object, kind: str, version: int, where: str) -> dict
 
 @contextmanager
 def laid_out_as(kind: str, path: Path) -> Iterator[None]:
-    """Let the block read JSON by its known keys: one that is missing or odd is bad input.
+    """Turn lookup and type errors from parsing a tool's JSON in the block into InputError.
 
     Args:
         kind: What the file is taken to be, such as "an Inspect log", for an error.

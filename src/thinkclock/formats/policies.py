@@ -27,7 +27,10 @@ from thinkclock.formats.files import check_version, read_versioned, write_file
 FORMAT = "thinkclock.policy"
 VERSION = 2
 _PLAIN_VERSION = 1
-"""Is still written where it will do: with budgets alone, and a deadline for the last token.
+"""The version written for a policy with only budgets and a last-token deadline.
+
+Older releases can read it. Any other policy gets VERSION, since they would silently ignore its
+newer fields.
 
 A reader of it would pass over anything else without a word.
 """
@@ -257,6 +260,7 @@ def _steps(stored: list[StoredStep], where: str) -> tuple[Step, ...]:
 
 
 def _frontier(stored: list[StoredRule], where: str) -> tuple[FittedRule, ...]:
+    """The stored stop rules, checked to be in rising order of mean tokens."""
     if any(first.mean_tokens >= second.mean_tokens for first, second in pairwise(stored)):
         raise _unreadable(where, "its frontier must be in rising order of mean_tokens")
     return tuple(
@@ -265,6 +269,7 @@ def _frontier(stored: list[StoredRule], where: str) -> tuple[FittedRule, ...]:
 
 
 def _budget(step: StoredStep, where: str) -> Budget:
+    """Parse a stored step's budget together with its ending."""
     ending = None if step.ending is None else Ending.parse(step.ending, where)
     return Budget.parse(str(step.budget), where).with_ending(ending)
 

@@ -13,11 +13,11 @@ from thinkclock.formats.tables.columns import column_key
 
 _REQUIRED = ("task", "thinking_tokens", "correct", "answer_tokens")
 _TELLING = {"confidence", "finished", "answer_tokens"}
-"""Columns that trials do not have."""
+"""Columns that distinguish a table of probes from a table of trials."""
 _MOST_TOKENS = 100_000_000
 _IS_PROBE = "is_probe"
 _PLACE = (*TRACE, "thinking_tokens", "finished", _IS_PROBE)
-"""A row with a confidence and one without may share a place: they are two different calls."""
+"""The key of a row. A probe and a cut at the same token count are different calls."""
 
 
 def probe_columns(renames: Mapping[str, str]) -> Columns:
@@ -50,6 +50,7 @@ def to_probes(tables: Sequence[Table]) -> list[Probes]:
 
 
 def _merged(frame: pl.DataFrame, model: str | None, tables: Sequence[Table]) -> Probes:
+    """One model's probes from several tables: checked for conflicts, deduplicated and sorted."""
     frame = _with_scenarios_shared(frame)
     frame = frame.with_columns(pl.col("confidence").is_not_null().alias(_IS_PROBE))
     _refuse_two_outcomes(frame)
@@ -93,6 +94,7 @@ def _typed(table: Table) -> pl.DataFrame:
 
 
 def _tokens(table: Table, column: str) -> pl.Series:
+    """A column of token counts, checked to be whole numbers of at most _MOST_TOKENS."""
     counts = table.numbers(column, whole=True)
     table.refuse(column, counts > _MOST_TOKENS, f"use a count of at most {_MOST_TOKENS:,}")
     return counts
@@ -109,7 +111,7 @@ def _confidences(table: Table) -> pl.Series:
 
 
 def _with_scenarios_shared(frame: pl.DataFrame) -> pl.DataFrame:
-    """A table with no column of scenarios is still about the same tasks as one that has it."""
+    """Fill in each missing scenario from another table's rows for the same task."""
     return frame.with_columns(pl.col("scenario").fill_null(pl.col("scenario").min().over("task")))
 
 
@@ -127,7 +129,7 @@ def _refuse_two_outcomes(frame: pl.DataFrame) -> None:
 
 
 def _refuse_thinking_past_the_end(frame: pl.DataFrame) -> None:
-    """A trace ends once, and has no row after that."""
+    """Refuse a row with more thinking tokens than its trace had when it finished."""
     tokens = pl.col("thinking_tokens")
     end = pl.when("finished").then(tokens).min().over(TRACE)
     late = frame.filter(tokens > end)
@@ -141,10 +143,12 @@ def _refuse_thinking_past_the_end(frame: pl.DataFrame) -> None:
 
 
 def _rows_like(frame: pl.DataFrame, row: Mapping[str, Any], names: Sequence[str]) -> pl.DataFrame:
+    """The rows that equal `row` in the named columns, with null equal to null."""
     return frame.filter(pl.col(name).eq_missing(row[name]) for name in names)
 
 
 def _contradiction(row: Mapping[str, Any], other: Mapping[str, Any], found: str) -> InputError:
+    """The error for two rows that disagree about the same trace."""
     return InputError(
         f"{place_of(row)} contradicts {place_of(other)}, on task {quoted(row['task'])}, attempt "
         f"{row['attempt']}: {found}. Give only files about the same traces, and number the "

@@ -74,7 +74,7 @@ def request_log_at(reference: str) -> RequestLog | None:
 
 
 def _may_be_log(path: Path) -> bool:
-    """Rotation adds to a log's name: requests.jsonl.1, requests.jsonl-20260101.gz."""
+    """Whether a file's name could be a request log's, even a rotated one like a.jsonl.1.gz."""
     if form_of(path) in (".parquet", ".xlsx"):
         return False
     suffixes = {suffix.lower().partition("-")[0] for suffix in path.suffixes}
@@ -82,6 +82,7 @@ def _may_be_log(path: Path) -> bool:
 
 
 def _opens_like_a_log(text: str) -> bool:
+    """Whether the request log's format tag appears near the start of the text."""
     # Rotation by copying can leave the first line without its start, so the second counts too.
     after_first_line = text.find("\n") + 1
     openings = (text[start : start + _OPENING_CHARACTERS] for start in (0, after_first_line))
@@ -89,6 +90,7 @@ def _opens_like_a_log(text: str) -> bool:
 
 
 def _read(text: str, path: Path) -> RequestLog:
+    """Parse a log. Truncated lines are skipped with a warning, and invalid requests silently."""
     requests = {}
     torn = []
     for number, line in _lines(text):
@@ -125,6 +127,7 @@ def _lines(text: str) -> Iterator[tuple[int, str]]:
 
 
 def _of_model(log: RequestLog, model: str) -> RequestLog:
+    """The log with only one model's requests. Refuses a model that it does not have."""
     if model not in log.models:
         raise InputError(
             f"{log.name} has no request to {quoted(model)}; use one of {listed(log.models)}."

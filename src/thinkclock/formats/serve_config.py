@@ -102,6 +102,7 @@ def read_config(path: Path, defaults: ServedModel) -> list[ServedModel]:
 
 
 def _model(name: str, table: Any, path: Path, defaults: ServedModel) -> ServedModel:
+    """Parse one [models.NAME] table. Relative paths resolve against the config file's folder."""
     place = f"{path}, [models.{name}]"
     if not isinstance(table, dict):
         raise InputError(f"{place} is not a table; put the model's keys under [models.NAME].")
@@ -124,6 +125,7 @@ def _model(name: str, table: Any, path: Path, defaults: ServedModel) -> ServedMo
 
 
 def _checked(key: str, value: object, name: str, place: str) -> object:
+    """Validate one key of a model's table, and return its value as the key's type."""
     if key not in _KINDS and isinstance(value, dict):
         raise InputError(f'{place}: a name with a dot needs quotes; write [models."{name}.{key}"].')
     if key == "api_key":

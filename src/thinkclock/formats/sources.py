@@ -74,6 +74,7 @@ class Reader:
         )
 
     def _add_frame(self, frame: object, tables: _Tables) -> None:
+        """Read a data frame into `tables`, as probes or as trials according to its header."""
         table = from_frame(frame, trial_columns(self.renames))
         if holds_probes(table, self.renames):
             tables.probes.append(from_frame(frame, probe_columns(self.renames)))

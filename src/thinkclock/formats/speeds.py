@@ -17,7 +17,7 @@ from thinkclock.formats.files import json_records, laid_out_as, read_text
 from thinkclock.formats.request_log import RequestLog, request_log_at
 
 _FASTEST_TOKEN_S = 1e-5
-"""No server writes 100,000 tokens a second for one request. Below this, none were timed."""
+"""A time per token below this (100,000 tokens a second) means that tokens were not timed."""
 
 
 def read_speeds(path: Path) -> list[Speed]:
@@ -61,7 +61,7 @@ def _speeds_in(text: str, path: Path) -> list[Speed]:
 
 
 def _streamed(speeds: list[Speed], path: Path) -> list[Speed]:
-    """The speeds that time each token.
+    """Keep only the speeds that have a real time per output token.
 
     Where replies came whole, or had one token, the tools report a time per token of 0. To plan
     with that would make all thinking free.
@@ -98,7 +98,7 @@ Figures: TypeAlias = Mapping[str, Any]
 
 
 def _spread_of(seconds: Sequence[float]) -> Spread:
-    """The spread of the times of single requests."""
+    """The mean, median and p99 of per-request latencies."""
     median_s, p99_s = np.quantile(seconds, [0.5, 0.99])
     return Spread(float(np.mean(seconds)), float(median_s), float(p99_s))
 
@@ -129,6 +129,7 @@ def _varying_settings(run: Figures, runs: Sequence[Figures], names: Sequence[str
 
 
 def _seconds(milliseconds: object, statistic: str) -> float:
+    """Validate a benchmark's milliseconds, and convert them. `statistic` is for the error."""
     if not isinstance(milliseconds, int | float) or not 0 <= milliseconds < math.inf:
         raise ValueError(f"a {statistic} time is {quoted(milliseconds)}, not a number of 0 or more")
     return milliseconds * SECONDS_PER_UNIT["ms"]
@@ -158,7 +159,7 @@ _SAVED_KEYS = {
 }
 """The printed figures that the saved JSON has under another name."""
 _ANNOUNCED = ("request_rate", "ramp_up_strategy", "max_concurrency")
-"""What vLLM prints as a run begins. Older versions do not repeat it in the table."""
+"""The settings that vLLM prints before a run. Older versions omit them from the table."""
 
 
 def _vllm_speeds(runs: Sequence[Figures], path: Path) -> list[Speed]:
@@ -197,7 +198,7 @@ def _vllm_speed(run: Figures, load: str, path: Path) -> Speed:
 
 
 def _streams(run: Figures, per_token: Spread) -> float | None:
-    """The requests that were writing at once: by Little's law, tokens a second times their time."""
+    """The mean concurrent streams. By Little's law, it is output throughput times mean TPOT."""
     if run.get("output_throughput"):
         return _number(run, "output_throughput") * per_token.mean_s
     if run.get("max_concurrency"):
@@ -206,6 +207,7 @@ def _streams(run: Figures, per_token: Spread) -> float | None:
 
 
 def _lacks(metric: str, load: str, path: Path) -> InputError:
+    """The error for a benchmark that does not report a metric that we need."""
     return InputError(
         f"`speed`: {path} states no {metric}, for the load {quoted(load)}; supply the JSON that "
         "SGLang saves, run vllm bench serve with --percentile-metrics ttft,tpot, or state the "
@@ -223,7 +225,7 @@ def _vllm_spread(run: Figures, metric: str) -> Spread | None:
 
 
 def _per_token_from_totals(run: Figures) -> Spread | None:
-    """All the time after first tokens, over all the tokens after the first, if the run has both."""
+    """Estimate TPOT as (mean latency - mean TTFT) / (mean output tokens - 1), if possible."""
     latency_ms = next((run[key] for key in _MEAN_LATENCY_KEYS if run.get(key)), None)
     if latency_ms is None or not run.get("total_output_tokens"):
         return None
@@ -307,7 +309,7 @@ def _printed_runs(text: str) -> list[Figures]:
     for (_, before), (table, _) in pairwise(parts):
         announced = {key: value for key, value in _figures(before).items() if key in _ANNOUNCED}
         run = announced | _figures(table)
-        if "failed" in run:  # A vLLM that counts failures states any rate that has a limit.
+        if "failed" in run:  # vLLM versions that print failures also print any finite rate.
             run.setdefault("request_rate", "inf")
         runs.append(run)
     return runs
@@ -321,6 +323,7 @@ def _split_at_closing_rule(section: str) -> tuple[str, str]:
 
 
 def _figures(text: str) -> dict[str, Any]:
+    """Parse printed "Label: value" lines into the keys that the benchmark's JSON uses."""
     figures: dict[str, Any] = {}
     for label, value in _FIGURE.findall(text):
         key = "_".join(re.findall(r"\w+", label.lower()))
@@ -348,7 +351,7 @@ def _guidellm_speeds(benchmarks: Sequence[Figures]) -> list[Speed]:
         if not totals["successful"]:
             continue
         first_token = _guidellm_spread(benchmark, "time_to_first_token_ms")
-        # Its "time per output token" includes the wait for the first; this metric does not.
+        # GuideLLM's "time per output token" includes TTFT; its inter-token latency does not.
         per_token = _guidellm_spread(benchmark, "inter_token_latency_ms")
         failed = totals["errored"] / (totals["errored"] + totals["successful"])
         load = _guidellm_load(benchmark)
@@ -391,7 +394,7 @@ def _guidellm_load(benchmark: Figures) -> str:
     return str(strategy["type_"])
 
 
-# llama-bench, which times reading a prompt and generating in separate tests
+# llama-bench, which times prefill and decode in separate tests
 
 _LLAMA_BENCH_SETTINGS = (
     *("model_filename", "n_threads", "n_gpu_layers", "n_batch", "n_ubatch", "type_k", "type_v"),
@@ -400,14 +403,14 @@ _LLAMA_BENCH_SETTINGS = (
     *("use_mmap", "use_direct_io", "load_mode", "lazy_mode", "fit_target", "fit_min_ctx"),
     *("cpu_mask", "cpu_strict", "poll"),
 )
-"""All that one run can vary. A prompt's test goes with the generation that shares every one."""
+"""The settings that a run can vary. A prefill test is paired with a decode test on all of them."""
 _NO_SAMPLING = "It does not time sampling, so a server is somewhat slower."
 
 
 def _llama_bench_speeds(tests: Sequence[Figures]) -> list[Speed]:
     """The speed of each test of generation alone.
 
-    The time to read a prompt, at the same load, stands for the wait for the first token.
+    The prefill time under the same settings is used as the time to first token.
     """
     prompt_tests = {_llama_bench_load(test, tests): test for test in tests if not test["n_gen"]}
     generation_tests = [test for test in tests if test["n_gen"] and not test["n_prompt"]]

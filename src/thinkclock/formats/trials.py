@@ -26,7 +26,7 @@ from thinkclock.formats.tables import Columns
 
 _REQUIRED = ("task", "correct")
 _ROUNDING_S = 0.5
-"""A table may give one time in whole seconds, and another exactly."""
+"""The tolerance when comparing two times, since a table may round one to whole seconds."""
 
 _NO_ERROR_WORDS = (
     *("false", "0", "00", "no", "noerror", "noerrors", "ok", "success"),
@@ -41,7 +41,7 @@ _NO_ERROR_MARKS = r"""^[\s\p{Pd}._/\[\]{}()"']*$"""
 
 _SAME_TRIAL = [name for name in IDENTITY if name != "model"]
 _LEAST_SHARE_REPEATED = 0.5
-"""Another model repeats most trials of a budget. A few repeats are a mistake, to be refused."""
+"""Files are different models if over this share of trials overlap. Less is a duplicate error."""
 _LONGEST_WHOLE_NAME = 20
 """If a file's name is longer than this, the words that all the names begin with are dropped."""
 
@@ -92,7 +92,7 @@ def budget_column(table: Table) -> pl.Series:
 
 
 def _batching(tables: Sequence[Table]) -> pl.DataFrame | None:
-    """The `batching` of Trials."""
+    """Each trial's run, concurrency and waiting time; None if no source is a run of trials."""
     if not any(table.batching for table in tables):
         return None
     schema = pl.Schema({"run": pl.String, "concurrency": pl.Int64, "waiting_s": pl.Float64})
@@ -143,7 +143,7 @@ def _typed(table: Table) -> pl.DataFrame:
 
 
 def _numbers_or_warning(table: Table, column: str, *, whole: bool = False) -> pl.Series:
-    """A column that most plans do without. So one that cannot be read is left out, whole."""
+    """An optional column of numbers. If any cell is unreadable, it is all null, with a warning."""
     try:
         return table.numbers(column, whole=whole)
     except InputError as error:
@@ -152,13 +152,14 @@ def _numbers_or_warning(table: Table, column: str, *, whole: bool = False) -> pl
 
 
 def _checked_cause(text: str, where: str) -> str:
+    """A `loss_cause` cell in lower case, checked to be a known cause."""
     if text.lower() not in CAUSE_PHRASES:
         raise InputError(f"{where} is {quoted(text)}; use {listed(CAUSE_PHRASES)}.")
     return text.lower()
 
 
 def _costs(table: Table) -> pl.Series:
-    """The column of dollars, which a spreadsheet saves with their sign."""
+    """The cost column in dollars, without the "$" that a spreadsheet may save."""
     unsigned = table.text("cost").str.strip_chars("$ \u00a0")
     return _numbers_or_warning(
         replace(table, cells=table.cells.with_columns(cost=unsigned)), "cost"
@@ -166,7 +167,7 @@ def _costs(table: Table) -> pl.Series:
 
 
 def _endings(table: Table) -> pl.Series:
-    """The column of endings. One that names none of ours is about something else."""
+    """The "ending" column. If no cell is brief or full, it is ignored with a warning."""
     text = table.text("ending")
     if text.str.to_lowercase().is_in([ending.value for ending in Ending]).any():
         return table.parsed("ending", lambda cell, where: Ending.parse(cell, where).value)

@@ -1,7 +1,7 @@
 """Inspect's logs, `.eval` and `.json`, as trials. Epochs are attempts.
 
-A sample's totals will not do: they take in its scorers, tools and other models. So the figures
-come from the events of the model's calls.
+A sample's totals include its scorers, tools and other models, so latency and tokens are taken from
+the events of the model's own calls instead.
 """
 
 import heapq
@@ -100,7 +100,7 @@ def solving_in(events: Iterable[Event]) -> Solving:
 
 
 def _flattened(events: Iterable[Event]) -> Iterator[Event]:
-    """Every event. Logs without spans keep those of a tool or a subtask inside its own."""
+    """Every event, depth first. Logs without spans nest a tool's or subtask's events in it."""
     for event in events:
         yield event
         if event.get("events"):
@@ -161,7 +161,7 @@ def _as_number(value: Any) -> Any:
 
 
 class OwnUsage(NamedTuple):
-    """What the model took over one sample.
+    """The latency and usage of the model under test in one sample.
 
     Attributes:
         seconds: Its time, if that is known.
@@ -261,9 +261,9 @@ def _failed(event: Event) -> bool:
 
 
 def _seconds(calls: Sequence[_Call]) -> float | None:
-    """The time of the longest chain of calls in which each was asked for after the last ended.
+    """The critical-path latency of some calls; None if there are none, or one is untimed.
 
-    So calls in turn add up, and calls made together count once, even if they then had to queue
+    Sequential calls add up, and parallel calls count once, even if they then had to queue
     for one connection. A call with no recorded end is taken to have run alone.
     """
     if not calls:
@@ -288,6 +288,7 @@ def _seconds(calls: Sequence[_Call]) -> float | None:
 
 
 def _instant_s(timestamp: str) -> float:
+    """An ISO 8601 timestamp as seconds since 1970."""
     try:
         return datetime.fromisoformat(timestamp).timestamp()
     except (TypeError, ValueError):
@@ -313,7 +314,7 @@ def _spending(usage: Mapping[str, Any]) -> Spending:
 
 
 def _prompt_tokens(usage: Mapping[str, Any]) -> int:
-    """All the tokens read.
+    """The prompt tokens, cached ones included.
 
     Inspect's input tokens leave out those read from a cache or written to it. For some providers
     older versions left them in, which shows in the total.

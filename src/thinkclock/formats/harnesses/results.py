@@ -108,7 +108,7 @@ class Results:
 
 
 def is_mark(score: Any) -> bool:
-    """Whether a score can say pass or fail, as a log-likelihood or a list of references cannot."""
+    """Whether a score can be read as pass or fail: 0 to 1, text or missing. A logprob cannot."""
     if _is_unscored(score) or isinstance(score, str):
         return True
     return isinstance(score, int | float) and 0 <= score <= 1 + _FULL_MARKS_TOLERANCE
@@ -148,7 +148,11 @@ class Spending:
 
 
 def added_up(calls: Sequence[Spending]) -> Spending:
-    """What several calls took together. A sum that lacks a call is unknown, not smaller."""
+    """The total usage of several calls.
+
+    If a call lacks its prompt tokens or its cost, that total is unknown. If it lacks its output
+    tokens, every total is.
+    """
     if not calls or any(call.output_tokens is None for call in calls):
         return Spending()
     prompt_tokens = None
@@ -166,5 +170,6 @@ def added_up(calls: Sequence[Spending]) -> Spending:
 
 
 def _sum_of_stated(counts: Iterable[int | None]) -> int | None:
+    """The sum of the counts that are not None; None if all are."""
     stated = [count for count in counts if count is not None]
     return sum(stated) if stated else None

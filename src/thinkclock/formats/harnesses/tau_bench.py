@@ -81,7 +81,7 @@ def _messages(simulation: Mapping[str, Any]) -> list[Mapping[str, Any]]:
 
 
 def _is_agents_turn(message: Mapping[str, Any]) -> bool:
-    """Whether the agent's model wrote a message, as it did not the greeting or a task's history."""
+    """Whether the agent's model generated a message, unlike the canned greeting or history."""
     if message.get("role") != "assistant":
         return False
     return any(message.get(key) for key in ("usage", "raw_data", "generation_time_seconds"))
@@ -114,7 +114,7 @@ def _seconds_since(earlier: list[Any], timestamp: Any) -> float | None:
         seconds = (datetime.fromisoformat(timestamp) - began).total_seconds()
     except (TypeError, ValueError):
         return None
-    return seconds if seconds >= 0 else None  # The stamps are local times, which can be put back.
+    return seconds if seconds >= 0 else None  # Local time can go backwards, as when DST ends.
 
 
 def _agent_spending(simulation: Mapping[str, Any]) -> Spending:

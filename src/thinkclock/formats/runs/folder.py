@@ -148,6 +148,7 @@ class Run:
             self.rounds = record
 
     def _index_verdicts(self, record: GradeRecord) -> None:
+        """Attach a grade record's verdicts to their trials, and make its grader the run's."""
         self.grader = GraderSettings(record.grader, record.judge_base_url, record.rubric)
         self.grading_rules = record.rules
         replies = self.replies

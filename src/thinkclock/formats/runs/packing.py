@@ -187,7 +187,7 @@ def _upgraded_task_line(line: Json) -> Json:
 
 
 def _packed_trace(line: Json) -> Json:
-    """Version 1 listed each chunk as its text, the tokens so far and the seconds so far."""
+    """Upgrade a version 1 trace, which listed chunks as (text, total tokens, total seconds)."""
     chunks = [Chunk(*piece) for piece in line["pieces"]]
     return line | {
         "text": "".join(chunk.text for chunk in chunks),

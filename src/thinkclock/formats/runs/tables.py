@@ -27,11 +27,14 @@ from thinkclock.formats.runs.verdicts import Verdicts
 from thinkclock.formats.tables import Columns, from_records
 
 _LEAST_EFFORT_RATIO = 1.1
-"""Labels that a model really reads differ in their thinking by far more than this."""
+"""If mean thinking varies by less than this factor across effort labels, they have no effect."""
 
 _CHEAP_REREADING = 1.0
-"""With a prefix cache, probes read the last block or so of the thinking again, and so less than
-all of it together. A hybrid model's cache keeps its state late, and in far larger blocks."""
+"""Report prefix cache misses if probes prefill more than this multiple of the thinking again.
+
+With a working cache each probe recomputes only about the last block. A hybrid model's cache saves
+its state later, and in far larger blocks.
+"""
 
 
 def run_table(run: Run, columns: Columns) -> Table:
@@ -44,7 +47,7 @@ def run_table(run: Run, columns: Columns) -> Table:
 
 
 def policy_settings(run: Run) -> dict[str, str | bool]:
-    """How a run held its replies to their budgets, for a policy to serve them likewise."""
+    """The settings by which a run enforced its budgets, so that a policy can use the same."""
     check = run.check
     if check is None:
         return {}
@@ -70,6 +73,7 @@ def check_warnings(run: Run) -> list[Notice]:
 
 
 def _trial_table(run: Run, columns: Columns) -> Table:
+    """A run's graded trials as a table, with the notes and warnings on how they were measured."""
     model = run.config.model
     verdicts = Verdicts(run)
     # A trial that awaits its verdict is neither right nor wrong, and has not failed.
@@ -132,6 +136,7 @@ def _waiting_s(trial: TrialRecord) -> float:
 
 
 def _method_notes(trials: Sequence[TrialRecord]) -> Iterator[str]:
+    """Notes on any times that were composed from a shared trace, and any estimated counts."""
     if any(trial.composed for trial in trials):
         yield "Seconds are composed: a shared trace up to each cut, plus that cut's forced answer."
     self_ended = [trial for trial in trials if trial.composed and not trial.forced]
@@ -146,6 +151,7 @@ def _method_notes(trials: Sequence[TrialRecord]) -> Iterator[str]:
 
 
 def _cap_warnings(trials: Sequence[TrialRecord]) -> Iterator[Notice]:
+    """A warning if any answer was cut off by the limit on output tokens."""
     capped = sum(trial.finish == "length" for trial in trials)
     if capped:
         yield Notice("answers_capped", answers=capped)
@@ -160,7 +166,7 @@ def _no_thinking_warnings(run: Run) -> Iterator[Notice]:
 
 
 def _label_warnings(trials: Sequence[TrialRecord]) -> Iterator[Notice]:
-    """A warning if effort labels all think alike. vLLM takes any, and Qwen3 reads none."""
+    """A warning if all effort labels think equally long: vLLM accepts any, Qwen3 ignores all."""
     tokens_by_label = defaultdict(list)
     for trial in trials:
         if trial.budget in EFFORTS and trial.thinking_tokens:
@@ -305,6 +311,7 @@ def _probe_rows(run: Run, traces: dict[AttemptKey, TraceRecord]) -> Iterator[Jso
 
 
 def _answer_tokens(reply: TrialRecord) -> int:
+    """A reply's output tokens minus its thinking tokens, and at least 1."""
     return max(1, (reply.output_tokens or 0) - (reply.thinking_tokens or 0))
 
 

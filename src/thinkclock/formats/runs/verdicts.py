@@ -12,7 +12,7 @@ from thinkclock.core.tasks import AGREE, JUDGE_PREFIX
 from thinkclock.formats.runs.folder import Run
 
 _NEARLY_ALL_WRONG = 0.1
-"""A share of passes, at the best budget, that a wrong grader explains as well as a weak model."""
+"""If even the best budget passes at most this share, the grader may be at fault."""
 _MANY_WITHOUT_ANSWER = 1 / 3
 _EXAMPLES = 3
 
@@ -131,5 +131,5 @@ class Verdicts:
 
 
 def _is_judges(verdict: Verdict) -> bool:
-    """Whether a judge gave it. An empty reply is wrong without one being asked."""
+    """Whether an LLM judge gave the verdict. An empty reply fails without a call to the judge."""
     return bool(verdict.answered and verdict.by and verdict.by.startswith(JUDGE_PREFIX))

@@ -9,7 +9,7 @@ from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.notices import Notice
 
 _NEAR_MISS = 0.75
-"""How like one of our names an ignored column has to be, from 0 to 1, to be worth a warning."""
+"""The difflib similarity (0 to 1) above which an ignored column is reported as a likely typo."""
 
 
 def column_key(name: object) -> str:

@@ -123,6 +123,7 @@ def read_parquet(path: Path, columns: Columns) -> Table:
 
 
 def _polars_text(column: pl.Series, where: str) -> pl.Series:
+    """A Polars column cast to text. Nested and temporal types are refused."""
     if column.dtype.is_nested() or column.dtype.is_temporal():
         raise InputError(f"{where} is {column.dtype}; use text or numbers.")
     return column.cast(pl.String)
@@ -138,7 +139,7 @@ def _json_text(column: pl.Series, where: str) -> pl.Series:
 
 
 def _without_nulls(value: Any) -> Any:
-    """A value without the null fields that a struct has for every field of any other row."""
+    """A value without its null fields, which Polars adds to give all structs the same keys."""
     if isinstance(value, dict):
         return {name: _without_nulls(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):

@@ -226,7 +226,7 @@ def _load(
 
 
 def _sheet_with_table(sheets: Mapping[str, pl.DataFrame], columns: Columns, path: Path) -> str:
-    """The name of the sheet that has the header, or else of the first, to say what that lacks."""
+    """The name of the sheet with the wanted header; else the first, for the error to describe."""
     fitting = [name for name, sheet in sheets.items() if _has_header(sheet, columns)]
     if len(fitting) > 1:
         raise InputError(f"{path}: the sheets {listed(fitting)} each hold such a table; keep one.")
@@ -236,6 +236,7 @@ def _sheet_with_table(sheets: Mapping[str, pl.DataFrame], columns: Columns, path
 
 
 def _has_header(sheet: pl.DataFrame, columns: Columns) -> bool:
+    """Whether one of a sheet's top rows names all the required columns."""
     for cells in sheet.head(HEADER_SEARCH_ROWS).rows():
         found = columns.match(cells)
         if found and not columns.lacking(found):

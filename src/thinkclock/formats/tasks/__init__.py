@@ -125,6 +125,7 @@ def checked_tasks(tasks: Sequence[Task]) -> TaskFile:
 
 
 def _checked_task(given: object, place: str) -> Task:
+    """Validate one user-built `Task`, and return it as a run would store and reload it."""
     if not isinstance(given, Task):
         raise InputError(f"{place} is a {type(given).__name__} among Tasks; use one kind for all.")
     if not isinstance(given.request, Request):
@@ -146,6 +147,7 @@ def _checked_task(given: object, place: str) -> Task:
 
 
 def _has_sampling_settings(request: Request) -> bool:
+    """Whether a request sets fields that a run ignores, such as temperature or headers."""
     settings = (request.max_tokens, request.temperature, request.seed)
     return bool(request.extra or request.headers) or any(each is not None for each in settings)
 
@@ -181,6 +183,7 @@ def _read(table_of: Callable[[Columns], Table], renames: Mapping[str, str] | Non
 
 
 def _file_table(path: Path, columns: Columns) -> Table:
+    """Read a task file of any format as a table, keeping each whole row for graders."""
     if path.suffix.lower() in JSON_SUFFIXES:
         records = json_records(read_text(path), path)
         table = from_records(_unwrapped(records), columns, str(path))
@@ -203,6 +206,7 @@ def _add_whole_rows(table: Table, path: Path) -> None:
 
 
 def _rows_table(rows: Sequence[Any], is_columnar: bool, columns: Columns) -> Table:
+    """Build a table from rows in memory, keeping each whole row for graders."""
     records = []
     for number, row in enumerate(rows, start=1):
         record = _record(row, columns, f"{_IN_MEMORY}, row {number}")
@@ -246,7 +250,7 @@ def _unwrapped(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
 
 
 def _has_other_options(table: Table, columns: Columns) -> bool:
-    """Whether a column was taken for the choices only by its name, as a log's `options` may be."""
+    """Whether a column matched "choices" by its alias `options`, but holds something else."""
     position = columns.match(table.header).get("choices")
     if position is None or "choices" in columns.renames:
         return False
@@ -273,6 +277,7 @@ def _with_choices_from(table: Table, letters: tuple[str, ...]) -> Table:
 
 
 def _tasks(table: Table, rows: list[TaskRow]) -> list[Task]:
+    """Each row's task, with its id, scenario, deadline and whole source row."""
     labelled = zip(rows, _task_labels(table), _whole_rows(table), strict=True)
     return [
         replace(row.task(id), scenario=scenario, deadline_s=deadline_s, row=whole_row)
@@ -304,6 +309,7 @@ def _task_labels(table: Table) -> list[tuple[str, str | None, float | None]]:
 
 
 def _gold_message_note(rows: list[TaskRow], count: int) -> str:
+    """A note that `count` conversations end in an assistant message, which is not sent."""
     which = "each" if count == len(rows) else f"{count:,} of them"
     if any(row.gold_message is not None and row.cell("answer") for row in rows):
         return f'The assistant\'s message that ends {which} is not sent; "answer" is the gold.'
@@ -408,6 +414,7 @@ def read_version1_tasks(path: Path, renames: Mapping[str, str] | None = None) ->
 
 
 def _how_it_was_read(table: Table, columns: Columns) -> Notice:
+    """A warning that the file was read as in run format 1, naming the columns left out."""
     read = columns.match(table.header).values()
     left_out = [name for at, name in enumerate(table.header) if name and at not in read]
     return Notice("read_as_version1", file=table.name, left_out=left_out)

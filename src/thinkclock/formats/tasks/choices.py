@@ -14,6 +14,7 @@ from thinkclock.formats.tasks.rows import TaskRow
 
 _INSTRUCTION = "Answer with the letter of the right choice."
 _ROWS_TO_EXPECT_A_ZERO = 5
+"""With this many gold indices and no 0 among them, warn that the file may count from 1."""
 
 
 class _GoldForm(Enum):
@@ -82,7 +83,11 @@ def with_choices(tasks: list[Task], rows: Sequence[TaskRow]) -> WithChoices:
 
 
 def _choices_of(row: TaskRow) -> _Choices | None:
-    """A list of texts; or an object from label to text; or, as in ARC, a list of each."""
+    """Parse a row's choices; None if it has none.
+
+    They may be a list of texts, an object from label to text, or ARC's parallel "text" and "label"
+    lists.
+    """
     written = row.json("choices")
     if written in (None, [], {}):
         return None
@@ -107,6 +112,7 @@ def _choices_of(row: TaskRow) -> _Choices | None:
 
 
 def _converted(task: Task, choices: _Choices, form: _GoldForm) -> Task:
+    """The task with its options lettered in the prompt, and its gold turned into a letter."""
     texts = _without_own_letters(choices.texts)
     letter = None
     if task.answer is not None:

@@ -17,6 +17,8 @@ from thinkclock.formats.tasks.rows import RowError, check_answer_fields, checked
 
 
 class _Candidate(NamedTuple):
+    """A distinct logged request. `rank` is its seeded hash, by which the sample is ordered."""
+
     rank: bytes
     line: int
     id: str
@@ -77,6 +79,7 @@ def _distinct(log: RequestLog, seed: int) -> list[_Candidate]:
 
 
 def _task(candidate: _Candidate, file: str, has_scenarios: bool) -> Task:
+    """A logged request as a task with no gold. Raises RowError if it cannot be sent again."""
     fields = dict(candidate.logged.request or {})
     messages = checked_messages(fields.pop("messages", None))
     if messages[-1].role == "assistant":

@@ -50,7 +50,7 @@ def _pandas_rows(frame: Any) -> list[Json]:
 
 
 def is_columnar(given: object) -> bool:
-    """Whether it stores its rows by column, and so gives each struct the fields of all others."""
+    """Whether `given` stores rows by column, and so pads structs with null fields."""
     return isinstance(given, pl.DataFrame | pl.LazyFrame) or hasattr(given, "column_names")
 
 

@@ -71,7 +71,7 @@ class TaskRow:
 
     @property
     def is_conversation(self) -> bool:
-        """Whether it gives messages, under either name, and not one prompt."""
+        """Whether the row holds a list of messages, in "messages" or "prompt", not plain text."""
         if self.cell("messages") is not None or "prompt" in self.lists:
             return True
         return _LOOKS_LIKE_MESSAGES.match(self.cell("prompt") or "") is not None
@@ -143,6 +143,7 @@ class TaskRow:
         return "\n\n".join(part["text"] for part in parts) or None
 
     def _request(self) -> Request:
+        """The request to send: the messages less the gold reply, with any tools and system text."""
         messages = self._messages if self.gold_message is None else self._messages[:-1]
         tool_choice = self.cell("tool_choice")
         request = Request(
@@ -221,6 +222,7 @@ def check_answer_fields(request: Request) -> None:
 
 
 def _checked_message(written: Any) -> Message:
+    """Validate one message, and return it without the fields that are only for fine-tuning."""
     message = Message.parse(written)
     if message.role not in ROLES:
         raise RowError(f"has the unknown role {quoted(message.role)}; use {listed(ROLES)}")
@@ -246,6 +248,7 @@ def _says_something(message: Message) -> bool:
 
 
 def _check_picture(picture: Picture) -> None:
+    """Refuse a picture that is neither a web URL nor valid base64 within the size limit."""
     if picture.url.startswith(("https://", "http://")):
         return
     if not _INLINE_PICTURE.match(picture.url):
@@ -279,6 +282,7 @@ def _checked_calls(calls: Any) -> list[Any]:
 
 
 def _tool_names(tools: Any) -> list[str | None]:
+    """The function names in a request's `tools`. Raises RowError if the list is malformed."""
     if tools is None:
         return []
     if not isinstance(tools, list) or None in map(_function_name, tools):
