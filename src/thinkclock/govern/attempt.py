@@ -23,9 +23,9 @@ Chunks: TypeAlias = asyncio.Queue[Thinking | Answer | None]
 """The chunks of a reply on their way to a caller that streams. None follows the last."""
 
 _HEDGE_MARGIN = 1.1
-"""The hedge starts a tenth earlier than its slow trials would need."""
+"""The hedge is given 10% more time than the p90 latency of its step's trials."""
 _BUDGET_SPENT = 0.95
-"""A server that has thought for this share of its budget is taken to have been stopped by it."""
+"""A reply that used this share of a server-enforced budget counts as stopped by the budget."""
 
 
 @dataclass(eq=False)
@@ -44,7 +44,7 @@ class _Try:
 
 
 class GovernedAttempt:
-    """Runs one request, and tells what its calls showed.
+    """Runs one request against its deadline, and reports the latency that its calls measured.
 
     Args:
         model: The model to call.
@@ -79,7 +79,7 @@ class GovernedAttempt:
         self._main = _Try()
         self._hedge: _Try | None = None
         self._winner: _Try | None = None
-        """The one whose answer began first."""
+        """The try, main or hedge, whose answer began first."""
 
     async def run(self) -> GovernedReply:
         """The reply. Raises DeadlineError if no answer has begun by the deadline."""
@@ -100,7 +100,7 @@ class GovernedAttempt:
                     reply = await self._race(settings, admission.hedge_step)
         except TimeoutError:
             if not self._timeout.expired():
-                raise  # it is that of a user's own model or stop rule
+                raise  # a user's own model or stop rule timed out, not our deadline
             within = format_duration(self._slo.deadline_s)
             raise DeadlineError(f"The model gave no answer within {within}.") from None
         return self._governed(reply)
@@ -119,7 +119,7 @@ class GovernedAttempt:
         return calls[0].skipped_thinking
 
     async def _follow(self, this: _Try, settings: LoopSettings) -> Reply:
-        """Run a thinking loop, and act on its events."""
+        """Run one try's thinking loop, forwarding its chunks and recording its calls."""
         loop = ThinkingLoop(self._model, self._admission.request, settings)
         async with aclosing(loop.events()) as events:
             async for event in events:
@@ -131,7 +131,11 @@ class GovernedAttempt:
         return event
 
     async def _race(self, settings: LoopSettings, cheaper: Step) -> Reply:
-        """Run the main call. If it still thinks at the last moment for a cheaper one, run both."""
+        """Run a hedged request, and return the reply whose answer begins first.
+
+        If the main call is still thinking when the `cheaper` step has only just time to finish, a
+        second call is started under that step.
+        """
         needed_s = cheaper.slow_s * self._admission.forecast.slowdown * _HEDGE_MARGIN
         head_start_s = self._slo.aim_s - self._now() - needed_s
         self._main.task = asyncio.create_task(self._follow(self._main, settings))
@@ -151,7 +155,7 @@ class GovernedAttempt:
             await asyncio.gather(*tasks, return_exceptions=True)
 
     def _pass_on(self, chunk: Thinking | Answer, source: _Try) -> None:
-        """The caller gets the main call's thinking, and the answer that began first."""
+        """Forward a chunk if it is the main call's thinking, or the winning call's answer."""
         is_answer = isinstance(chunk, Answer)
         if is_answer and self._winner is None:
             self._answer_began(source)
@@ -163,13 +167,14 @@ class GovernedAttempt:
             self._chunks.put_nowait(chunk)
 
     def _answer_began(self, winner: _Try) -> None:
+        """Record the winner, cancel the other call, and lift the deadline's timeout."""
         self._winner = winner
         self._outcome.first_answer_s = self._now()
         loser = self._hedge if winner is self._main else self._main
         if loser is not None and loser.task is not None:
             loser.task.cancel()
         if not self._timeout.expired():
-            # A late answer is worth more than half of one, so one that has begun may finish.
+            # A late answer is better than a truncated one, so let it finish.
             self._timeout.reschedule(None)
 
     @property
@@ -184,7 +189,7 @@ class GovernedAttempt:
         return self._now()
 
     def sample(self, streams: float, *, compares_tokens: bool) -> LatencySample:
-        """What its calls have shown of the latency, whether or not they gave an answer.
+        """The latency that the request's calls measured, whether or not they gave an answer.
 
         Args:
             streams: How many requests ran at once meanwhile, on average.
@@ -211,7 +216,12 @@ class GovernedAttempt:
         )
 
     def _whole_slowdown(self) -> float | None:
-        """Its time over the median time of its step's trials, if those had one."""
+        """The request's latency divided by the median latency of its step's trials.
+
+        None if the trials have no times, or if the caller's ceiling may have changed the budget. If
+        the main call gave no answer its latency is only a lower bound, so the forecast's slowdown
+        is raised by at least UNFINISHED_SLOWDOWN.
+        """
         admission = self._admission
         typical_s = admission.step.typical_s
         is_held_down = admission.ceiling is not None and admission.budget != admission.step.budget
@@ -223,6 +233,7 @@ class GovernedAttempt:
         return slowdown
 
     def _stop_reason(self, thinking_tokens: int) -> StopReason:
+        """Why the thinking ended. Under a server-enforced budget, it is inferred from the count."""
         admission = self._admission
         if self._hedge_won:
             return StopReason.DEADLINE
@@ -235,7 +246,7 @@ class GovernedAttempt:
         return admission.limited_by if is_spent or budget.is_off else StopReason.MODEL
 
     def _all_calls(self) -> Calls:
-        """Every call that was made, with that of the answer last."""
+        """The calls of the main try and the hedge, with the one that gave the answer last."""
         main = self._main.calls
         if self._hedge is None:
             return main

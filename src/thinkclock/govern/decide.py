@@ -22,17 +22,18 @@ from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, Cutoff
 _LEAST_ANSWER_SHARE = 0.25
 """The part of a caller's `max_tokens` that is always kept for the answer."""
 _FEW_TOKENS = 16
-"""A forced call whose prefill takes no longer than this many tokens is never too slow."""
+"""Forcing is never too slow if its prefill takes no longer than decoding this many tokens."""
 _MOST_FORCING_SHARE = 0.5
-"""One whose prefill takes more than this share of the thinking time is avoided."""
+"""Forcing is avoided if its prefill takes more than this share of the thinking time."""
 
 _LOOK_S = 0.05
-"""While a stream stalls its speed keeps falling, so near the end it is looked at this often."""
+"""The shortest polling interval. A stalled stream's speed keeps falling, so it has to be polled."""
 _LOOKS_IN_SPARE_TIME = 8
-"""Earlier, it is looked at this many times in the time that it has to spare."""
+"""Far from the deadline, the polling interval is the spare time divided by this."""
 _LEAST_CHUNKS = 4
-"""Fewer chunks than this say too little of a stream's speed."""
+"""The fewest chunks from which a stream's speed is estimated."""
 _LEAST_WINDOW = 16
+"""The fewest tokens in the sliding window over which that speed is measured."""
 
 _SHARE_FOR_LONG_ANSWERS = 0.02
 """The share of the deadline that is reserved for a brief answer that runs longer than usual."""
@@ -46,13 +47,13 @@ class Admission:
         request: What the caller sent.
         slo: Its deadline.
         ceiling: The caller's own limit on thinking, if there is one.
-        traffic: Its kind.
+        traffic: Its scenario and prompt length.
         entry: Its entry in the queue.
         forecast: The latency that it can expect.
         deadline_for: The moment of its reply that has to come by the deadline.
         step: The policy's step for its time left.
         budget: That step's budget, fitted to the live speed and the caller's own limit.
-        limited_by: What holds that budget down, to be given as the reason if it is spent.
+        limited_by: The stop reason to report if the budget is used up.
         cut: Whether the governor enforces the budget itself, and not the server.
         forcing: How its answer is forced then.
         latest_prefill: Gives the prefill to force with, which a running check may change.
@@ -99,7 +100,7 @@ class Budgeting:
 
     Attributes:
         model: The model that it goes to.
-        control: How that is held to budgets.
+        control: How the model's budgets are enforced.
         request: What the caller sent.
         ceiling: The caller's own limit on thinking, if there is one.
         forecast: The latency that it can expect.
@@ -129,11 +130,12 @@ class Budgeting:
         if not is_cut or (is_too_slow and can_send):
             budget = self._to_send(step, time_left_s, cap)
             return Choice(budget, False, budget < at_ease, avoids_second_call=is_too_slow)
-        # A cut follows a cap that moves with the load, so that cap is no part of its budget.
+        # `cap` is left out: it moves with the load, so DeadlineCutoff applies it at each chunk.
         budget = self._to_cut_at(step, time_left_s)
         return Choice(budget, True, budget < at_ease, is_too_slow and budget.is_off)
 
     def _effort(self, step: Step) -> Budget:
+        """The step's budget as an effort label, lowered to the caller's ceiling."""
         if self.ceiling is None:
             return step.budget
         return effort_within(step.budget, self.ceiling)
@@ -157,16 +159,16 @@ class Budgeting:
         """
         ending = step.budget.ending
         aim = self.steps[min(self.steps.index(step) + 1, len(self.steps) - 1)].budget
-        # Nothing lies between two endings. And a full answer with no thinking is a mode of its
-        # own, which a few tokens of thinking do not improve on.
+        # Do not aim at a step with another ending. Nor aim above a full answer with no thinking,
+        # which is a mode of its own that a few tokens of thinking do not improve on.
         if aim.ending is not ending or (ending is Ending.FULL and step.budget.is_off):
             aim = step.budget
         return self._within(aim, self.forecast.tokens_before_forcing(time_left_s, ending))
 
     def _to_send(self, step: Step, time_left_s: float, cap: float) -> Budget:
-        """The budget of a call that the server holds to it."""
+        """The budget to send to a server that enforces it itself."""
         if step.from_s > 0:
-            # The policy weighed the time when it placed this step.
+            # Any step but the first was chosen because it fits in the time left.
             return self._within(step.budget, cap)
         affordable = self.forecast.tokens_in_one_call(time_left_s, step.budget.ending)
         return self._within(step.budget, min(affordable, cap))
@@ -214,12 +216,12 @@ def spare_time_s(
 
 
 def _token_s(trace: Trace, elapsed_s: float, answer_time: AnswerTime) -> float:
-    """The stream's time for each token over its latest chunks, with any stall since."""
+    """The time per token over the stream's latest chunks, counting any stall since the last."""
     chunks = trace.chunks
     if len(chunks) < _LEAST_CHUNKS:
         return answer_time.usual_token_s
     tokens_a_chunk = max(1, round(trace.tokens / len(chunks)))
-    # The speed has to hold for a whole answer, so it is taken over as long a stretch.
+    # The speed is used to predict a whole answer, so the window is as long as an answer.
     window = max(max(answer_time.tokens, _LEAST_WINDOW) // tokens_a_chunk, _LEAST_CHUNKS)
     oldest = chunks[-min(window, len(chunks))]
     newest = chunks[-1]
@@ -230,7 +232,7 @@ def _token_s(trace: Trace, elapsed_s: float, answer_time: AnswerTime) -> float:
 
 
 class DeadlineCutoff(Cutoff):
-    """Stops at the budget, in time for the answer, or to make room for others.
+    """Cuts the thinking at the budget, in time for the answer, or to free a slot under load.
 
     Args:
         admission: The request, with its budget, deadline and entry in the queue.

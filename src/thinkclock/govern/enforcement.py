@@ -25,19 +25,20 @@ from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Limits
 
 _RECHECK_S = 5.0
-"""While every request fails for want of forcing, the server is checked again this often."""
+"""While requests fail because forcing does not work, the check is repeated this often."""
 _RETRY_S = 2.0
 """A server that is down is tried this often, so that it is checked before traffic reaches it."""
 _SEARCHES_AFTER_ERRORS = 3
-"""A 500 may be a template's refusal or a passing fault. Only one that recurs is believed."""
+"""A 500 may be a template's refusal or a transient fault, so it must recur this many times."""
 
 _AVOIDED_BETWEEN_CHECKS = 6
+"""The forced call's latency is measured again after this many requests have skipped that call."""
 
 _log = logging.getLogger("thinkclock")
 
 
 class Enforcement:
-    """Picks the control, checks that answers can be forced, and does without if they cannot.
+    """Picks the control, checks that answers can be forced, and falls back if they cannot.
 
     Args:
         model: The model that is served.
@@ -76,7 +77,7 @@ class Enforcement:
         self._asked = self.control
 
     def start_check(self) -> None:
-        """Begin any check that is due. A server that failed it may have been mended since."""
+        """Start the forcing check if it is due. A failed check is repeated: servers get fixed."""
         now_s = asyncio.get_running_loop().time()
         if self.failure is not None and self._check.is_settled and now_s >= self._recheck_at_s:
             self._recheck_at_s = now_s + _RECHECK_S
@@ -91,7 +92,7 @@ class Enforcement:
 
     @property
     def is_checking(self) -> bool:
-        """Whether the check has yet to reach a finding."""
+        """Whether the forcing check is needed and has no result yet."""
         return self._needs_check and not self._check.is_settled
 
     @property
@@ -110,8 +111,8 @@ class Enforcement:
         """How an answer is forced: as it was in the trials, or as the run says."""
         if self._limits is not None:
             return self._limits.forcing
-        # A server's own stop gives another answer than a second call does. It is used only where
-        # the policy does not rest on what a second call gave.
+        # Having the server end the thinking gives a different answer from a forced call. So it
+        # is allowed only if the policy was not measured with forced calls.
         policy = self._policy
         measured_by_forcing = (
             policy.control == Control.CUT or bool(policy.answer_prefix) or policy.has_endings
@@ -124,13 +125,18 @@ class Enforcement:
         )
 
     def _take_finding(self, failure: str | None) -> None:
+        """The forcing check's callback: clear the failure, or fall back to another control."""
         if failure is None:
             self.failure = None
         else:
             self._do_without_forcing(failure)
 
     def _do_without_forcing(self, failure: str) -> None:
-        """Use the server's own budget. If it has none, fail: other answers were never measured."""
+        """Fall back to a budget or effort label that the server enforces, or else fail requests.
+
+        There is no fallback if the user chose the control, or if the policy has brief endings: the
+        answers would be of a kind that the policy never measured.
+        """
         has_brief = any(budget.ending is Ending.BRIEF for budget in self._policy.budgets)
         # Without a number of tokens to send, a server needs no budget of its own.
         has_numbers = any(budget.tokens is not None for budget in self._policy.budgets)
@@ -155,7 +161,7 @@ def _choose_control(model: Model, policy: Policy, asked: Control | None) -> Cont
     """The control that the user asks for; or the policy's own; or else the model's best."""
     only_unlimited = all(budget.is_unlimited for budget in policy.budgets)
     if asked is None and only_unlimited and Control.CUT in model.capabilities.controls:
-        return Control.CUT  # it takes no control to be unlimited, but a cut to be on time
+        return Control.CUT  # an unlimited budget needs no control, but the deadline needs a cut
     usable = usable_controls(model.capabilities.controls, policy.budgets, asked, "`policy`")
     for control in usable:
         if control == policy.control:
@@ -164,7 +170,7 @@ def _choose_control(model: Model, policy: Policy, asked: Control | None) -> Cont
 
 
 class ForcingCheck:
-    """Finds how this server takes a thought. A policy may have been measured on another.
+    """Finds which prefill works on this server. The policy may have been measured on another.
 
     Args:
         model: The model that is served.
@@ -205,18 +211,19 @@ class ForcingCheck:
 
     @property
     def _question(self) -> tuple[object, ...]:
-        """All that its finding depends on, apart from the server."""
+        """The check's inputs, apart from the server. Equal inputs can share a result."""
         return self._prefixes, self._measured, self._policy.has_switch
 
     @property
     def _prefixes(self) -> list[str]:
+        """The answer prefixes that a prefill has to work with."""
         prefixes = [self._policy.answer_prefix]
         if self._policy.has_brief_prefix:
             prefixes.append(self._policy.brief_prefix)
         return prefixes
 
     def start(self) -> None:
-        """Run it in the background, unless it is running or has a finding."""
+        """Run the check in the background, unless it is running or has a result."""
         if not self.is_settled and (self._running is None or self._running.done()):
             self._running = asyncio.create_task(self._run())
 
@@ -226,7 +233,7 @@ class ForcingCheck:
             await asyncio.wait([self._running], timeout=most_s)
 
     async def aclose(self) -> None:
-        """Stop it."""
+        """Cancel the check and any scheduled retry."""
         if self._retry is not None:
             self._retry.cancel()
         if self._running is not None:
@@ -234,6 +241,7 @@ class ForcingCheck:
             await asyncio.wait([self._running])
 
     async def _run(self) -> None:
+        """Try the check once. It stays unsettled if the server is down, or refuses the key."""
         try:
             switch_prefix = self._policy.brief_prefix if self._policy.has_switch else None
             finding = await check_forcing(
@@ -254,11 +262,12 @@ class ForcingCheck:
             _log.info("Forcing cannot be checked yet (%s); the check goes on trying.", error)
         else:
             self._retry.cancel()
-        # A refused key or a wrong name does not mend itself, so then only a request tries again.
+        # A bad key or model name is not transient: set no timer, and let the next request retry.
         if error.retryable:
             self._retry = asyncio.get_running_loop().call_later(_RETRY_S, self.start)
 
     def _take(self, finding: Finding) -> None:
+        """Apply a result. A failure that may be a transient 500 is raised, to be retried."""
         if finding.failure is not None:
             self._failed_searches += 1
             if finding.saw_server_error and self._failed_searches < _SEARCHES_AFTER_ERRORS:
@@ -276,10 +285,11 @@ class ForcingCheck:
 
 
 class SecondCallCheck:
-    """Now and then makes the call that a request has avoided, for one token, after its reply.
+    """Measures the forced call's time to first token now and then, while requests skip that call.
 
-    Once forced calls are thought too slow, none is made, and so none could show that the server
-    has a prefix cache again. Trying one on a real request would make that request late.
+    Once forced calls are thought too slow none is made, so nothing would show that the server has a
+    prefix cache again. Trying one within a real request would make it late, so a one-token call is
+    made after the reply.
     """
 
     def __init__(self, model: Model) -> None:
@@ -288,7 +298,7 @@ class SecondCallCheck:
         self._running: asyncio.Task[None] | None = None
 
     def avoided(self, call: Call, on_timed: Callable[[float], None]) -> None:
-        """Note that a call was not made. If it is made now, `on_timed` is told its wait."""
+        """Count a skipped forced call. Every few, make it and pass its latency to `on_timed`."""
         self._avoided += 1
         is_running = self._running is not None and not self._running.done()
         if self._avoided >= _AVOIDED_BETWEEN_CHECKS and not is_running:
@@ -297,12 +307,13 @@ class SecondCallCheck:
             self._running = asyncio.create_task(self._time(one_token, on_timed))
 
     async def aclose(self) -> None:
-        """Hang up on one that is running."""
+        """Cancel any measuring call that is running."""
         if self._running is not None:
             self._running.cancel()
             await asyncio.wait([self._running])
 
     async def _time(self, call: Call, on_timed: Callable[[float], None]) -> None:
+        """Pass a call's time to first token to `on_timed`. A failed call is ignored."""
         with suppress(ModelError):
             async with aclosing(LiveStream(self._model, call)) as stream:
                 await stream.next()

@@ -23,7 +23,7 @@ from thinkclock.govern.queue import DeadlineQueue
 from thinkclock.thinking.calls import ProbeCall
 
 _SLOWER = 1.1
-"""The price is found by asking what a server this much slower would lose, and would carry."""
+"""The price is a finite difference, against a server that is this many times slower."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -35,9 +35,9 @@ def rule_for_load(
 
     Args:
         frontier: The rules, cheapest first.
-        batch_slowdown: How the server slows.
+        batch_slowdown: The server's time per token as a function of concurrency.
         streams: How many requests are running.
-        deadlines_s: Those of the latest requests.
+        deadlines_s: The deadlines of the latest requests.
     """
     if streams <= 1 or batch_slowdown.per_stream_s == 0:
         return frontier[-1]
@@ -52,7 +52,7 @@ def rule_for_load(
 def _token_price(
     rules: Sequence[FittedRule], batch_slowdown: BatchSlowdown, streams: int, deadlines_s: Floats
 ) -> float:
-    """The success that is lost for each token more, if every request follows the last rule."""
+    """The success rate lost per extra token, if every request follows the last of `rules`."""
     token_s = batch_slowdown.token_s(streams)
     success, tokens = _under_deadlines(rules, deadlines_s / token_s)
     slower_success, slower_tokens = _under_deadlines(rules, deadlines_s / (token_s * _SLOWER))
@@ -78,7 +78,7 @@ def _under_deadlines(rules: Sequence[FittedRule], allowances: Floats) -> tuple[f
 
 
 class FrontierPosition:
-    """Gives the rule of the moment. Requests that are running follow it as it moves.
+    """Tracks the stop rule for the present load. Running requests follow it as it changes.
 
     Args:
         frontier: The policy's rules, cheapest first. There is at least one.
@@ -102,7 +102,7 @@ class FrontierPosition:
         self._chosen_for_streams = None
 
     def rule(self) -> FittedRule:
-        """The rule for the present load. It is asked for at every chunk, and so is kept."""
+        """The rule for the present load. It is cached, since it is asked for at every chunk."""
         streams = self._queue.running
         if streams != self._chosen_for_streams:
             batch_slowdown = self._latency.batch_slowdown(asyncio.get_running_loop().time())
@@ -123,7 +123,7 @@ class FrontierPosition:
 
 
 class ProbeHealth:
-    """Whether probes come back with a confidence. While they do not, none is made."""
+    """Tracks whether probes return a confidence, and suspends probing while they do not."""
 
     def __init__(self) -> None:
         self._probes_worked: Window[bool] = Window()

@@ -43,9 +43,9 @@ DRIFT = 1.5
 _SLOTS_FOR_PROBES = 1 / 8
 """The share of a server's slots that is kept free, since a probe needs one beside its thinking."""
 _WAIT_FOR_NEW_POLICY_S = 3.0
-"""A new policy waits this long for its check of forcing, which then goes on behind the traffic."""
+"""A new policy waits this long for its forcing check, which then continues in the background."""
 _LATEST_THOUGHTS = 10
-"""The model is said not to think once it has skipped that in most of this many requests."""
+"""A warning is logged if the model skips its thinking in over half of this many requests."""
 _MOST_IN_FLIGHT = 1000
 
 _log = logging.getLogger("thinkclock")
@@ -105,11 +105,11 @@ class AsyncGovernor:
         self._has_warned_of_no_thinking = False
 
     def start(self) -> None:
-        """Begin the check that answers can be forced. It runs behind the requests."""
+        """Start, in the background, the check that answers can be forced."""
         self._enforcement.start_check()
 
     async def checked(self, most_s: float) -> None:
-        """Begin that check, and wait this long at most for its first try to end."""
+        """Start the forcing check, and wait up to `most_s` for its first try to end."""
         await self._enforcement.wait_for_check(most_s)
 
     async def adopt(self, policy: Policy) -> None:
@@ -147,7 +147,7 @@ class AsyncGovernor:
 
     @property
     def failure(self) -> str | None:
-        """Why it can serve no request, if that is so."""
+        """Why no request can be served; None if they can."""
         return self._enforcement.failure
 
     @property
@@ -167,7 +167,7 @@ class AsyncGovernor:
         return self.misses / ran if ran else None
 
     def estimates(self) -> Json:
-        """What it believes of the server and the load now, for a person to read."""
+        """The current latency estimates and stop rule, for a person to read."""
         rule = None if self._position is None else self._position.rule()
         return self.latency.estimates(_now_s()) | {
             "rule": None if rule is None else {"cap": rule.cap, "threshold": rule.threshold}
@@ -274,7 +274,7 @@ class AsyncGovernor:
                 streams = stream_seconds / (now_s - started_s)
             sample = attempt.sample(max(1.0, streams), compares_tokens=self.latency.compares_tokens)
             if policy is not self.policy:
-                sample = replace(sample, slowdown=None)  # it is against a step that is gone
+                sample = replace(sample, slowdown=None)  # it is relative to the old policy's step
             outcome.sample = sample
             self.latency.learn(admission.traffic, sample, now_s)
             if attempt.probes:
@@ -307,6 +307,8 @@ class AsyncGovernor:
         return self.policy.stops_when_sure or self._own_stop_rule is not None
 
     def _note_avoided(self, admission: Admission, second_call: Call) -> None:
+        """Count a skipped forced call, so that its latency is measured again now and then."""
+
         def on_timed(wait_s: float) -> None:
             self.latency.waits.checked_forcing(admission.traffic.length, wait_s, _now_s())
 
@@ -364,6 +366,7 @@ class AsyncGovernor:
         )
 
     def _forecast(self, traffic: Traffic, slo: Slo) -> Forecast:
+        """The latency that a request can expect now, pessimistic if the load is unmeasured."""
         streams = self.queue.running
         forecast = self.latency.forecast(traffic, streams, _now_s())
         if slo.calls_left > 1:
@@ -393,6 +396,7 @@ class AsyncGovernor:
         return FrontierPosition(self.policy.frontier, self.queue, self.latency)
 
     def _refuse_if_hopeless(self, traffic: Traffic, due_s: float) -> None:
+        """Raise DeadlineError if even the quickest possible reply would miss the deadline."""
         time_left_s = due_s - _now_s()
         by_labels = self.control is Control.EFFORT
         quickest_s = self.latency.quickest_reply_s(traffic, _now_s(), by_labels=by_labels)
@@ -423,7 +427,7 @@ class AsyncGovernor:
     def _watch_drift(self) -> None:
         """Note whether the live speed has left the policy's, and warn when it first does."""
         slowdown = self.latency.slowdown
-        # It clears nearer to the policy's speed than it trips, so that it does not flap.
+        # Hysteresis: the flag clears at a tighter limit than it trips, so that it does not flap.
         limit = math.sqrt(DRIFT) if self.drifted else DRIFT
         drifted = self.latency.settled and not 1 / limit <= slowdown <= limit
         if drifted and not self.drifted:
@@ -436,7 +440,7 @@ def _now_s() -> float:
 
 
 def _refuse_empty(reply: GovernedReply, forcing: Forcing) -> None:
-    """A reply in which the model wrote nothing is a failure, unless a filter stopped it."""
+    """Raise ModelError if the model wrote no answer, unless a content filter stopped it."""
     written = reply.answer
     if reply.forced:
         written = written.removeprefix(forcing.prefix_for_prose)

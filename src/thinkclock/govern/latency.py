@@ -18,51 +18,55 @@ from thinkclock.thinking.calls import ProbeCall, Transcript
 Value = TypeVar("Value")
 
 RECENT = 5
-"""A typical figure is the median of this many: one odd call does not move it, and three do."""
+"""The window for medians: one outlier does not move the median, and three slow calls do."""
 TAIL = 60
-"""A 95th percentile comes from this many."""
+"""The window for p95 estimates."""
 LIFETIME_S = 600.0
+"""A sample expires after this long."""
 PATIENCE = 7
-"""After this many requests in a row that showed nothing of a figure, it is forgotten.
+"""A window is cleared after this many requests in a row that gave it no sample.
 
-An estimate may be what keeps them from showing it: a server that is thought to be slow is given
+The estimate itself may be what prevents new samples: a server that is thought to be slow is given
 no thinking, and so never shows that it has recovered.
 """
 _OTHER_REGIME = 1.5
-"""An older value this many times the largest recent one is left out: the server has recovered."""
+"""A sample over this many times the largest recent one is an outlier from before a recovery."""
 
 MARGIN_S = 0.04
-"""Kept back for hanging up, and for handing the reply over."""
+"""The time reserved for closing the stream and delivering the reply."""
 
 _MOST_FORCING_SLOWDOWN = 2
-"""A slow stream is taken to slow the start of its forced answer too, but only this far."""
+"""A slow stream scales its forced answer's time to first token by at most this factor."""
 
 _SHORT_PROMPT = 512
-"""Up to this many characters, the wait is mostly the same whatever the prompt."""
+"""Up to this many characters, the time to first token hardly depends on the prompt."""
 _CALLS_TO_REFUSE_ON = 3
+"""The samples needed before a measured time to first token may cause a request's refusal."""
 
 MOST_SCENARIOS = 64
 """Callers name the scenarios, so only this many of the latest keep estimates of their own."""
 
 _BATCH_SLOWDOWN_LIFETIME_S = 3600.0
-"""How speed falls with streams outlasts a passing slowdown, and only a burst can show it again."""
+"""Samples of speed against concurrency live longer: they change slowly, and need a burst."""
 _SHARED_STREAMS = 1.5
-"""A call with more streams than this, on average, has shared the server."""
+"""A call counts as concurrent with others if its mean concurrency is above this."""
 _TINY = 1e-6
-"""The floor of the figures that are divided by."""
-# What stands in where the policy's trials had no token counts.
+"""The floor for divisors."""
+# Defaults for a policy whose trials had no token counts.
 _UNKNOWN_SPEED = ModelledWall(latency_s=0.02)
 _UNKNOWN_ANSWER_TOKENS = 32
 
 UNFINISHED_SLOWDOWN = 1.25
-"""A wait that never ended shows only that the server is slower than was thought, not by how
-much. The estimate goes up by at least this factor, which doubles it in about three rises."""
+"""The factor by which an unfinished call raises a latency estimate, at least.
+
+Such a call gives only a lower bound on the latency. About three of them double the estimate.
+"""
 _LEAST_GAPS = 2
 """One gap between tokens is too little to tell a speed from."""
 
 
 class Window(Generic[Value]):
-    """Up to `size` values, oldest first, each for at most `lifetime_s`."""
+    """A sliding window of up to `size` samples, oldest first, which expire after `lifetime_s`."""
 
     def __init__(self, size: int = RECENT, lifetime_s: float = LIFETIME_S) -> None:
         self._entries: deque[tuple[float, Value]] = deque(maxlen=size)
@@ -70,7 +74,7 @@ class Window(Generic[Value]):
         self._silent_requests = 0
 
     def add(self, value: Value | None, now_s: float) -> None:
-        """Take in what one request showed; None if it showed nothing."""
+        """Add one request's sample; None if it gave none, which counts towards PATIENCE."""
         if value is not None:
             self._entries.append((now_s, value))
             self._silent_requests = 0
@@ -105,7 +109,7 @@ def recent_p95(values: Sequence[float]) -> float:
 
 
 class Traffic(NamedTuple):
-    """The kind of a request, as far as that bears on its time.
+    """What a request's latency estimates are keyed by.
 
     Attributes:
         scenario: The class of traffic that its caller named.
@@ -118,11 +122,11 @@ class Traffic(NamedTuple):
 
 @dataclass(frozen=True)
 class AnswerTime:
-    """What recent requests say of how long a forced answer takes, at the 95th percentile.
+    """The p95 latency and length of a forced answer, from recent requests.
 
     Attributes:
         tokens: How much of the answer has to come before the deadline.
-        forcing_s: The wait for its first token. None until an answer has been forced.
+        forcing_s: Its time to first token. None until an answer has been forced.
         usual_token_s: The server's time for each token when these were seen.
     """
 
@@ -135,7 +139,7 @@ class AnswerTime:
 
         Args:
             token_s: That stream's time for each token.
-            first_token_s: Its wait for the first, which stands in for an unknown `forcing_s`.
+            first_token_s: Its time to first token, which stands in for an unknown `forcing_s`.
         """
         forcing_s = first_token_s if self.forcing_s is None else self.forcing_s
         slowdown = min(max(token_s / self.usual_token_s, 1), _MOST_FORCING_SLOWDOWN)
@@ -148,11 +152,11 @@ class Forecast:
     """The server's latency, for one request under the present load.
 
     Attributes:
-        first_token_s: The usual wait for a prompt of its length.
-        token_s: The usual time for each token.
-        best_token_s: The least that this might come down to, should the others leave.
+        first_token_s: The median time to first token for a prompt of its length.
+        token_s: The median time per token.
+        best_token_s: The best-case time per token, with no concurrent requests.
         is_guess: Whether neither the policy nor any call has told those times.
-        forcing_s: The wait for a forced answer to begin, if the server has shown one.
+        forcing_s: A forced answer's p95 time to first token, if one has been measured.
         slowdown: How many times as long as the policy's trials a call takes.
         extra_wait_s: How much longer than in those trials the first token takes.
         answer_tokens: For each ending, the 95th percentile of its answers' lengths.
@@ -174,7 +178,7 @@ class Forecast:
         return replace(self, token_s=self.token_s * factor, slowdown=self.slowdown * factor)
 
     def policy_time_s(self, time_left_s: float) -> float:
-        """What some time is worth at the speed at which the policy's steps hold."""
+        """The time left, rescaled to the speed at which the policy's trials were measured."""
         return (time_left_s - self.extra_wait_s) / self.slowdown
 
     def answer_time(self, ending: Ending | None) -> AnswerTime:
@@ -199,17 +203,17 @@ class Forecast:
 
 
 def length_class(request: Request) -> int:
-    """A prompt's characters, rounded to a power of two. Prompts of one class wait alike."""
+    """A prompt's characters, rounded to a power of two: its bucket for time to first token."""
     return 1 << round(math.log2(max(request.characters, _SHORT_PROMPT)))
 
 
 class FirstTokenWaits:
-    """The waits for the first token of a request's first call, and of its forced answer.
+    """Samples of time to first token, for a request's first call and for its forced answer.
 
     They are kept apart by `length`, which is the prompt's `length_class`.
 
     Args:
-        expected_s: The policy's wait, which stands in until a call has been seen.
+        expected_s: The policy's time to first token, used until a call has been measured.
     """
 
     def __init__(self, expected_s: float) -> None:
@@ -218,11 +222,11 @@ class FirstTokenWaits:
         self._forcing_s: defaultdict[int, Window[float]] = defaultdict(lambda: Window(TAIL))
 
     def saw_first(self, length: int, first_s: float | None, now_s: float) -> None:
-        """Learn a request's first wait; None if it had none."""
+        """Add the time to first token of a request's first call; None if no token came."""
         self._first_s[length].add(first_s, now_s)
 
     def saw_forcing(self, length: int, forcing_s: float | None, now_s: float) -> None:
-        """Learn the wait of a request's second call; None if it needed none."""
+        """Add the time to first token of a request's forced call; None if it made none."""
         self._forcing_s[length].add(forcing_s, now_s)
 
     def checked_forcing(self, length: int, forcing_s: float, now_s: float) -> None:
@@ -231,7 +235,7 @@ class FirstTokenWaits:
         self.saw_forcing(length, forcing_s, now_s)
 
     def by_length(self, now_s: float) -> dict[int, float]:
-        """The usual first wait of each class that has been seen lately, shortest prompts first."""
+        """The median time to first token of each recent length class, shortest prompts first."""
         seen = {length: self._first_s[length].values(now_s) for length in sorted(self._first_s)}
         return {length: median(waits_s) for length, waits_s in seen.items() if waits_s}
 
@@ -241,7 +245,7 @@ class FirstTokenWaits:
         if length in known:
             return known[length]
         if not known or length < min(known):
-            # A longer prompt's wait says little of this one's, except that it is no longer.
+            # A longer prompt's time to first token is only an upper bound on this one's.
             return min([self.expected_s, *known.values()])
         lengths = list(known)
         waits_s = list(known.values())
@@ -265,14 +269,14 @@ class FirstTokenWaits:
 
 @dataclass(frozen=True, kw_only=True)
 class LatencySample:
-    """What one request showed of the server. What it did not show is None.
+    """The latency that one request measured. What it could not measure is None.
 
     Attributes:
         streams: How many requests ran at once while it did, on average.
-        first_token_s: The wait for the first token of its first call.
-        token_s: The time for each later one.
-        slowdown: Its whole time over its step's, where tokens cannot be compared.
-        forcing_s: The wait for the first token of a call that was handed its thinking.
+        first_token_s: The time to first token of its first call.
+        token_s: The time per token after that.
+        slowdown: Its latency divided by its step's, where time per token cannot be compared.
+        forcing_s: The time to first token of its forced call.
         avoided_forcing: Whether it made no such call because that is thought too slow.
         ending: The ending of its answer.
         answer_tokens: That answer's length.
@@ -289,7 +293,7 @@ class LatencySample:
 
 
 class _AtLoad(NamedTuple):
-    """A figure that grows with the load, and the streams among which it was seen."""
+    """A sample that depends on the load, with the concurrency at which it was measured."""
 
     streams: float
     value: float
@@ -311,9 +315,9 @@ class LatencyModel:
     Times are passed in, on the event loop's clock.
 
     Attributes:
-        waits: How long it takes to begin a call.
+        waits: The samples of time to first token.
         slowdown: How many times as long as the policy's trials the latest calls have taken.
-        settled: Whether enough calls lie behind that to say that the speed has changed.
+        settled: Whether `slowdown` rests on a full window of samples.
     """
 
     def __init__(self, policy: Policy) -> None:
@@ -352,9 +356,9 @@ class LatencyModel:
         return self._policy.speed is not None
 
     def learn(self, traffic: Traffic, sample: LatencySample, now_s: float) -> None:
-        """Take in what a request showed. One that showed nothing still ages the estimates."""
+        """Update the estimates with a request's sample. An empty sample still ages them."""
         self.waits.saw_first(traffic.length, sample.first_token_s, now_s)
-        if not sample.avoided_forcing:  # a check of its own corrects that belief
+        if not sample.avoided_forcing:  # SecondCallCheck measures it instead
             self.waits.saw_forcing(traffic.length, sample.forcing_s, now_s)
         answers = self._scenario(traffic.scenario).answer_tokens
         for ending in {sample.ending, *answers}:
@@ -370,7 +374,7 @@ class LatencyModel:
             if slowdown is None and self.compares_tokens:
                 slowdown = speed.value / self._policy_speed.latency_s
         self._token_s.add(speed, now_s)
-        # Two classes to each doubling, so that a long steady load does not erase the others.
+        # Two buckets per doubling of concurrency, so a steady load does not evict other loads.
         self._token_s_by_load[round(2 * math.log2(sample.streams))].add(speed, now_s)
 
         slowdowns = self._slowdowns_of(traffic.scenario)
@@ -490,7 +494,7 @@ class LatencyModel:
         return levels
 
     def _slowdowns_of(self, scenario: str | None) -> Window[_AtLoad]:
-        """Slowdown per token is shared by all scenarios; that of whole calls is each one's own."""
+        """A scenario's slowdown samples: shared by all if per token, its own if per whole call."""
         return self._slowdowns if self.compares_tokens else self._scenario(scenario).slowdowns
 
     def _answer_tokens(self, scenario: str | None, ending: Ending | None, now_s: float) -> int:
@@ -511,7 +515,7 @@ class LatencyModel:
 
 
 def first_token_s(call: Transcript) -> float | None:
-    """How long a request's first call took to read its prompt."""
+    """The time to first token of a request's first call; 0 if hidden thinking masks it."""
     if call.first_token_s is None:
         return None
     # Hidden thinking comes before the first token, so that wait was spent writing.
@@ -535,7 +539,7 @@ def token_s(call: Transcript, *, is_cut: bool) -> float | None:
 def forcing_s(
     calls: Sequence[Transcript], probes: Sequence[ProbeCall], elapsed_s: float
 ) -> float | None:
-    """How long the server took to begin on a thought that it was handed back.
+    """The time to first token of a request's forced call, or else of its slowest probe.
 
     Args:
         calls: The request's calls, without any answer that a probe gave.

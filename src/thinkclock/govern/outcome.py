@@ -121,7 +121,7 @@ class Slo:
 
     @property
     def aim_s(self) -> float:
-        """When that share ends. Thinking is fitted to it, but only `due_s` makes a call late."""
+        """When this call's share ends. Thinking aims at it, but only `due_s` makes a call late."""
         return self.arrived_s + self.share_s
 
 
@@ -201,5 +201,5 @@ class Outcome:
         return self.reply
 
     def since_arrival(self, moment_s: float | None) -> float | None:
-        """How long after it came one of its moments was, to the microsecond."""
+        """The seconds from the request's arrival to a timestamp, to the microsecond."""
         return None if moment_s is None else round(moment_s - self.slo.arrived_s, 6)

@@ -12,7 +12,7 @@ from thinkclock.govern.outcome import DeadlineError, OverloadedError
 _QUIET_S = 0.01
 """A burst has ended once no request has come for this long."""
 _SHARE_FOR_GATHERING = 0.05
-"""The part of its time that a request waits for that, at most."""
+"""The largest share of its time left that a request spends waiting for a burst to end."""
 
 
 @dataclass(eq=False)
@@ -60,7 +60,7 @@ class DeadlineQueue:
 
     @property
     def waiting(self) -> int:
-        """How many wait for one."""
+        """How many requests are queued for a slot."""
         return len(self._waiting)
 
     def resize(self, slots: int | None) -> None:
@@ -104,6 +104,7 @@ class DeadlineQueue:
                 return
 
     def _fill_free_slots(self) -> None:
+        """Give free slots to queued requests, earliest deadline first, and update leave times."""
         self.stream_seconds()
         while self._waiting and (self._slots is None or self.running < self._slots):
             entry = self._waiting.pop(0)
