@@ -23,12 +23,12 @@ from thinkclock.models.answers import whole_fields
 from thinkclock.models.protocol import Answer, Call, Event, Model, ModelError, Thinking, ended_early
 
 _CANCEL_AGAIN_S = 0.25
-"""Long enough for a call that did take its cancellation to close its connection."""
+"""How long a cancelled call gets to close its connection before it is cancelled again."""
 _CHUNKS_PER_TURN = 64
-"""A replay hands the event loop back this often, so that it holds up no call that is timed."""
+"""A replay yields to the event loop after this many chunks, so as not to delay timed calls."""
 
 _EMPTY_BLOCK_TOKENS = 5
-"""Two tags with their padding, and the token that ends the reply."""
+"""The tokens of an empty thinking block: two tags with their padding, and the end token."""
 
 
 class Arrival(NamedTuple):
@@ -39,7 +39,7 @@ class Arrival(NamedTuple):
 
 
 class Stream(Protocol):
-    """The events of one call, which its reader need not wait for without end."""
+    """The events of one call, which can be read with a timeout."""
 
     @property
     def elapsed_s(self) -> float:
@@ -88,11 +88,11 @@ class LiveStream(Stream):
     async def aclose(self) -> None:
         if self._next_cancel is None:
             self._cancel_reader()
-        # A failure after the reader of this stream has lost interest is of no concern.
+        # An error that comes after the stream was closed is ignored.
         await asyncio.gather(self._reader, return_exceptions=True)
 
     def _cancel_reader(self) -> None:
-        """Cancel until that takes. HTTP clients lose a cancellation that lands as they connect."""
+        """Cancel the reader until it ends. HTTP clients can swallow a cancel while connecting."""
         if self._reader.cancel():
             self._next_cancel = self._event_loop.call_later(_CANCEL_AGAIN_S, self._cancel_reader)
 
@@ -114,6 +114,7 @@ class LiveStream(Stream):
             timer.cancel()
 
     async def _read(self, model: Model, call: Call) -> None:
+        """The background task: timestamp and queue the call's events, until it is cancelled."""
         async with aclosing(model.stream(call)) as events:
             async for event in events:
                 if self._next_cancel is not None:
@@ -221,7 +222,7 @@ class Transcript:
             self._add_answer(event, at_s)
 
     def with_prefix(self, event: Event) -> Event:
-        """An event as it belongs in the reply: the model was handed the answer's first words."""
+        """An event, with the call's answer prefix put back if this is the answer's first text."""
         prefix = self.call.answer_prefix
         if prefix and isinstance(event, Answer) and event.text and not any(self.answer_parts):
             return replace(event, text=prefix + event.text)
@@ -267,7 +268,7 @@ class Transcript:
 
     @property
     def output_tokens(self) -> int:
-        """The server's count of what it wrote; for want of one, that of its chunks."""
+        """The server's count of output tokens; failing that, the sum over the streamed chunks."""
         if self.end is not None and self.end.output_tokens:
             return self.end.output_tokens
         return self.streamed_tokens
@@ -281,7 +282,7 @@ class Transcript:
 
     @property
     def thinking_tokens(self) -> int | None:
-        """Its thinking, by the best count that there is; None if there is none."""
+        """The thinking tokens, from the server's usage or else the stream; None if unknown."""
         if self._believes_reported_thinking:
             return self._reported_thinking
         if self.trace.chunks or self._reported_thinking is not None:
@@ -299,7 +300,7 @@ class Transcript:
 
     @property
     def _believes_reported_thinking(self) -> bool:
-        """Whether the count in the server's usage adds to the stream, and does not contradict it.
+        """Whether to use the server's count of thinking tokens rather than the stream's.
 
         Some servers report 0 for thinking that they have just streamed. vLLM reports a whole
         answer as thinking, if it was the prompt that closed the thinking.
@@ -429,7 +430,7 @@ class Calls:
         first_answer_s = None
         if last.first_answer_s is not None:
             first_answer_s = last.started_s + last.first_answer_s
-        # A call that was hung up on never reports, so its chunks have to do. But a server that
+        # A cancelled call reports no usage, so its chunks are counted. But a server that
         # reports nothing for a whole call may hide tokens too, and then the total is unknown.
         output_tokens = None
         if last.counted:
@@ -455,7 +456,7 @@ class Calls:
         return [probe for probe in self.probes if probe is not answering]
 
     def _prompt_tokens(self) -> int | None:
-        """The tokens that all the calls read. A call that never said is inferred from the last."""
+        """The prompt tokens of all calls. Any that went unreported are inferred from the last."""
         *earlier, last = self.transcripts
         total = last.prompt.tokens
         if total is None:

@@ -1,4 +1,4 @@
-"""The check of forcing, which `measure` and the governor share: what works on this server.
+"""The forcing check, shared by `measure` and the governor: which prefill works on this server.
 
 A chat template may delete a thought that it is given, respace it, or put a second one before it,
 and the server may answer all the same. So each prefill is tried, and believed only on evidence.
@@ -43,10 +43,10 @@ class Finding:
     """What the check found.
 
     Attributes:
-        capabilities: The model's, with only the prefill that works, and with its switch tried.
+        capabilities: The model's, with only the working prefill, and with `has_switch` tested.
         failure: If no prefill works, why each fails.
         is_verified: Whether the server gave evidence that the thought reached the model.
-        saw_server_error: Whether a prefill failed with a 500, which a passing fault gives too.
+        saw_server_error: Whether a prefill failed with a 500, which may be transient.
     """
 
     capabilities: Capabilities
@@ -70,7 +70,7 @@ async def check_forcing(
     first: Prefill | None = None,
     switch_prefix: str | None = None,
 ) -> Finding:
-    """Find how a server takes a thought. One that is down raises ModelError.
+    """Find a prefill that works on a server. Raises ModelError if the server is down.
 
     Args:
         model: The model to try.
@@ -108,7 +108,7 @@ async def _switch_works(model: Model, brief_prefix: str) -> bool:
 
 
 class _Search:
-    """Makes the calls of one search."""
+    """Tries each of a model's prefills in turn, until one works."""
 
     def __init__(self, model: Model, prefixes: Sequence[str]) -> None:
         self._model = model
@@ -138,7 +138,7 @@ class _Search:
         return Finding(declared, "; ".join(failures), saw_server_error=self._saw_server_error)
 
     async def _are_prompts_counted(self) -> bool:
-        """Whether the server's count of prompt tokens really follows the prompt."""
+        """Whether the server's count of prompt tokens grows when the prompt does."""
         longer = replace(_REQUEST, messages=Request.of_prompt(f"{THOUGHT}. {QUESTION}").messages)
         with_thought = await _try(self._model, Call(longer), to_the_end=True)
         without_thought = await _try(self._model, Call(_REQUEST), to_the_end=True)
@@ -177,6 +177,7 @@ class _Search:
         return None
 
     async def _fault_in_replies(self, calls: list[Call]) -> str | None:
+        """Make the forced calls, and say what is wrong with their replies; None if nothing is."""
         replies = []
         for call in calls:
             reply = await _try(self._model, call, to_the_end=self._counts_prompts)
@@ -192,7 +193,7 @@ class _Search:
 
 
 async def _try(model: Model, call: Call, *, to_the_end: bool = False) -> _TrialReply:
-    """Make a call. Its first words tell enough, unless its counts are wanted."""
+    """Make a short call. Hang up at its first text, unless `to_the_end` asks for its usage."""
     events: list[Event] = []
     async with aclosing(model.stream(call)) as stream:
         async for event in stream:
@@ -216,13 +217,14 @@ def _is_refusal(error: ModelError) -> bool:
 
 
 def _holds_thought(longer: _TrialReply, shorter: _TrialReply) -> bool:
+    """Whether one call's prompt was longer than another's by enough tokens to contain THOUGHT."""
     if longer.prompt_tokens is None or shorter.prompt_tokens is None:
         return False
     return longer.prompt_tokens - shorter.prompt_tokens >= _LEAST_THOUGHT_TOKENS
 
 
 def _fault_in(rendered: str, plain_prompt: str, call: Call) -> str | None:
-    """What keeps a prompt from ending in our thought, opened once and closed once."""
+    """Why a rendered prompt does not end in the call's thought and prefix; None if it does."""
     tags = tags_of(plain_prompt)
     reply = rendered.rpartition(QUESTION)[2]
     if call.thought and reply.count(call.thought) != 1:

@@ -62,7 +62,7 @@ class Forcing:
 
     @property
     def prefix_for_prose(self) -> str:
-        """The words that start a forced answer. They would spoil a tool call, or JSON."""
+        """The answer prefix for this ending. Requests for a tool call or JSON do not use it."""
         if self.ending is Ending.BRIEF:
             return self.brief_prefix
         if self.ending is Ending.FULL:
@@ -70,6 +70,7 @@ class Forcing:
         return self.answer_prefix
 
     def _room_for_answer(self, request: Request, spent_tokens: int) -> int | None:
+        """The forced call's `max_tokens`: the answer's cap, or else what the thinking left over."""
         if self.answer_tokens is not None:
             return self.answer_tokens
         if request.max_tokens is not None:
@@ -78,14 +79,14 @@ class Forcing:
 
 
 def as_end_of_thinking(arrival: Arrival, transcript: Transcript) -> Arrival:
-    """For a brief ending: the start of the model's own answer becomes the end of its call."""
+    """Replace the model's own answer by an End, so that a brief answer is forced instead."""
     if not isinstance(arrival.event, Answer):
         return arrival
     return Arrival(End(output_tokens=transcript.streamed_tokens + 1), arrival.at_s)
 
 
 def closed_answer(arrival: Arrival, transcript: Transcript) -> list[Arrival] | None:
-    """If a chunk closes a brief answer: the part of it that belongs to that answer, and an End."""
+    """If a chunk completes a brief answer, that chunk trimmed and an End; otherwise None."""
     chunk = arrival.event
     if not transcript.call.is_brief or not isinstance(chunk, Answer):
         return None

@@ -42,7 +42,7 @@ from thinkclock.thinking.rules import STOP, ChunksAfter, Cutoff, FirstOf, TokenC
 LoopEvents: TypeAlias = AsyncGenerator[LoopEvent, None]
 
 _CHUNKS_TO_OBEY = 8
-"""A server that thinks on for this long after it agreed to stop is hung up on."""
+"""A server that agreed to stop thinking gets this many more chunks before its call is closed."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -192,7 +192,7 @@ class ThinkingLoop:
         return transcript.handle is not None and await self._model.stop_thinking(transcript.handle)
 
     async def _force_answer(self) -> LoopEvents:
-        """Unless the first call has answered: hand its thinking back, closed, for an answer."""
+        """Force an answer by prefilling the thinking so far, unless the first call has answered."""
         calls = self._calls
         first = next(iter(calls.transcripts), None)
         if self._settings.cutoff is None or (first is not None and first.answering):
@@ -216,7 +216,7 @@ class ThinkingLoop:
             yield chunk
 
     def _answer_of(self, probe: ProbeCall) -> list[LoopEvent]:
-        """A probe's answer as the reply's. It comes whole, at the moment the thinking stopped."""
+        """The events that emit a probe's answer as the reply's, in one chunk."""
         probed = probe.transcript
         assert probed.end is not None  # a rule sees only probes that have ended
         transcript = Transcript(probed.call, started_s=self._thinking_s)
@@ -226,7 +226,7 @@ class ThinkingLoop:
         return [CallStarted(transcript), answer]
 
     def _start(self, call: Call, replay: Trace | None = None) -> tuple[Stream, Transcript]:
-        """Make a call, or stand a replay in for it, and begin its transcript."""
+        """Start a call, live or replayed from a trace, with an empty transcript."""
         transcript = Transcript(call, started_s=self._thinking_s)
         stream: Stream
         if replay is None:
@@ -256,6 +256,7 @@ class ThinkingLoop:
                     yield chunk
 
     def _reply(self) -> Reply:
+        """Assemble the Reply from the transcripts, once the last call has ended."""
         transcripts = self._calls.transcripts
         last = transcripts[-1]
         if last.end is None:
@@ -324,12 +325,12 @@ class Limits:
         """The most tokens that a reply under a budget may have, thinking and answer together."""
         thinking_tokens = self.thinking_cap(budget)
         if self.budget_is_hint and not budget.is_off:
-            # When it is served, nothing stops such a model at its budget. Nor may anything here.
+            # In serving, such a model may overshoot its budget, so a run must let it too.
             thinking_tokens = max(thinking_tokens, self.max_thinking)
         return thinking_tokens + self.answer_tokens
 
     def capped(self, request: Request, budget: Budget) -> Request:
-        """A request with that cap on its output."""
+        """A request with `output_cap` as its `max_tokens`."""
         return replace(request, max_tokens=self.output_cap(budget))
 
     @property

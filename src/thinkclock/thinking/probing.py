@@ -22,10 +22,10 @@ from thinkclock.thinking.forcing import Forcing, closed_answer
 from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, Cutoff
 
 CurrentRule: TypeAlias = Callable[[], StopRule | None]
-"""Gives the stop rule of the moment, which may follow the load; None while no probe is wanted."""
+"""Returns the current stop rule, which may change with the load; None to make no probes."""
 
 _MOST_PROBES_AT_ONCE = 2
-"""A server that runs one call at a time holds probes back, and they must not pile up there."""
+"""Limits the probes that can pile up in the queue of a server that runs one call at a time."""
 _THINKING_PER_READING = 4
 """Before the next probe, the model thinks for this many times the last probe's prefill time.
 Without a prefix cache each probe reads everything again, and this holds that to a fifth of the
@@ -56,7 +56,7 @@ class Prober(Cutoff):
         self._probes: list[ProbeCall] = []
         self._rule: StopRule | None = None
         self._judged = 0
-        """How many of the probes that rule has seen, and let pass."""
+        """How many of the probes `_rule` has been applied to."""
         self.stopped_at: ProbeCall | None = None
 
     def wait_s(self, trace: Trace, elapsed_s: float) -> float:
@@ -93,6 +93,7 @@ class Prober(Cutoff):
         await asyncio.gather(*self._reading, return_exceptions=True)
 
     def _is_due(self, trace: Trace) -> bool:
+        """Whether to probe now: a reasoning step just ended, far enough from the last probe."""
         if not trace.chunks or not ends_step(trace.chunks, len(trace.chunks) - 1):
             return False
         if self._current_rule() is None or len(self._reading) >= _MOST_PROBES_AT_ONCE:
@@ -140,14 +141,14 @@ async def _read_probe(model: Model, probe: ProbeCall) -> None:
                 transcript.add(transcript.with_prefix(event), at_s)
         end = transcript.end
         probe.confidence = confidence_of(end.logprobs, end.finish)
-        # The brace that closes an empty box can be very likely.
+        # An empty answer, such as a bare closing brace, can have a high probability.
         written = probe.answer.removeprefix(transcript.call.answer_prefix)
         if end.logprobs and not written.strip("}` \n"):
             probe.confidence = 0.0
 
 
 def _results(calls: list[ProbeCall]) -> list[Probe]:
-    """What a stop rule is shown of some probes: those that have a confidence."""
+    """The probes that have a confidence, in the form that a stop rule takes."""
     return [
         Probe(
             each.thinking_tokens,
