@@ -93,6 +93,7 @@ class ProxyApp:
             await self._close()
 
     def _start(self) -> None:
+        """Start each backend's forcing check and policy watcher, on the first call only."""
         if self._is_closed:
             raise InputError("This proxy's lifespan has ended; make another with proxy_app.")
         if self._watching is not None:
@@ -127,6 +128,7 @@ class ProxyApp:
         return JSONResponse(model)
 
     async def _stored(self, http: Request) -> Response:
+        """Refuse a request for a stored response, since the proxy stores none."""
         check_key(http.headers, self._api_key)
         raise nothing_is_stored("a request about an earlier response")
 
@@ -158,7 +160,7 @@ def _health(backends: Sequence[Backend], log: LogWriter | None) -> Json:
 
 
 async def _error_response(http: Request, error: Exception) -> Response:
-    """A Refusal, or Starlette's own error for an unknown route, as the client's API has it."""
+    """Render a Refusal, or Starlette's error for an unknown route, in the client's API format."""
     if not isinstance(error, Refusal):
         error = Refusal(getattr(error, "status_code", 500), "unknown_route", str(error))
     wire = wire_of(http.url.path, http.headers)
@@ -220,6 +222,7 @@ class Handler:
         forwarded: dict[str, str],
         send: Send,
     ) -> None:
+        """Authenticate and parse a request, then send its reply, whole or streamed."""
         check_key(http.headers, self._settings.api_key)
         body = await _read_body(http, self._settings)
         backend = backend_for(take(body, "model", str), self._backends)
@@ -238,6 +241,7 @@ class Handler:
         await _unless_client_leaves(replying, http.receive)
 
     def _record(self, outcome: HttpOutcome) -> None:
+        """Add a finished request to the metrics, the upstream's health and the log."""
         if outcome.ended_s is None:
             outcome.ended_s = _now_s()
         self.metrics.count(outcome)
@@ -322,7 +326,7 @@ def _now_s() -> float:
 
 
 def check_key(headers: Mapping[str, str], api_key: str | None) -> None:
-    """Let in only callers with the key; with no key, all but web pages."""
+    """Refuse a caller without the API key. If no key is set, refuse only browser requests."""
     if not api_key:
         # Loopback is open to any page in the user's browser, which could spend the upstream's key.
         if "origin" in headers:
@@ -353,7 +357,7 @@ async def _read_body(http: Request, settings: ProxySettings) -> Json:
 def _take_slo(
     body: Json, headers: Mapping[str, str], default_deadline_s: float, arrived_s: float
 ) -> Slo:
-    """A request's deadline, from its body or else its headers. The body loses that part."""
+    """Read a request's SLO from its body or else its headers, and remove it from the body."""
     # A client that wraps it for LiteLLM's sake may also call the proxy directly.
     wrapper = body.get("extra_body")
     if isinstance(wrapper, dict) and "thinkclock" in wrapper:
@@ -393,7 +397,7 @@ def _take_slo(
 
 
 async def _receive(http: Request, settings: ProxySettings) -> bytes:
-    """The body's bytes, refused as soon as they are known to be too many."""
+    """Read the body, with a size limit and an idle timeout between its chunks."""
     limit = settings.max_body_bytes
     too_large = Refusal(413, "body_too_large", f"The body is past the limit of {limit} bytes.")
     if int(http.headers.get("content-length", 0)) > limit:
@@ -409,7 +413,7 @@ async def _receive(http: Request, settings: ProxySettings) -> bytes:
 
 
 def _header(headers: Mapping[str, str], name: str) -> str | None:
-    """Starlette reads headers as Latin-1, but clients write UTF-8."""
+    """A header's value decoded as UTF-8, which clients send. Starlette decodes it as Latin-1."""
     text = headers.get(name)
     if text is None:
         return None

@@ -37,6 +37,7 @@ _QUIET_S = 10.0
 
 
 _EVERY_S = 0.5
+"""How often the policy file is polled."""
 _RETRY_S = 60.0
 """A file that was refused is tried again this often: the disk or the server may be at fault."""
 
@@ -62,7 +63,7 @@ class UpstreamHealth:
         return DEGRADED if any(self._failed) else OK
 
     def note(self, outcome: HttpOutcome) -> None:
-        """Take in a request that has ended. One that its caller got wrong shows nothing."""
+        """Record a finished request. An invalid one says nothing about the upstream's health."""
         if outcome.admitted_s is None or outcome.label == INVALID:
             return
         if outcome.reply is not None:
@@ -75,7 +76,7 @@ class UpstreamHealth:
             self._note_failure("The server sent nothing before the deadline.")
 
     def _note_failure(self, cause: str) -> None:
-        """The cause is shown to anyone, so it must not quote a prompt."""
+        """Count a failure, and warn. `cause` is public, so it must not quote a prompt."""
         self._failed.append(True)
         self._failures += 1
         self._last_error = cause
@@ -92,7 +93,7 @@ class UpstreamHealth:
 
 
 def without_quotes(error: ModelError) -> str:
-    """An upstream error in words that cannot hold a prompt, as a server's own may."""
+    """An upstream error's message without the server's own text, which may quote a prompt."""
     if not error.quotes_server:
         return str(error)
     what = "an error amid its reply" if error.status is None else f"status {error.status}"
@@ -101,7 +102,7 @@ def without_quotes(error: ModelError) -> str:
 
 
 class PolicyWatch:
-    """Looks at a file twice a second, which works on any mount and through a swapped link.
+    """Reloads a policy file when it changes. It polls, to work on any mount and swapped symlinks.
 
     Make it before the policy is first read, so that no change can fall between the two.
 
@@ -138,6 +139,7 @@ class PolicyWatch:
         }
 
     async def _reload(self, name: str, governor: AsyncGovernor) -> None:
+        """Load the policy file. If it is refused, keep the old policy and schedule a retry."""
         try:
             await governor.adopt(await asyncio.to_thread(policy_for, self._spec, self._path))
         except Exception as error:  # whatever it is, the watch must go on
@@ -151,6 +153,7 @@ class PolicyWatch:
         _log.info("%s has taken up the changed policy in %s.", name, self._path)
 
     def _fingerprint(self) -> tuple[int, ...] | None:
+        """The file's inode, size and times, to detect a change; None if it cannot be read."""
         try:
             facts = self._path.stat()
         except OSError:
@@ -248,7 +251,7 @@ def backend_for(name: str | None, backends: Sequence[Backend]) -> Backend:
 
 @contextmanager
 def _naming_the_table(served: ServedModel) -> Iterator[None]:
-    """Have an error in the block name a config's table and key, where it would name a setting."""
+    """Reword an InputError in the block to name the config's table and key, not an argument."""
     try:
         yield
     except InputError as error:

@@ -1,4 +1,4 @@
-"""The request log, which is written behind the requests so that it never holds one up."""
+"""The request log, written by a background thread so that it never blocks a request."""
 
 import atexit
 import logging
@@ -20,16 +20,16 @@ from thinkclock.proxy.backends import without_quotes
 from thinkclock.proxy.wires.base import HttpOutcome
 
 _KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
-"""How the names of the variables that hold keys end."""
+"""The suffixes of the environment variables that hold API keys."""
 _CALLERS_TEXT = ("id", "scenario", "upstream_error", "request", "reply")
-"""The fields of a line that a caller's words can reach."""
+"""The log fields that can hold a caller's text, and so have keys redacted."""
 _SHORTEST_KEY = 8
-"""A shorter one is a placeholder such as "none", and to blot that out would spoil other text."""
+"""A shorter key is a placeholder such as "none", and redacting it would mangle other text."""
 _LONGEST_SCENARIO = 200
 
 _MOST_WAITING_BYTES = 64 * 1024**2
 _GATHER_S = 0.05
-"""Lines are gathered for this long, so that the thread seldom takes the event loop's time."""
+"""Lines are batched for this long, so that the writer seldom competes with the event loop."""
 _LONGEST_CLOSE_S = 3.0
 _OWNER_ONLY = 0o600
 
@@ -37,7 +37,7 @@ _log = logging.getLogger("thinkclock")
 
 
 class LogWriter:
-    """Writes a line for each request, with every known key blotted out.
+    """Writes a line for each request, with every known API key redacted.
 
     Args:
         path: The file.
@@ -56,14 +56,14 @@ class LogWriter:
         self._keys = [key for key in stripped if len(key) >= _SHORTEST_KEY]
 
     def add(self, outcome: HttpOutcome) -> None:
-        """Have the line of a request that has ended written soon."""
+        """Queue the log line of a finished request."""
         line = _line_of(outcome, with_bodies=self._with_bodies)
         for name in _CALLERS_TEXT:
             setattr(line, name, self._without_keys(getattr(line, name)))
         self.file.add(msgspec.json.encode(line))
 
     def _without_keys(self, value: object) -> object:
-        """JSON with any known key blotted out of its texts. One may be pasted into a prompt."""
+        """JSON with every known API key redacted, since one may be pasted into a prompt."""
         if isinstance(value, dict):
             return {name: self._without_keys(each) for name, each in value.items()}
         if isinstance(value, list):
@@ -165,11 +165,11 @@ class LogFile:
 
     @property
     def lost_lines(self) -> int:
-        """How many lines found the disk full, or too many others waiting for it."""
+        """How many lines were dropped, because a write failed or the queue was full."""
         return self._lines_refused + self._lines_failed
 
     def add(self, line: bytes) -> None:
-        """Have a line written soon. This returns at once."""
+        """Queue a line without blocking, or drop it if the queue is full."""
         if self._bytes_given - self._bytes_handled > _MOST_WAITING_BYTES:
             self._lines_refused += 1
             return
@@ -183,6 +183,7 @@ class LogFile:
         self._thread.join(_LONGEST_CLOSE_S)
 
     def _run(self) -> None:
+        """The writer thread: write the queued lines in batches, until the file is closed."""
         is_last_round = False
         while not is_last_round:
             is_last_round = self._closing.wait(_GATHER_S)
@@ -192,6 +193,7 @@ class LogFile:
                 self._bytes_handled += sum(map(len, lines))
 
     def _write(self, lines: list[bytes]) -> None:
+        """Append a batch. A failure is counted, and logged only when failures begin and end."""
         # A write that failed may have left half a line, which must not spoil the next.
         opening = b"\n" if self._is_failing else b""
         try:

@@ -16,7 +16,7 @@ from thinkclock.core.notices import Notice
 _BACKLOG = 2048
 """Connections that may wait to be accepted: enough for a burst at the highest `max_in_flight`."""
 _KEEP_ALIVE_S = 75
-"""Longer than load balancers keep an idle connection, so that none uses one that is closing."""
+"""Longer than load balancers' idle timeouts, so that they never reuse a closing connection."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -101,11 +101,13 @@ class _DropsStalledClients(asyncio.Protocol):
             self._timer.cancel()
 
     def _watch(self) -> None:
+        """Note how many bytes are unsent, and check for progress after the timeout."""
         unsent = self._watched.get_write_buffer_size()
         loop = asyncio.get_running_loop()
         self._timer = loop.call_later(self.timeout_s, self._drop_if_stalled, unsent)
 
     def _drop_if_stalled(self, unsent_before: int) -> None:
+        """Abort the connection if the write buffer has not shrunk; if it has, keep watching."""
         unsent = self._watched.get_write_buffer_size()
         if unsent >= unsent_before:
             self._watched.abort()

@@ -39,7 +39,7 @@ class Refusal(Exception):
         status: The HTTP status.
         code: A fixed word that a program can tell this error by.
         message: What went wrong, for a person.
-        outcome: What the log calls a request that ends so.
+        outcome: The request's `outcome` in the log.
         retry: Whether the client's SDK may send the request again by itself.
     """
 
@@ -50,7 +50,7 @@ class Refusal(Exception):
         self.status = status
         self.code = code
         self.outcome = outcome
-        # Left to itself, an SDK would spend its deadline three times.
+        # By default an SDK retries twice, and so would spend its deadline three times.
         self.headers = {} if retry else {"x-should-retry": "false"}
 
 
@@ -64,7 +64,7 @@ class HttpOutcome(Outcome):
         traceparent: The header of that name.
         time: When it came.
         model: The name of the model that it is for.
-        scenario_known: Whether that one's policy has steps for its scenario; None if it names none.
+        scenario_known: Whether the policy has steps for its scenario; None if it names none.
         refusal: The error that its client got.
     """
 
@@ -113,6 +113,7 @@ def refusal_for(error: Exception) -> Refusal:
 
 
 def _upstream_refusal(error: ModelError) -> Refusal:
+    """The client's error for an upstream failure. A 4xx passes through; most else is a 502."""
     if error.denied:
         # A 401 would tell the client that its own key is wrong.
         message = "The upstream server refused the proxy's key."
@@ -197,7 +198,7 @@ def governor_facts(outcome: HttpOutcome) -> Json:
 
 
 def prompt_tokens(outcome: HttpOutcome) -> int:
-    """The tokens that its calls read. Every API needs a number, so this may be a guess."""
+    """A request's prompt tokens. Every API needs a number, so it is estimated if unreported."""
     reply = outcome.answered
     if reply.prompt_tokens is not None:
         return reply.prompt_tokens
@@ -236,7 +237,7 @@ def request_of(messages: Sequence[Json], body: Json, max_tokens: int | None) -> 
     request = Request.of_fields(messages, body)
     try:
         check_request(request)
-        take_ceiling(request)  # the governor takes it for good, once the request has a slot
+        take_ceiling(request)  # only to validate it; the governor takes it at admission
     except InputError as error:
         raise invalid(str(error)) from None
     return replace(request, max_tokens=max_tokens, temperature=temperature, seed=seed)

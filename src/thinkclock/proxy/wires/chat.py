@@ -99,6 +99,7 @@ class _ChatWriter(Writer):
         return server_sent(error_body(refusal))
 
     def _chunk_body(self, delta: Json, finish: str | None) -> Json:
+        """The body of a stream's chunk. The first one also carries the role."""
         if not self._role_sent:
             delta = {"role": "assistant", **delta}
             self._role_sent = True
@@ -116,7 +117,7 @@ class _ChatWriter(Writer):
 
 
 def _finish(outcome: HttpOutcome) -> str:
-    """Some servers have words of their own for a plain stop, such as `eos`."""
+    """The finish reason. A nonstandard one, such as `eos`, becomes `stop`."""
     return outcome.answered.finish if outcome.answered.finish in _FINISHES else "stop"
 
 
@@ -127,7 +128,7 @@ def _choice(part: str, content: Json, finish: str | None) -> Json:
 
 
 def _whole_call(tool_call: Json) -> Json:
-    """The index only says which call a delta continues, so a whole message has none."""
+    """A tool call for a non-streamed message: no `index`, and `arguments` always present."""
     call = {name: value for name, value in tool_call.items() if name != "index"}
     if "function" in call:
         call["function"] = {"arguments": "", **call["function"]}

@@ -92,6 +92,7 @@ def read_request(body: Json) -> Request:
 
 
 def _messages(written: list[object] | None) -> list[Json]:
+    """Anthropic's messages, translated to Chat Completions messages."""
     messages: list[Json] = []
     for message in written or ():
         match message:
@@ -113,7 +114,7 @@ def _messages(written: list[object] | None) -> list[Json]:
 
 
 def _user_messages(blocks: list[object]) -> list[Json]:
-    """Each tool's result is a message of its own for us, and comes before what the user adds."""
+    """Split a user's turn into a tool message for each result, then a message for the rest."""
     messages: list[Json] = []
     parts = []
     for block in blocks:
@@ -150,7 +151,7 @@ def _assistant_message(blocks: list[Any]) -> Json:
 
 
 def _add_signed(turn: AssistantMessage, block: Json, signature: object) -> None:
-    """A signature is either Anthropic's own, or our envelope around another provider's."""
+    """Add a block's signed thinking to a turn. The signature is Anthropic's, or our envelope."""
     if not signature:
         return
     details = open_envelope(signature)
@@ -172,6 +173,7 @@ def _parts(content: object) -> list[Json]:
 
 
 def _part(block: object) -> Json:
+    """A text, document or image block, as a Chat Completions content part."""
     match block:
         case {"type": "text", "text": str(text)}:
             return text_part(text)
@@ -282,7 +284,7 @@ class _MessageWriter(SegmentWriter):
         return self.encoded([_error_body(refusal)])
 
     def _stop_reason(self, outcome: HttpOutcome) -> "StopReason":
-        """It raises for a call that this API cannot write, so that no client runs half of one."""
+        """The `stop_reason`. A tool call with malformed arguments raises, so no client runs it."""
         kinds = {segment.kind for segment in self.segments}
         if outcome.answered.finish == "length":
             return "max_tokens"
@@ -310,7 +312,7 @@ def _block(segment: Segment) -> "ContentBlockParam":
 
 
 def _signature(thinking: Segment) -> str:
-    """Anthropic's own, if the block is just what it signed; or else all that was signed, sealed."""
+    """A thinking block's signature: Anthropic's if it covers this text, or else our envelope."""
     if not thinking.signed:
         return ""
     match signed_thinking.anthropic_blocks(thinking.signed):
@@ -324,7 +326,7 @@ def _delta(segment: Segment, delta: Json) -> Json:
 
 
 def _usage(outcome: HttpOutcome) -> Json:
-    """This API counts what was read from the cache outside `input_tokens`."""
+    """The `usage` object. This API counts cached tokens outside `input_tokens`."""
     return {
         "input_tokens": max(
             0, prompt_tokens(outcome) - (outcome.answered.usage.cached_tokens or 0)

@@ -111,6 +111,7 @@ def _refuse_what_is_not_offered(body: Json) -> None:
 
 
 def _messages(items: str | list[object] | None) -> list[Json]:
+    """The `input` items, translated to Chat Completions messages."""
     if not items:
         raise invalid('"input" must be a text, or a list of one or more items.')
     if isinstance(items, str):
@@ -130,7 +131,7 @@ def _messages(items: str | list[object] | None) -> list[Json]:
 
 
 def _message_of_others(item: object) -> Json | None:
-    """The message for an item, unless that is the assistant's."""
+    """The message for a user, system or tool item; None for any other item."""
     match item:
         case {"role": "user", "content": content}:
             return {"role": "user", "content": content_of(_parts(content))}
@@ -143,6 +144,7 @@ def _message_of_others(item: object) -> Json | None:
 
 
 def _add_item(turn: AssistantMessage, item: object) -> None:
+    """Add an item to the assistant's turn: its text, a function call or its reasoning."""
     match item:
         case {"role": "assistant", "content": content}:
             turn.texts += [part.get("text", "") for part in _parts(content)]
@@ -307,6 +309,7 @@ class _ResponseWriter(SegmentWriter):
         return f"{prefixes.get(segment.kind, 'msg')}_{self._token}_{segment.index}"
 
     def _item(self, segment: Segment, status: Literal["in_progress", "completed"]) -> Json:
+        """A segment as an output item: a function call, a message or reasoning."""
         item_id = self._item_id(segment)
         if segment.kind is Kind.CALL:
             call = ResponseFunctionToolCallParam(
@@ -339,19 +342,21 @@ class _ResponseWriter(SegmentWriter):
         return {"type": name, "output_index": segment.index, "item": item}
 
     def _part_events(self, stage: str, segment: Segment) -> list[Json]:
-        """An item with content has one part, whose start and end are events too."""
+        """The `content_part` event at a segment's start or end; none if its item has no content."""
         return [
             {"type": f"response.content_part.{stage}", "part": part, **self._place(segment)}
             for part in self._item(segment, "completed").get("content", ())
         ]
 
     def _place(self, segment: Segment) -> Json:
+        """The fields by which an event says which item and part it belongs to."""
         place = {"item_id": self._item_id(segment), "output_index": segment.index}
         if segment.kind is not Kind.CALL:
             place["content_index"] = 0
         return place
 
     def _text_place(self, segment: Segment) -> Json:
+        """`_place` for a text's delta or done event. Output text also needs `logprobs`."""
         if segment.kind is Kind.TEXT:
             return self._place(segment) | {"logprobs": []}
         return self._place(segment)

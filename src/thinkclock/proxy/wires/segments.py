@@ -70,7 +70,7 @@ class SegmentWriter(Writer, ABC):
         self.segments: list[Segment] = []
         self._calls: dict[int, Segment] = {}
         self._held_deltas: list[Json] = []
-        """Those of calls that began while an earlier one was still being written."""
+        """The deltas of tool calls that began while an earlier call was still streaming."""
         self._has_started = False
 
     @abstractmethod
@@ -116,12 +116,14 @@ class SegmentWriter(Writer, ABC):
         return b"".join(map(server_sent, events))
 
     def _start(self) -> list[Json]:
+        """The events that begin the stream, on the first call only."""
         if self._has_started:
             return []
         self._has_started = True
         return self.started()
 
     def _take(self, event: Thinking | Answer) -> list[Json]:
+        """Add a chunk to the segments, and return the events that this causes."""
         if isinstance(event, Thinking):
             return list(self._add_text(Kind.THINKING, event.text))
         fields = event.fields or {}
@@ -138,7 +140,10 @@ class SegmentWriter(Writer, ABC):
         return events
 
     def _must_wait(self, delta: Json) -> bool:
-        """A server may write calls side by side, and a client runs each as soon as it is closed."""
+        """Whether to hold back a tool call's delta, because an earlier call is incomplete.
+
+        A server may interleave calls, and a client runs each as soon as its segment closes.
+        """
         if delta["index"] in self._calls:
             return False
         if self._held_deltas:
@@ -149,6 +154,7 @@ class SegmentWriter(Writer, ABC):
         return not earlier.pieces or earlier.arguments is None
 
     def _release_held(self) -> list[Json]:
+        """The events for the tool calls that were held back, one call after another."""
         deltas = sorted(self._held_deltas, key=lambda delta: delta["index"])
         return [event for delta in deltas for event in self._add_to_call(delta)]
 
@@ -160,6 +166,7 @@ class SegmentWriter(Writer, ABC):
         yield from self._grow(self.segments[-1], text)
 
     def _add_signed(self, details: list[Json]) -> Iterator[Json]:
+        """Attach signed thinking to the open thinking segment, or else open a segment for it."""
         if details and self._is_open(Kind.THINKING):
             self.segments[-1].signed += details
         elif details:
@@ -192,12 +199,12 @@ class SegmentWriter(Writer, ABC):
 
 
 def seal_envelope(details: Sequence[Json]) -> str:
-    """A text that a client will send back as it is. It is encoded, not encrypted."""
+    """Pack signed thinking into a string that a client echoes. It is encoded, not encrypted."""
     return _MARK + base64.b64encode(json.dumps(details).encode()).decode()
 
 
 def open_envelope(text: object) -> list[Json] | None:
-    """The details in such a text; None if it is another server's."""
+    """Unpack a string from `seal_envelope`; None if it is not one of ours."""
     if not isinstance(text, str) or not text.startswith(_MARK):
         return None
     try:
