@@ -81,6 +81,7 @@ def with_tool_calls(events: Events, request: Request) -> Events:
 
 
 async def _with_calls_read(events: Events) -> Events:
+    """The events, with `<tool_call>` blocks in the answer's text turned into tool call deltas."""
     reader = CallReader()
     async with aclosing(events):
         async for event in events:
@@ -97,7 +98,7 @@ async def _with_calls_read(events: Events) -> Events:
 
 
 class CallReader:
-    """Takes the calls out of an answer's chunks, wherever those split a tag.
+    """Parses tool calls out of an answer's text, even if a tag is split between chunks.
 
     Attributes:
         calls: How many it has found.
@@ -124,7 +125,7 @@ class CallReader:
         return [self._call_or_text(block)] if block else []
 
     def _take_text(self) -> str:
-        """Remove and return what is held, up to where a call starts or might."""
+        """Remove and return the buffered text, up to a tool call's opening tag or a partial one."""
         end = self._held.find(CALL_TAGS.open)
         if end < 0:
             end = len(self._held) - partial_tag_length(self._held, CALL_TAGS.open)

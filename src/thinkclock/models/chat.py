@@ -55,7 +55,7 @@ LATE_SYSTEM_TRIAL = Request(
 
 
 _BUSY = (429, 503)
-"""These say nothing of a route: the server is only to be asked later."""
+"""Transient statuses, which do not show whether the server has a route."""
 
 _CHAT = "/chat/completions"
 _RAW = "/completions"
@@ -71,10 +71,10 @@ _log = logging.getLogger("thinkclock")
 
 
 class Quirks:
-    """What one server takes. A gateway hides what is behind it, so only trying can tell.
+    """Which optional fields one server accepts, learned by trying: a gateway hides its backend.
 
     Args:
-        is_openai: Whether it is OpenAI's own, whose answers are known.
+        is_openai: Whether it is OpenAI's own API, whose quirks are known in advance.
 
     Attributes:
         no_cap: The `max_tokens` of a raw completion that may be as long as it likes.
@@ -104,7 +104,7 @@ class Quirks:
         return self._takes_late_system is None and _has_late_system(request)
 
     def saw_late_system(self, rendered: str | None) -> None:
-        """Learn from that prompt. A server that shows none is trusted, until it refuses."""
+        """Learn from the rendered LATE_SYSTEM_TRIAL. With None, assume support until refused."""
         if self._takes_late_system is None:
             self._takes_late_system = rendered is None or _LATE_SYSTEM_TEXT in rendered
 
@@ -138,7 +138,7 @@ class Quirks:
         return fields
 
     def learn_from(self, refusal: str, body: Json) -> bool:
-        """Whether a refusal of a body names such a field, which is then changed from now on."""
+        """Adapt to a server's refusal of a body. Returns whether the call is worth retrying."""
         # An error on the cap's size may name both of its names too, but speaks of no support.
         if "max_tokens" in body and re.search(r"support.*max_completion_tokens", refusal):
             self._cap_name = "max_completion_tokens"
@@ -167,11 +167,12 @@ class Quirks:
 
 
 def _has_late_system(request: Request) -> bool:
+    """Whether a system message comes anywhere but first."""
     return any(message.is_system for message in request.chat[1:])
 
 
 def _names(refusal: str, field: str) -> bool:
-    """Whether a refusal is about a field. One that quotes the whole request has it as a key."""
+    """Whether an error message names a field, other than as a key in an echo of the request."""
     return re.search(rf"\b{field}\b(?![\\'\"]+: ?(?:\d|[Tt]rue))", refusal) is not None
 
 
@@ -188,7 +189,11 @@ async def rendered_by_server(client: openai.AsyncOpenAI, chat: Json) -> str | No
 
 
 async def _tokenized(client: openai.AsyncOpenAI, chat: Json) -> Json:
-    """To continue a message, vLLM needs `add_generation_prompt` false, and SGLang refuses that."""
+    """The server's /tokenize reply for a chat.
+
+    To continue a message, vLLM needs `add_generation_prompt` false. SGLang refuses that, so it is
+    asked again without the field.
+    """
     try:
         return await _ask(client, "/tokenize", chat)
     except openai.BadRequestError as error:
@@ -199,7 +204,7 @@ async def _tokenized(client: openai.AsyncOpenAI, chat: Json) -> Json:
 
 
 async def _ask(client: openai.AsyncOpenAI, route: str, body: Json) -> Json:
-    """The reply of a route beside /v1; empty if the server does not have it."""
+    """POST to a route outside /v1. The reply is empty if the server has no such route."""
     url = str(client.base_url).rstrip("/").removesuffix("/v1") + route
     try:
         reply = await client.post(url, body=body, cast_to=object)
@@ -313,7 +318,7 @@ class OpenAIChat(Model):
         return body
 
     def _stops_to_enforce(self, call: Call) -> list[str]:
-        """The stop sequences that the server is not sent, lest they end its thinking."""
+        """The stop sequences to apply here, since the server would also apply them to thinking."""
         if call.may_think and not self.capabilities.is_hosted:
             return call.request.stop_sequences
         return []
@@ -362,6 +367,7 @@ class OpenAIChat(Model):
                     raise
 
     async def _raw_body(self, call: Call) -> Json:
+        """The body for /completions: the rendered prompt, without the chat-only fields."""
         prompt = await self.render(call)
         if prompt is None:
             raise ModelError("The server no longer shows the prompts that it renders.", 502)
@@ -370,7 +376,7 @@ class OpenAIChat(Model):
         body.setdefault("max_tokens", self._quirks.no_cap)  # left out, it would be 16
         if body.get("logprobs") is True:
             body["logprobs"] = 1  # here it is the number of likeliest tokens to list
-        # The template has written any token that starts a text.
+        # The template has already written any BOS token.
         return body | {"prompt": prompt, "add_special_tokens": False}
 
     @contextmanager
@@ -431,6 +437,7 @@ class LlamaCpp(OpenAIChat):
         return body
 
     async def _raw_body(self, call: Call) -> Json:
+        """The body for /completions, with any response format as llama.cpp's `json_schema`."""
         body = await super()._raw_body(call)
         if call.request.is_structured and "response_format" in body:
             # Its completions take a schema under another name; an empty one is any JSON.

@@ -13,7 +13,7 @@ from thinkclock.models.tags import Splitter, without_padding
 _READ_HERE = {"role", "content", "reasoning", "reasoning_content", signed_thinking.FIELD}
 """The fields of a delta that are not passed on with the answer."""
 _STARTS_THE_ANSWER = {"tool_calls", "function_call", "refusal", "audio"}
-"""The fields that are an answer in themselves. Any other may well come amid the thinking."""
+"""The delta fields that mean the answer has begun. Any other may come during the thinking."""
 _PROMPT_DETAILS = "prompt_tokens_details"
 _GAVE_UP = ("insufficient_system_resource", "aborted", "abort", "error")
 """The finish reasons with which a server drops a reply half done."""
@@ -85,7 +85,7 @@ class ChunkReader:
         if not self._is_whole():
             raise ended_early()
         events: list[Event] = [*self._splitter.feed(self._echo.held), *self._splitter.flush()]
-        # After thinking, they would pass for an answer, and none would be forced.
+        # After thinking, held fields would pass for an answer, and none would be forced.
         if not self._has_thought:
             events += self._release_early_fields()
         if self._answering:
@@ -105,6 +105,7 @@ class ChunkReader:
         return replace(_end_of(usage, self._finish or "stop"), logprobs=tuple(self._logprobs))
 
     def _is_whole(self) -> bool:
+        """Whether the stream ended properly, rather than being cut off."""
         if self._finish:
             return True
         # A few servers name no reason, and end on a chunk that holds only the usage. Usage beside
@@ -112,6 +113,7 @@ class ChunkReader:
         return self._last_was_usage_alone and not self._needs_finish_reason
 
     def _read_choice(self, choice: Json, chunk: Json) -> list[Event]:
+        """The events for one choice of a chunk: its thinking, answer text and other fields."""
         # A raw completion has text where a chat has a delta.
         delta = choice.get("delta") or {"content": choice.get("text")}
         thinking, content = _thinking_and_content(delta)
@@ -184,12 +186,13 @@ class ChunkReader:
         return min(tokens, new_thinking)
 
     def _release_early_fields(self) -> list[Answer]:
+        """Emit the fields that were held back because they came before the answer began."""
         events = [Answer("", 0, fields) for fields in self._early_fields]
         self._early_fields.clear()
         return events
 
     def _release_details(self) -> list[Answer]:
-        """The signed thinking, whole. It comes last, since its signature may."""
+        """The signed thinking, joined. It is emitted last, since its signature may arrive last."""
         if not self._detail_pieces:
             return []
         return [Answer("", 0, {signed_thinking.FIELD: signed_thinking.joined(self._detail_pieces)})]
@@ -293,7 +296,7 @@ def _end_of(usage: Json, finish: str) -> End:
 
 
 class _CallDeltas:
-    """Puts right the deltas of one reply's calls, so that OpenAI's SDK can join them.
+    """Normalises one reply's tool call deltas, so that OpenAI's SDK can join them.
 
     Some servers give no index, start it at 1, or repeat a call's id and name in every delta.
     """
@@ -324,6 +327,7 @@ class _CallDeltas:
         return new | {"index": index}
 
     def _opened(self, delta: Json) -> Json:
+        """The first delta of a new tool call, with our own index, an id and a type."""
         index = len(self._openings)
         self._index_of[delta.get("index")] = index
         opening = delta | {

@@ -103,7 +103,7 @@ class _EventReader:
         self._calls = 0
         self._awaits_arguments = False
         self._thinking_blocks: list[Json] = []
-        """Those that no answer has followed yet."""
+        """The thinking blocks that have not yet been emitted as signed thinking."""
         self._blocks_given = 0
 
     def read(self, received: Any) -> list[Event]:
@@ -128,7 +128,7 @@ class _EventReader:
         return []
 
     def _signed_thinking(self) -> list[Event]:
-        """The thinking blocks so far, as a part of the answer that they have led to."""
+        """Emit the pending thinking blocks as signed thinking, in a field of the answer."""
         details = [
             signed_thinking.of_anthropic_block(block, index)
             for index, block in enumerate(self._thinking_blocks, start=self._blocks_given)
@@ -204,6 +204,7 @@ def messages_body(model: str, call: Call) -> Json:
 
 
 def _thinking(budget: Budget) -> Json:
+    """The API's `thinking` parameter for a budget: disabled, a number of tokens, or adaptive."""
     if budget.is_off:
         return {"type": "disabled"}
     # Recent models stream no thinking unless they are asked to.
@@ -251,7 +252,7 @@ def _tool_choice(conversation: Conversation, budget: Budget) -> Json | None:
 
 
 def _messages(turns: Sequence[ChatTurn]) -> list[Json]:
-    """The API has no role for tools: the results of one round of calls are one user's message."""
+    """The turns as Anthropic messages. Consecutive tool results share one user message."""
     messages: list[Json] = []
     follows_result = False
     for turn in turns:
@@ -268,6 +269,7 @@ def _messages(turns: Sequence[ChatTurn]) -> list[Json]:
 
 
 def _content(turn: ChatTurn) -> str | list[Json]:
+    """A turn's content: plain text, or blocks if it has tool calls or pictures."""
     if not turn.calls and not turn.has_pictures:
         return turn.text
     # The API refuses the results of calls that come without the thinking that led to them.

@@ -60,7 +60,7 @@ _MODES = {
 
 
 async def _close_with_call(response: httpx.Response) -> None:
-    """Tie a response to its call: closing the SDK's own stream leaves the model thinking."""
+    """An httpx hook that closes a response with its call. Closing the SDK's stream does not."""
     _OPEN_RESPONSES.get().push_async_callback(response.aclose)
 
 
@@ -146,7 +146,7 @@ class _ResponseReader:
         return events
 
     def _call_event(self, made: types.FunctionCall, signature: bytes | None) -> Answer:
-        """Gemini sends each call whole."""
+        """A function call, which Gemini sends whole, as one delta with any thought signature."""
         arguments = json.dumps(made.args or {}, ensure_ascii=False)
         delta = tool_call_delta(self._calls, ToolCall(made.name or "", arguments, made.id))
         if signature:
@@ -236,7 +236,7 @@ def _tool_config(conversation: Conversation) -> types.ToolConfig | None:
 
 
 def _contents(turns: Sequence[ChatTurn]) -> list[types.Content]:
-    """The API has no role for tools: the results of one round of calls are one user's turn."""
+    """The turns as Gemini contents. Consecutive tool results share one user turn."""
     roles_and_parts: list[tuple[str, list[types.Part]]] = []
     follows_result = False
     for turn in turns:
@@ -266,6 +266,7 @@ def _parts(turn: ChatTurn) -> list[types.Part]:
 
 
 def _signature(turn: ChatTurn, call_id: str | None) -> bytes:
+    """The thought signature to send back with a tool call, or the placeholder if it has none."""
     text = signed_thinking.gemini_signature(turn.signed, call_id)
     try:
         return base64.b64decode(text) if text else _NO_SIGNATURE

@@ -48,7 +48,7 @@ _FIRST_CONTEXT_TOKENS = 16_384
 """Ollama reloads a model whose context changes, so this is to be enough for most runs."""
 _STATED_CONTEXT = re.compile(r"^num_ctx\s+(\d+)", re.MULTILINE)
 _BYTES_A_TOKEN = 2
-"""Few texts have less, so this gives a high estimate of a prompt's tokens."""
+"""A low figure for bytes per token, so that a prompt's tokens are overestimated."""
 
 
 class Ollama(Model):
@@ -121,7 +121,7 @@ class Ollama(Model):
         return body | {"options": self._options(call), "truncate": False, "shift": False}
 
     def _options(self, call: Call) -> Json:
-        """What is not set here stays as the model's own file has it."""
+        """The call's `options`. Any that are left out keep their values from the Modelfile."""
         request = call.request
         options = {
             **{name: request.extra.get(name) for name in _SAMPLING_FIELDS},
@@ -134,7 +134,7 @@ class Ollama(Model):
         return {name: value for name, value in options.items() if value is not None}
 
     def _context_for(self, call: Call) -> int:
-        """A context in which a call fits. It only grows; Ollama holds it to the model's own."""
+        """A `num_ctx` that fits a call. It only grows; Ollama caps it at the model's limit."""
         request = call.request
         conversation = conversation_of(request, request.extra)
         texts = [conversation.system, *(turn.text for turn in conversation.turns)]
@@ -145,7 +145,7 @@ class Ollama(Model):
         return self._context_tokens
 
     async def _read_model_file(self) -> None:
-        """Never ask for less context than the model's own file sets."""
+        """Raise the context to the Modelfile's `num_ctx`, if that is larger. It is read once."""
         if self._has_read_model_file:
             return
         with _as_model_errors():

@@ -26,7 +26,7 @@ _ROOM_TOKENS = 2048
 _FEW_TOKENS = 4
 _THOUGHT = "Six times seven is forty-two."
 _HANG_UP_S = 5.0
-"""A stream that takes longer than this to close is taken to be generating on."""
+"""A stream that takes longer than this to close is assumed to be still generating."""
 
 
 class OwnModel(Model):
@@ -117,6 +117,7 @@ def check_model(model: Model, prompt: str = _PROMPT) -> None:
 
 
 async def _check(model: OwnModel, request: Request) -> None:
+    """Make the calls that `check_model` describes, and raise at the first breach."""
     controls = model.capabilities.controls
     await _check_hang_up(model, request)
 
@@ -146,6 +147,7 @@ async def _check(model: OwnModel, request: Request) -> None:
 
 
 async def _check_hang_up(model: OwnModel, request: Request) -> None:
+    """Check that a stream closes promptly when its reader leaves after one event."""
     events = model.stream(Call(request))
     await anext(events, None)
     try:
@@ -167,5 +169,5 @@ async def _checked_call(model: OwnModel, call: Call) -> tuple[list[Thinking], li
 
 
 def _tokens_in(chunks: list[Thinking] | list[Answer]) -> int:
-    """The least that some chunks hold: one for each that has text and no count."""
+    """A lower bound on the chunks' tokens: a chunk with text but no count is taken as one."""
     return sum(bool(chunk.text) if chunk.tokens is None else chunk.tokens for chunk in chunks)

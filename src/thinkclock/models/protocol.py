@@ -26,7 +26,7 @@ _MODERATED = re.compile(r"moderation|flagged", re.IGNORECASE)
 _RETRY_DELAY = re.compile(r"""retryDelay["']: ["'](\d+(?:\.\d+)?)s""")
 """Gemini gives its wait in the body of a 429, and in no header."""
 _CODE = re.compile(r"[a-z][a-z0-9_]{2,63}")
-"""Some servers put their status where OpenAI has a word."""
+"""The form of a symbolic error code. Some servers put the HTTP status there instead."""
 _BAD_REQUEST = (400, 413, 422)
 _LONGEST_MESSAGE = 500
 
@@ -121,7 +121,7 @@ def from_sdk_error(error: BaseException, key: str | None, status: int | None) ->
 
 
 def _retry_after_s(error: BaseException) -> float | None:
-    """The wait that a failed response asks for. The finer header wins."""
+    """The delay in a failed response's retry-after-ms, retry-after or body, in that order."""
     response = getattr(error, "response", None)
     headers = getattr(response, "headers", None) or {}
     for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):

@@ -74,6 +74,7 @@ def gemini_signature(details: Sequence[Json], call_id: str | None) -> str | None
 
 
 def _continues(piece: Json, detail: Json) -> bool:
+    """Whether a streamed piece belongs to the previous detail, rather than starting a new one."""
     is_same_block = all(piece.get(name) == detail.get(name) for name in ("type", "index"))
     # A signature comes last, so what follows one is a new block.
     return is_same_block and piece.get("type") in _STREAMED_PARTS and not detail.get("signature")

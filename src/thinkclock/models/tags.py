@@ -120,10 +120,11 @@ class Splitter:
         return last_thinking + self.flush()
 
     def flush(self) -> list[Thinking | Answer]:
-        """All that is held back, as no more text will come to make a tag of it."""
+        """Emit the buffered text, once no more will come that could complete a tag."""
         return self._release(len(self._held))
 
     def _look_for_opening_tag(self) -> None:
+        """Decide whether the reply opens with a think tag, once enough text has come to tell."""
         start = self._held.lstrip()
         if start.startswith(self._tags.open):
             self._enter(Phase.THINKING, start.removeprefix(self._tags.open))
@@ -202,7 +203,7 @@ def split_off_deliberation(answer: str) -> tuple[str, str]:
 
 
 def _is_mentioned(tags: Tags, before: str, after: str) -> bool:
-    """Whether the closing tag between two texts is being spoken of, and does not close anything."""
+    """Whether a closing tag is only mentioned, as in quotes or code, and closes no thinking."""
     is_in_code = before.count("`") % 2 == 1
     is_quoted = before.endswith(('"', "'")) and after.startswith(before[-1])
     is_a_word = before.endswith((" ", "(")) and _AFTER_A_WORD.match(after) is not None
@@ -243,7 +244,7 @@ def raw_prompt(rendered: str, call: Call) -> str:
 
 
 def _tags_in(rendered: str, request: Request) -> Tags:
-    """The marks that the template's own part of a prompt shows. A user may write of any."""
+    """The think tags of a rendered prompt's template, ignoring any that the messages mention."""
     for text in sorted((each.text.strip() for each in request.chat), key=len, reverse=True):
         if tags_of(text) is not THINK:
             rendered = rendered.replace(text, "")
@@ -251,7 +252,7 @@ def _tags_in(rendered: str, request: Request) -> Tags:
 
 
 def _refuse_what_text_cannot_carry(rendered: str, call: Call) -> None:
-    """A raw completion has no pictures, and its server reads no tool calls out of it."""
+    """Raise ModelError for pictures or tool calls that a raw completion would lose."""
     request = call.request
     parts = [part for message in request.chat for part in message.parts]
     lost = None

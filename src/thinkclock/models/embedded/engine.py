@@ -16,7 +16,7 @@ MAX_BATCH = 32
 _PREFILL_TOKENS = 256
 """A prompt is read this many tokens a step, so that it holds up the other calls only briefly."""
 _READER_TURNS = 3
-"""The turns of the event loop that a reader gets after a step, to hang up or to follow up."""
+"""The event loop iterations that readers get after a step, to cancel or to send a next call."""
 
 
 @dataclass(eq=False)
@@ -28,7 +28,7 @@ class Generation:
         reusable: How many of the prompt's first tokens may come from the cache.
         max_tokens: How many more tokens may be generated.
         temperature: The temperature of sampling; 0 always takes the likeliest token.
-        rng: The generation's own source of chance, so that the rest of the batch cannot affect it.
+        rng: The generation's own random generator, so that the rest of the batch cannot affect it.
         logprobs: If it is a list, the logarithm of each new token's probability is added to it.
         picture_inputs: What a vision model's processor has made of the prompt's pictures.
         tokens: The way from the engine to the reader: each token, then None or an error.
@@ -98,7 +98,7 @@ class Engine:
                     await self._step()
             except Exception as error:
                 self._fail_all(error)
-            # Without this, one more step would be paid for on behalf of a reader that has enough.
+            # Let readers cancel first, or the next step would decode tokens that nobody wants.
             for _ in range(_READER_TURNS):
                 await asyncio.sleep(0)
 
@@ -142,7 +142,7 @@ class Engine:
         return slot
 
     async def _step(self) -> None:
-        """Feed every running call its next tokens, and sample for each that has read them all."""
+        """Run one forward pass over the batch, and sample for each call whose prefill is done."""
         feeds = []
         for generation, slot in self._running.items():
             start = len(slot.ids)
@@ -182,7 +182,7 @@ def common_length(first: list[int], second: list[int]) -> int:
 
 
 def _cached_tokens(generation: Generation, slot: Slot) -> int:
-    """How many tokens of its prompt a generation may take from a slot."""
+    """How many of a generation's prompt tokens can be reused from a slot's KV cache."""
     # The last token is always read, since the first new token is drawn from its logits.
     return min(
         common_length(generation.ids, slot.ids), generation.reusable, len(generation.ids) - 1

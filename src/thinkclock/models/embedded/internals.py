@@ -18,8 +18,9 @@ _PACKING_TOLERANCE = 3e-2
 _LARGEST_INT8 = 127
 _UINT8_ZERO = 128
 _ROTATED_TOGETHER = 64
-"""More would spread outliers further, but rotating would take more than a twentieth of the time."""
+"""The Hadamard block size. A larger one spreads outliers further, but costs over 5% of the time."""
 _USUAL_ROWS = 32
+"""The batch size that oneDNN is told to lay out the packed weights for."""
 
 
 def attention_in_use(model: Any) -> str:
@@ -101,7 +102,7 @@ class _Int8Linear(torch.nn.Module):
         return outputs.reshape(*inputs.shape[:-1], -1)
 
     def _rotated_levels(self, rows: Tensor) -> tuple[Tensor, Tensor]:
-        """Rows, rotated and rounded to whole levels; and the size of a level in each."""
+        """Rotate rows and quantise them to int8's range. Returns levels and per-row scales."""
         blocks = rows.reshape(-1, len(self._rotation))
         rotated = (blocks @ self._rotation).reshape(rows.shape)
         largest = rotated.abs().amax(dim=1, keepdim=True)

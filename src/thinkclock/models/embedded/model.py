@@ -130,7 +130,7 @@ class EmbeddedModel(Model):
         ids = prompt + thought + lead_in
 
         if thought:
-            return ids, len(prompt + thought)  # an earlier call has paid for these
+            return ids, len(prompt + thought)  # an earlier call has cached these
         # The last message is read anew each time, as it would be for a new user: a second
         # attempt at a task must not look faster than the first.
         *earlier, last = chat.messages
@@ -138,7 +138,7 @@ class EmbeddedModel(Model):
         return ids, common_length(ids, self._encode(self._prompt(without_last, is_switched_off)))
 
     def _prompt(self, chat: Chat, is_switched_off: bool) -> str:
-        """A conversation up to the inside of the reply's thinking; with none, up to its answer."""
+        """The rendered chat, ending inside an open think tag; if switched off, at the answer."""
         with_thinking = self._prompts.render(chat)
         if not is_switched_off:
             return self._tags.opened(with_thinking)

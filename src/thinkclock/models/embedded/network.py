@@ -289,7 +289,7 @@ class Network:
         return works
 
     def _batched_trial_logits(self) -> Tensor:
-        """The logits after the trial tokens, read in two steps, the first beside a stranger."""
+        """The trial tokens' logits, computed in two steps, the first batched with other tokens."""
         slot = Slot()
         stranger = Feed(Slot(), _TRIAL_IDS[::-1])
         self._step_together([stranger, Feed(slot, _TRIAL_IDS[:_TRIAL_FIRST_STEP])])
