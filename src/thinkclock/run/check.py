@@ -32,7 +32,7 @@ _RAN_OUT = re.compile(r"limit was reached")
 _TRIES_AT_THINKING = 3
 """A model that usually thinks may skip it once, so each try has another seed."""
 _MISCOUNT = 1.5
-"""With this many tokens to a chunk, chunks are no longer a fair count."""
+"""From this many tokens per chunk, counting chunks undercounts enough to warn of."""
 
 
 @dataclass(frozen=True)
@@ -118,7 +118,7 @@ class _Checker:
             await self._try_numbers()
 
         for budget in self._check.budgets:
-            # Some models cannot have their thinking turned off, and others not left to them.
+            # Some models reject a budget of 0, and others reject `unlimited`.
             is_sent = budget.label is not None or control is not Control.CUT
             if is_sent and not budget.tokens:
                 await self._try_accepted(budget)
@@ -140,7 +140,7 @@ class _Checker:
         return failure is None
 
     async def _try_accepted(self, budget: Budget) -> None:
-        """See that the server takes a budget."""
+        """Make a short call under a budget, and raise ModelError if the server rejects it."""
         try:
             await self._call(budget, SHORT_TOKENS)
         except ModelError as error:
@@ -225,7 +225,7 @@ class _Checker:
         prefixes = [check.limits.answer_prefix]
         if check.has_brief_answers:
             prefixes.append(check.limits.brief_prefix)
-        # A run that has had endings keeps what it found of the switch then.
+        # A run that already has endings keeps its earlier result for the thinking switch.
         tries_switch = check.has_brief_answers and not check.had_endings
         finding = await check_forcing(
             Retrying(self._model),
@@ -245,7 +245,7 @@ class _Checker:
         return None
 
     async def _try_counting_chunks(self) -> None:
-        """Where a cut has to count chunks, see that a chunk really is about one token."""
+        """Warn if chunks hold several tokens each, since cuts on this server count chunks."""
         request = replace(self._check.request, max_tokens=2 * SHORT_TOKENS)
         calls = Calls()
         await ThinkingLoop(Retrying(self._model), request, LoopSettings()).run(calls=calls)
@@ -255,7 +255,10 @@ class _Checker:
             self.warnings.append(Notice("chunks_miscounted", tokens_a_chunk=tokens_a_chunk))
 
     async def _try_numbers(self) -> None:
-        """See that the server obeys the smallest budget; if not, whether any has an effect."""
+        """Check that the server obeys the smallest token budget.
+
+        An overshoot is a warning. It is an InputError if budgets turn out to have no effect at all.
+        """
         caps = [budget.tokens for budget in self._check.budgets if budget.tokens]
         if not caps:
             return

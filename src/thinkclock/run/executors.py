@@ -76,7 +76,7 @@ class InProcess:
         await for_each(jobs, run_one, concurrency)
 
     async def records(self, job: Job, concurrency: int) -> AsyncIterator[JobOutput]:
-        """A job's records, marked with where and in what company they were made."""
+        """A job's records, each stamped with its host, hardware and concurrency."""
         model = await self._open_model()
         hardware = model.capabilities.hardware or f"{platform.machine()}, {os.cpu_count()} CPUs"
         async for record in job.run(model):
@@ -91,6 +91,7 @@ class InProcess:
             await self._model.aclose()
 
     async def _open_model(self) -> Model:
+        """The model, which the first caller opens and warms up."""
         async with self._opening:
             if self._model is None:
                 self._model = self._spec.open()
@@ -102,7 +103,7 @@ class InProcess:
 
 @contextmanager
 def private_ray() -> Iterator[None]:
-    """Import and start Ray inside this. It then listens on loopback, and reports to no one."""
+    """Import and start Ray within this block, to keep it on loopback with usage reports off."""
     settings = {
         "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",  # despite its name, on any system
         "RAY_USAGE_STATS_ENABLED": "0",

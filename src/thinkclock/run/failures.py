@@ -17,9 +17,10 @@ FIRST_WAIT_S = 0.5
 LONGEST_WAIT_S = 60.0
 
 DOES_NOT_FIT = "does not fit in the context window"
-"""The words in a trial's error by which this cause is known, which no retry can mend."""
+"""Marks a trial's error as a context overflow, which no retry can fix."""
 
 _LEAST_ATTEMPTS = 4
+"""A run stops after this many failed attempts in a row, if they span `_LEAST_TASKS` tasks."""
 _LEAST_TASKS = 2
 """One task may crash a server every time, and that is no reason to stop the others."""
 

@@ -99,7 +99,7 @@ def reopen(path: Path) -> Iterator[Log]:
 
 
 def _refuse_foreign_folder(path: Path) -> None:
-    """A run is only started where it can overwrite nobody's files."""
+    """Refuse a folder that holds files but no run, so that nobody's files are overwritten."""
     was_ours = is_run(path) or (path / _LOCK).exists()
     if path.is_dir() and not was_ours and any(path.iterdir()):
         raise InputError(f"`out`: {path} holds other files; name a new or empty folder.")
@@ -118,7 +118,7 @@ def _locked_log(path: Path) -> Iterator[FileIO]:
 
 
 def _drop_torn_line(file: FileIO) -> None:
-    """Remove the half of a line that a kill or a full disk left, so that none is joined to it."""
+    """Truncate a partial last line, left by a kill or a full disk, before appending."""
     size = file.seek(0, os.SEEK_END)
     if size == 0:
         return

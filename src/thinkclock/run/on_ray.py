@@ -108,6 +108,7 @@ class OnRay:
         self._leave()
 
     def _leave(self) -> None:
+        """Kill the workers, and disconnect from Ray unless the connection was the user's."""
         for actor in self._actors:
             ray.kill(actor)
         if self._owns_connection:

@@ -83,6 +83,7 @@ def kept_brief_prefix(earlier: Run | None) -> str | None:
 
 
 def _refuse_orphaned_log(path: Path) -> None:
+    """Refuse a folder that has a log but no config, since its trials' settings are unknown."""
     log = path / LOG
     if log.is_file() and log.stat().st_size > 0:
         raise InputError(

@@ -134,6 +134,7 @@ class Runner:
         await self._executor.run(jobs, self._store, concurrency)
 
     def _store(self, record: JobOutput) -> None:
+        """Append a record to the log, advance the progress bar, and watch for a dead server."""
         if not isinstance(record, TrialRecord | EpisodeRecord):
             self.log.append(record)
             return
@@ -141,8 +142,8 @@ class Runner:
         self.log.append(record)
         if not isinstance(record, ProbeRecord):
             self._on_trial()
-        # One that fails again may be at fault itself. If it counted, a few such tasks would stop
-        # every retry of the run before it reached the others.
+        # A repeated failure may be the task's fault, not the server's. If it counted, a few such
+        # tasks would stop every retry of the run before it reached the others.
         if record.error is None or not has_failed_before:
             self._failures.see(record)
 
@@ -215,7 +216,7 @@ def _check_for(workload: Workload, earlier: Run | None) -> Check:
 
 
 async def _checked(log: Log, executor: Executor, check: Check) -> CheckRecord:
-    """What works on the server. It is checked again only for something new."""
+    """The run's server check. It is repeated only for new budgets, endings or probes."""
     run = log.run
     wanted = {*(budget.value for budget in check.budgets), *check.endings}
     # A run with no results may have been started with other settings, so its check is void.

@@ -33,7 +33,7 @@ _MOST_TASKS = 1_000_000
 _FAMILY_COUNT = 20
 """How many tasks a family gives, unless the user says."""
 _LOG_COUNT = 100
-"""The same, for a request log, which may hold millions."""
+"""How many tasks are sampled from a request log by default. It may hold millions."""
 
 
 @dataclass(frozen=True)
@@ -120,6 +120,7 @@ def _file(
 
 
 def _objects(source: object, count: int | None, renames: Mapping[str, str] | None) -> TaskSet:
+    """The tasks of an in-memory source: a data frame, or an iterable of dicts or Tasks."""
     rows = rows_of(source)
     # A stream may never end, so no more of it is read than is needed.
     most = None if isinstance(rows, Sized) else count or _MOST_TASKS + 1
@@ -158,7 +159,7 @@ def _task_set(file: TaskFile, count: int | None, origin: str) -> TaskSet:
 def _read_to_match(
     stored: Sequence[Task], path: Path, renames: Mapping[str, str] | None
 ) -> TaskFile:
-    """A file by today's reader, unless version 1's reproduces more of a run's stored tasks.
+    """Read a task file, with format 1's reader if that matches more of a run's stored tasks.
 
     The closer reading is taken even if it is not exact, so that the refusal which follows names a
     task that really changed.

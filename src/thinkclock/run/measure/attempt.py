@@ -79,7 +79,7 @@ class Attempt:
                 yield await self._live_trial(model, budget)
 
     def most_work(self) -> MostWork:
-        """The bound that a dry run adds up."""
+        """An upper bound on this attempt's calls and tokens, for a dry run."""
         limits = self.limits
         sent = [budget for budget in self.budgets if not limits.cuts(budget)]
         calls = len(self.budgets)
@@ -110,7 +110,7 @@ class Attempt:
 
     @property
     def _cut_budgets(self) -> list[Budget]:
-        """The budgets that share the trace. Largest first: an engine's cache then only rewinds."""
+        """The budgets that share the trace, largest first, so the prefix cache always hits."""
         cut = [budget for budget in self.budgets if self.limits.cuts(budget)]
 
         def rank(budget: Budget) -> tuple[int, bool]:
@@ -120,6 +120,7 @@ class Attempt:
         return sorted(cut, key=rank, reverse=True)
 
     def _stored_trace_covers(self, budget: Budget) -> bool:
+        """Whether the stored trace is long enough to replay under a budget, with no new call."""
         stored = self.stored_trace
         if stored is None:
             return False
@@ -143,7 +144,7 @@ class Attempt:
             try:
                 shared = await self._think(model, budgets[0], retries)
             except ModelError as error:
-                # A smaller budget may still fit in the context. Any other error is everyone's.
+                # A smaller budget may still fit in the context. Any other error fails them all.
                 failed = budgets[:1] if exceeds_context(error) else budgets
                 for budget in failed:
                     yield self._failed_trial(budget, error, retries)
@@ -181,7 +182,7 @@ class Attempt:
     ) -> AsyncIterator[TrialRecord]:
         """A trial for each budget and any probes, from one trace.
 
-        They go from its end to its start together, so that an engine's cache only rewinds.
+        Both work backwards from the trace's end, so each prompt's thinking is already cached.
         """
         trace = trace_of(shared)
         is_stored = shared is self.stored_trace
@@ -206,7 +207,7 @@ class Attempt:
             yield probe
 
     async def _refill_cache(self, model: Model, trace: Trace, budgets: list[Budget]) -> None:
-        """Have the embedded engine read a stored trace, untimed, as if it had just written it."""
+        """Warm the embedded engine's prefix cache with a stored trace, in an untimed call."""
         forced = [
             budget
             for budget in budgets
@@ -300,7 +301,7 @@ class Attempt:
 
 
 def _pointing_into(shared: TraceRecord, replayed: Trace, trial: TrialRecord) -> TrialRecord:
-    """A trial that names the part of the shared trace that it replayed, and holds no copy of it."""
+    """A trial that refers to its prefix of the shared trace, instead of copying the text."""
     prefix = prefix_record(shared, replayed)
     return structs.replace(
         trial,
@@ -359,6 +360,7 @@ class TraceProbes:
         return self._made[::-1]
 
     async def _probe(self, tokens: int) -> ProbeRecord:
+        """Probe the trace after this many tokens. A failed call gives a record with its error."""
         so_far = Trace([chunk for chunk in self._trace.chunks if chunk.tokens <= tokens])
         blank = ProbeRecord(
             scenario=self._shared.scenario,

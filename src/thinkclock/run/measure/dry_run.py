@@ -12,7 +12,7 @@ from thinkclock.run.measure.attempt import Attempt
 from thinkclock.run.runner import RunSettings
 
 TEMPLATE_TOKENS = 512
-"""Allowed for what a server adds to every prompt, such as a system text of its own."""
+"""The allowance for what a chat template adds to every prompt, such as a default system text."""
 
 
 @dataclass
@@ -46,7 +46,7 @@ def bounds_of(attempts: Iterable[Attempt]) -> Bounds:
 
 
 def _most_prompt_tokens(request: Request) -> int:
-    """A bound that needs no tokenizer: no token is shorter than a byte."""
+    """An upper bound on a prompt's tokens, with no tokenizer: one token per byte."""
     # Their JSON's punctuation stands in for the tokens that a template puts around a message.
     messages = [message.with_content(message.text) for message in request.chat]
     text = json.dumps([messages, request.answer_fields], ensure_ascii=False)

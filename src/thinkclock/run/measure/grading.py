@@ -125,6 +125,7 @@ class Grading:
         self._store(log, keys, verdicts)
 
     def _has_outdated_verdicts(self, run: Run) -> bool:
+        """Whether the run has verdicts from a built-in grader under other GRADING_RULES."""
         if run.grading_rules == GRADING_RULES or is_own_grader(self.graders.settings.name):
             return False
         return any(entry.facts.verdict is not None for entry in run.trials.values())
@@ -170,11 +171,12 @@ class Grading:
         log.append(record)
 
     async def _verdict(self, trial: TrialRecord, references: _References, log: Log) -> Verdict:
+        """Grade one trial. If its grader fails, the verdict is neither right nor wrong."""
         task = self._tasks[trial.task_key]
         name = self.graders.name_for(task)
         by = None if name in self.graders.functions else name
         answer = _final_answer(trial)
-        # With no reference, a task is left out under every budget, or the curve would tilt.
+        # With no reference, even an empty answer is left ungraded, or the curve would be biased.
         if answer.is_empty and (name != AGREE or _reference(trial, references) is not None):
             return Verdict(correct=False, answered=False, by=by)
 
@@ -235,6 +237,7 @@ def require_other_attempts(attempts: int) -> None:
 
 
 async def _by_agreement(trial: TrialRecord, task: Task, references: _References) -> Grade:
+    """Grade a trial against another attempt's answer under the largest budget."""
     reference = _reference(trial, references)
     if reference is None:
         raise UngradedError("no other attempt has an answer under the largest budget")

@@ -105,8 +105,8 @@ class Measurement:
     async def fill(self, runner: Runner, lacking: list[Lacking], *, start_alone: bool) -> None:
         """Run these attempts, and grade them.
 
-        Grading has the time between waves to itself. So however slow a grader is, and however
-        much of the machine it takes, it is part of no trial's time.
+        Grading runs only between waves, so a slow or CPU-heavy grader never adds to a trial's
+        latency.
         """
         concurrency = self._concurrency(runner)
         if start_alone and concurrency > 1:
@@ -151,7 +151,7 @@ class Measurement:
         await self.grading.grade_new(runner.log)
 
     def _job(self, lacking: Lacking, run: Run | None, limits: Limits) -> Attempt:
-        """An attempt's job. It carries any stored trace, as its worker may be far from the log."""
+        """An attempt's job. It includes any stored trace, since a Ray worker has no log."""
         task = lacking.task
         key = AttemptKey(task.scenario, task.id, lacking.attempt)
         stored_trace = None

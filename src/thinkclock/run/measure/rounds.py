@@ -1,4 +1,4 @@
-"""Measuring until the choice is clear: in rounds, with tokens spent only where they decide."""
+"""Measuring in rounds, dropping beaten budgets, until the best one is statistically clear."""
 
 import random
 from collections.abc import Sequence
@@ -128,6 +128,7 @@ class Rounds:
         return self.token_cap is not None and tokens >= self.token_cap
 
     def _dropped(self, race: Race) -> list[int | str]:
+        """The budgets that the race has eliminated, as a run's log stores them."""
         dropped = compress(self.settings.budgets, ~race.alive)
         return [budget.value if budget.ending is None else str(budget) for budget in dropped]
 

@@ -41,7 +41,7 @@ from thinkclock.tasks.graders.own import GraderFunction, OwnGrader, was_an_objec
 from thinkclock.thinking.loop import Limits, LoopSettings, ThinkingLoop
 
 _FAILURES_TO_GIVE_UP = 8
-"""After this many in a row a judge is taken to be down, and this command calls it no more."""
+"""After this many failed calls in a row, a judge is assumed to be down and is not called again."""
 _EMBEDDED_BUDGET = Budget(512)
 _EMBEDDED_LIMITS = Limits(Control.CUT, answer_tokens=256)
 """The embedded engine has no limits of its own, short of its context."""
@@ -94,6 +94,7 @@ class Judge:
             await self._model.aclose()
 
     async def _ask(self, request: Request, answer: FinalAnswer) -> Grade:
+        """Call the judge and read its verdict. Raises UngradedError if it fails or is down."""
         if self._failures_in_a_row >= _FAILURES_TO_GIVE_UP:
             raise UngradedError(self._last_failure)
         try:
@@ -123,7 +124,7 @@ class Judge:
 
 
 def _about_the_judge(error: InputError) -> InputError:
-    """An error about a model's settings, with the names that those have for a judge."""
+    """A model's InputError, reworded to name the judge's arguments, such as `judge_base_url`."""
     message = str(error).replace("`model`", "`grader`").replace("`base_url`", "`judge_base_url`")
     return InputError(message)
 
@@ -306,6 +307,7 @@ class TaskGraders:
             await judge.aclose()
 
     def _add(self, name: str, named_by: Task | None) -> None:
+        """Load a grader by name, once. One that a task names must be built in, a judge or local."""
         if name == AGREE or name in self.judges or name in self.functions:
             return
         if name.startswith(JUDGE_PREFIX):
@@ -316,6 +318,7 @@ class TaskGraders:
             self.functions[name] = load_grader_of_a_file(name, f'{named_by.where}, "grader"')
 
     def _shown_name(self, task: Task) -> str:
+        """A task's grader as the user sees it, with `auto` resolved to the grader that it picks."""
         name = self.name_for(task)
         if name == AGREE:
             return "agreement with the most thinking"
@@ -328,6 +331,7 @@ class TaskGraders:
             raise InputError(f"{task.where} cannot be shown to {name}. {error}") from None
 
     async def _try_on_gold(self, name: str, task: Task) -> None:
+        """Run a grader on a task's gold answer, and raise InputError if it crashes."""
         try:
             await self.functions[name](FinalAnswer(task.answer or "", task.tool_calls), task)
         except Exception as error:  # it may be the user's own code
@@ -343,7 +347,7 @@ def _problem(error: Exception) -> str:
 
 
 def _check_gold(name: str, task: Task) -> None:
-    """Refuse a gold that a built-in grader would take for none, and so pass any reply."""
+    """Refuse a gold answer that is missing, or of the wrong kind for a built-in grader."""
     if not task.has_gold:
         raise _no_gold(task)
     if task.answer is None and name not in ("auto", "tool-call"):

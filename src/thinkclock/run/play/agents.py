@@ -38,7 +38,7 @@ _NO_REPLY = "(no reply)"
 
 @dataclass(frozen=True)
 class History:
-    """How much the model is shown again.
+    """How many earlier turns and pictures are included in each prompt.
 
     Attributes:
         turns: The most earlier turns, each with its observation, its action and the result.
@@ -124,6 +124,7 @@ def world_request(world: World, clock: Clock, messages: Sequence[Json]) -> Reque
 
 
 def _sentence_on(clock: Clock) -> str:
+    """The sentence of the system prompt that tells the model how the clock charges it."""
     if isinstance(clock, TokenClock):
         rate = f"{clock.tokens_per_s:g}"
         return f"The world moves on by one second for every {rate} tokens you write."
@@ -165,7 +166,7 @@ class Reactive(Agent):
 
 
 class Governed(Agent):
-    """A policy's budget for the time that the world leaves; in real time, the governor's."""
+    """Picks each budget from a policy, by the time left. On a wall clock it uses the governor."""
 
     def __init__(self, player: Player, policy: Policy) -> None:
         self._player = player
@@ -183,7 +184,7 @@ class Governed(Agent):
 
         speed = self._policy.speed
         if isinstance(player.clock, TokenClock) and speed is not None:
-            # The policy's steps are in its own seconds: those that it takes for as many tokens.
+            # Convert the time left to tokens, and those to seconds at the policy's speed.
             time_left_s = speed.seconds_for(time_left_s * player.clock.tokens_per_s)
         step = self._policy.step(time_left_s, player.world.scenario)
         return await player.decide(seen, at_s, step.budget)
@@ -191,6 +192,7 @@ class Governed(Agent):
     async def _decide_in_real_time(
         self, seen: Observation, at_s: float, time_left_s: float
     ) -> Decision:
+        """Decide through the governor. A missed deadline gives an empty action."""
         request = self._player.request(seen, at_s)
         scenario = self._player.world.scenario
         try:
@@ -209,7 +211,7 @@ class Governed(Agent):
 
 
 class Planning(Agent):
-    """One long think, then its actions, one a frame, with no further look."""
+    """Thinks once to plan several actions, then plays one a frame without observing again."""
 
     def __init__(self, player: Player, budget: Budget) -> None:
         self._player = player
@@ -237,8 +239,8 @@ class Dual(Agent):
 
     Args:
         player: What both play with.
-        budget: The planner's.
-        quick_budget: That of the calls that act.
+        budget: The planner's budget.
+        quick_budget: The budget of the calls that act.
     """
 
     def __init__(self, player: Player, budget: Budget, quick_budget: Budget) -> None:
@@ -274,7 +276,7 @@ class Dual(Agent):
             await plan.hang_up()
 
     def _with_notes(self, text: str, at_s: float) -> str:
-        """An observation's text, with what can be read of this plan, or else with the last."""
+        """An observation's text, with the readable part of the current plan, or the last one."""
         plan = self._plans[-1]
         if not plan.notes(at_s) and self._last_whole_plan is not None:
             plan = self._last_whole_plan
@@ -313,7 +315,7 @@ class _Plan:
         self._really_started_s = self._now()
         self._notes: list[_Note] = []
         request = player.request(seen, started_s)
-        # The quick call of the same moment has this seed.
+        # Derive a new seed, since the quick call at the same moment uses this one.
         request = replace(request, seed=seed_of(request.seed))
         self.transcripts: list[Transcript] = []
         loop = player.limits.loop(player.model, request, budget)
@@ -369,6 +371,7 @@ class _Plan:
                 self._take_note(event)
 
     def _take_note(self, chunk: Thinking | Answer) -> None:
+        """Store a chunk of the plan, readable once the clock has charged for it."""
         transcript = self.transcripts[0]
         so_far = Usage(output_tokens=transcript.streamed_tokens, seconds=transcript.latest_s)
         self._notes.append(_Note(self.started_s + self._clock.charge(so_far), chunk.text))

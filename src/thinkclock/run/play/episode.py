@@ -207,7 +207,7 @@ class Episode:
     def _player(self, model: Model, world: World, past: Playthrough) -> Player:
         key = self.key
         run_sampling = self.settings.sampling
-        # Budgets and clocks share their seed, so that they are compared on the same luck.
+        # Budgets and clocks share their seed, as common random numbers for comparing them.
         seed = seed_of(run_sampling.seed, key.scenario, key.task, key.attempt)
         limits = replace(self.limits, answer_prefix=self.settings.answer_prefix)
         sampling = replace(run_sampling, seed=seed)

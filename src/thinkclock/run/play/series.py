@@ -49,7 +49,7 @@ class Series:
         budgets: The budgets under which episodes are filed.
         episodes: How many seeds of each world are played.
         world_seeds: The seeds to play in place of those, if any are named.
-        attempts: How many times each is.
+        attempts: How many times each seed is played.
     """
 
     settings: RunSettings
@@ -89,6 +89,7 @@ class Series:
         await runner.execute(self._lacking(runner.log.run, runner.limits), concurrency)
 
     def _lacking(self, run: Run, limits: Limits) -> list[Episode]:
+        """The episodes of the grid of clocks, seeds, attempts and budgets that a run lacks."""
         tasks = [(source, seed) for source in self.worlds for seed in self._previews[source].seeds]
         grid = product(self.clocks, tasks, range(self.attempts), self.budgets)
         episodes = (
@@ -111,6 +112,7 @@ class Series:
         return {source: self._preview(source) for source in self.worlds}
 
     def _preview(self, source: str | Maker) -> _Preview:
+        """Open a world once before the run, to validate it and learn its scenario and seeds."""
         with self._trying(source) as world:
             is_built_in = type(world).__module__.startswith("thinkclock.")
             if self.settings.check and not is_built_in:
@@ -123,7 +125,7 @@ class Series:
 
     @contextmanager
     def _trying(self, source: str | Maker) -> Iterator[World]:
-        """A world, for a look before the run. A failure now would be that of every episode."""
+        """Open a world before the run. A WorldError becomes an InputError, which stops the run."""
         try:
             with closing(self.episode_settings.open_world(source)) as world:
                 yield world

@@ -120,6 +120,7 @@ async def play_episode(
 
 
 def _charge_s(clock: Clock, decision: Decision, seconds: float) -> float:
+    """The world time that a decision costs under a clock, given the real seconds it took."""
     if decision.tokens is None and clock.needs == "tokens":
         raise ModelError(NO_USAGE)
     return clock.charge(Usage(output_tokens=decision.tokens, seconds=seconds - decision.idle_s))
