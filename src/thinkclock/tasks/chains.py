@@ -42,7 +42,7 @@ def chains(count: int, seed: int, *, recheck: bool) -> list[Task]:
 
 
 def _worked_examples(recheck: bool) -> list[Json]:
-    """Turns that show a model with no training in it how to think between tags."""
+    """Few-shot turns that teach a model with no reasoning training to think between tags."""
     rng = random.Random(1)
     messages: list[Json] = []
     for steps in _EXAMPLE_STEPS:

@@ -200,6 +200,7 @@ async def _compare_by_kind(answer: FinalAnswer, gold: str, task: Task) -> Grade:
 
 
 def _kind_of_gold(gold: str, task: Task) -> str:
+    """The comparison that suits a gold answer: number, choice, json, math or text."""
     if plain_number(gold) is not None:
         return "number"
     is_letter = re.fullmatch("[a-j]", normalised(gold)) and not gold.islower()
@@ -213,6 +214,7 @@ def _kind_of_gold(gold: str, task: Task) -> str:
 
 
 def _asks_for_json(task: Task) -> bool:
+    """Whether a task sets a JSON `response_format`, and its gold is a JSON object or list."""
     response_format = task.request.response_format or {}
     gold = parsed_json(task.answer or "")
     return response_format.get("type", "text") != "text" and isinstance(gold, dict | list)
@@ -228,6 +230,6 @@ async def grade_agreement(answer: FinalAnswer, reference: FinalAnswer, task: Tas
         gold = stated_choice(gold, task.choices, task.request.prompt) or gold
     as_gold = replace(task, answer=gold, tool_calls=reference.tool_calls, answer_is_list=False)
     if not has_calls and is_prose(as_gold):
-        # Two paragraphs may agree in other words. Enough of these set off the warning of that.
+        # Two paragraphs may agree in different words. Many "not found" grades cause a warning.
         return Grade.not_found()
     return await grade_auto(answer, as_gold)

@@ -10,11 +10,11 @@ from thinkclock.core.errors import quoted
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
 
 NOT_JSON = object()
-"""Stands for the value of a text that is not JSON, since None is that of `null`."""
+"""The sentinel for a text that is not JSON. None cannot serve, since it means `null`."""
 
 _FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL)
 _MOST_FALSE_STARTS = 100
-"""Each costs a pass over the rest of the reply, which may be nothing but opening brackets."""
+"""Limits the failed parses in one reply. Each may scan all the rest, which could be quadratic."""
 
 
 async def grade_json(answer: FinalAnswer, gold: str, task: Task) -> Grade:

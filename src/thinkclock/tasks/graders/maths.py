@@ -18,7 +18,7 @@ from thinkclock.tasks.graders.prose import (
 _FUNCTION_NAMES = r"sqrt|pi|sin|cos|tan|log|ln|exp"
 _ONLY_TYPESETTING = re.compile(r"\\left|\\right|\\[,;! ]|\s")
 _CODE_OR_DATE = re.compile(r"\d+(?:[-/.:]\d+)+|\d+-\d+(?:, ?\d+-\d+)+")
-"""As arithmetic, 2024-01-05 would equal 2024-05-01, and the score 6-4, 6-3 would equal 2, 3."""
+"""Dates, codes and scores, which are not arithmetic: 2024-01-05 must not equal 2024-05-01."""
 _ASKS_FOR_AN_ORDER = re.compile(r"\b(?:sort|order|arrange|rank|sequence|reverse)", re.IGNORECASE)
 
 
@@ -80,6 +80,7 @@ def stated_expression(reply: str) -> str | None:
 
 
 def _marked_expression(mark: MarkedAnswer) -> str | None:
+    """The expression in a marked answer: all of it, its first maths span, or its first clause."""
     if mark.is_exact:
         return _without_delimiters(mark.text)
     spans = maths_in(mark.text)

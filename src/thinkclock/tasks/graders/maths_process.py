@@ -53,6 +53,7 @@ class _Worker:
             self._process = None
 
     def _running_process(self) -> subprocess.Popen[str]:
+        """The worker process, started if need be, once it has said that it is ready."""
         if self._process is not None and self._process.poll() is None:
             return self._process
         self.stop()
@@ -66,7 +67,7 @@ class _Worker:
             text=True,
         )
         self._process = process
-        # Its imports are not held against the first reply.
+        # Wait for "ready", so that its imports do not count towards the first time limit.
         if process.stdout is None or not process.stdout.readline():
             raise RuntimeError("math-verify did not start; reinstall thinkclock[math]")
         return process
@@ -93,5 +94,5 @@ async def are_equivalent(gold: str, stated: str) -> bool:
 
 @lru_cache(maxsize=4096)
 def _remembered_compare(gold: str, stated: str) -> bool | None:
-    """The budgets of one attempt often state the same answer."""
+    """A cached comparison, since the budgets of one attempt often give the same answer."""
     return _worker.compare(gold, stated)

@@ -10,7 +10,7 @@ from functools import lru_cache
 from typing import Any
 
 _OWN_LIMIT_S = 10
-"""Its parent stops it sooner. This limit is for when that parent has been killed."""
+"""A fallback timeout, for when the parent process, which has a shorter one, has been killed."""
 
 
 def main() -> None:

@@ -108,6 +108,7 @@ async def same_value(gold: str, stated: str) -> bool:
 
 
 def _same_number(expected: PlainNumber, found: PlainNumber) -> bool:
+    """Whether two numbers match: exactly for an integer gold, or else within a tolerance."""
     # With a percent sign on one side only, 25% may have been asked for as 25 or as 0.25.
     readings = [found.value]
     if found.is_percent and not expected.is_percent:
@@ -144,9 +145,9 @@ _CALCULATION = re.compile(rf"(?<![\w.^/]){_TERM}(?:{_OPERATOR}{_TERM}){{0,50}}")
 _NEGATED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| have)? $")
 _ALTERNATIVE = re.compile(r"(?: \w+)?,? or (?:maybe |perhaps |possibly )?")
 _MOST_ALTERNATIVES = 3
-"""A hedge ends its sentence, so only the last few values can be part of one."""
+"""How many of a sentence's last values are checked for a hedge such as "12 or 13"."""
 _MOST_CANDIDATES = 50
-"""Each costs a search of its sentence, and a reply that loops may put thousands in one."""
+"""Limits the values considered in one sentence, since a reply that loops may have thousands."""
 _ASIDE = re.compile(r" \([^()]*[a-zA-Z]{3}[^()]*\)")
 _RETRACTION = re.compile(r"\b(?:wait,? no|no,? wait|scratch that|that's wrong)\b", re.IGNORECASE)
 _BESIDE_THE_POINT = re.compile(
@@ -242,7 +243,11 @@ def _announces(sentence: str) -> bool:
 
 
 def _value_of_conclusion(sentence: str, question: str) -> str:
-    """The one value of a sentence that is its point."""
+    """The value that a concluding sentence gives as its answer.
+
+    A value in bold wins. Otherwise it is the last that neither repeats the question nor only
+    describes a circumstance.
+    """
     clause = _main_clause(sentence, question)
     values = _values_in(clause)
     emphasised = _bold_values(clause)
@@ -258,7 +263,7 @@ def _value_of_conclusion(sentence: str, question: str) -> str:
 
 
 def _main_clause(sentence: str, question: str) -> str:
-    """A sentence without what leads up to its ", so", or trails after its point."""
+    """The clause that holds a sentence's answer: after any ", so", and before trailing remarks."""
     before, _, consequence = sentence.rpartition(", so ")
     asks_for_percent = "percent" in question.lower()
     if asks_for_percent and "%" in before and "%" not in consequence:
@@ -296,6 +301,7 @@ def _with_any_alternative(chosen: str, values: list[str], sentence: str) -> str:
 
 
 def _bold_values(sentence: str) -> list[str]:
+    """The first value in each bold span of a sentence."""
     return [values[0] for values in map(_values_in, bold_in(sentence)) if values]
 
 
@@ -312,6 +318,7 @@ def _values_in(sentence: str) -> list[str]:
 
 
 def _values_in_prose(prose: str) -> list[str]:
+    """The numbers and calculations in text outside LaTeX, apart from negated ones."""
     text = _plain_text(prose)
     values = []
     for calculation in _CALCULATION.finditer(text):

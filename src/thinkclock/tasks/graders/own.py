@@ -26,6 +26,7 @@ GraderFunction: TypeAlias = Callable[..., Any]
 """A plain or async `function(answer, expected)`, which may also take `task` and `tool_calls`."""
 
 _DECOY = "I do not know."
+"""A wrong answer, graded beside a real one to test whether the grader is thread-safe."""
 _FINGERPRINT_DIGITS = 12
 _DEEPEST = 60
 """How many references a fingerprint follows in a row, well within Python's recursion limit."""
@@ -129,7 +130,7 @@ def _parameter_names(function: GraderFunction) -> list[str]:
 
 
 def _same_on_threads(calls: list[Callable[[], Any]]) -> bool:
-    """Whether calls give the same results when they run side by side as they do here in turn."""
+    """Whether calls give the same results on concurrent threads as they do one after another."""
     in_turn = [_outcome(call) for call in calls]
     with ThreadPoolExecutor(2 * len(calls)) as threads:
         side_by_side = list(threads.map(_outcome, calls + calls))
@@ -228,6 +229,7 @@ class _Describer:
         return [type(value), value.__wrapped__ if _is_wrapper(value) else None]
 
     def _function_parts(self, function: FunctionType) -> list[object]:
+        """A function's code, defaults, closure and globals; for a library's, name and closure."""
         closure = list(_closure_values(function))
         # A decorator copies __module__ onto its wrapper, but not the globals.
         if not self._is_users(function.__globals__.get("__name__", "")):
@@ -253,6 +255,7 @@ class _Describer:
         return values
 
     def _class_parts(self, cls: type) -> list[object]:
+        """A class's members and bases; for a library's class, only its name."""
         if not self._is_users(cls.__module__):
             return [cls.__module__, cls.__qualname__]
         # The other dunders are Python's own records, such as the line on which the class starts.
@@ -280,7 +283,7 @@ def _package_of(function: GraderFunction) -> str:
 
 
 def _is_frame_or_series(value: object) -> bool:
-    """Told by its class's name, so that pandas need not be installed."""
+    """Whether a value is a pandas or Polars frame or series, without importing either."""
     kind = type(value)
     library = kind.__module__.partition(".")[0]
     return library in _FRAME_LIBRARIES and kind.__name__ in ("DataFrame", "Series")

@@ -9,7 +9,7 @@ from thinkclock.core.tasks import up_to_closing_brace
 _BOX = re.compile(r"\\(?:boxed|fbox)\s?\{")
 _LONGEST_MARK = 2000
 _MOST_MARKS = 20
-"""A model that is stuck in a loop may write thousands, and each takes time to read."""
+"""Limits the marked answers that are read, since a model stuck in a loop may write thousands."""
 _TAGS = re.compile(r"<answer>([^<]*(?:<(?!/?answer>)[^<]*)*)</answer>", re.IGNORECASE)
 _HASHES = re.compile(r"(?<!#)#### ?(\S[^\n]*)\s*\Z")
 """GSM8K's mark. Anywhere but on the last line, the same four hashes are a Markdown heading."""
@@ -84,6 +84,7 @@ def marks_in(reply: str) -> list[MarkedAnswer]:
 
 
 def _boxes(reply: str) -> Iterator[MarkedAnswer]:
+    """The contents of the last few LaTeX boxes in a reply."""
     for opening in list(_BOX.finditer(reply))[-_MOST_MARKS:]:
         content = up_to_closing_brace(reply[opening.end() : opening.end() + _LONGEST_MARK])
         if content is not None:
@@ -91,6 +92,7 @@ def _boxes(reply: str) -> Iterator[MarkedAnswer]:
 
 
 def _phrases(reply: str) -> Iterator[MarkedAnswer]:
+    """The text after each phrase such as "the answer is", unless it is a supposition or remark."""
     for phrase in _PHRASE.finditer(reply):
         before = reply[max(0, phrase.start() - 80) : phrase.start()]
         after = reply[phrase.end() : phrase.end() + _LONGEST_MARK]
@@ -103,6 +105,7 @@ def _phrases(reply: str) -> Iterator[MarkedAnswer]:
 
 
 def _is_heading(text: str) -> bool:
+    """Whether the text after #### is a Markdown heading, and not a GSM8K-style answer."""
     return (
         re.match(r"(?:step|part|check|answer|final)\b|\d+\.\s+\w", text, re.IGNORECASE) is not None
     )

@@ -70,7 +70,7 @@ async def grade_text(answer: FinalAnswer, gold: str, task: Task) -> Grade:
 
 
 def stated_texts(reply: str, question: str) -> list[str]:
-    """The answer that a reply commits to, in each extent that it may have, likeliest first.
+    """The candidate readings of the answer that a reply commits to, likeliest first.
 
     "St. Louis, the largest" may end at either mark, and only the gold answer can say which.
     """
@@ -102,6 +102,7 @@ def predicate_on_topic(text: str, question: str) -> str | None:
 
 
 def _readings_of_mark(mark: MarkedAnswer) -> list[str]:
+    """The spans of a marked answer that may be the answer itself, likeliest first."""
     if mark.is_exact:
         return [mark.text]
     first_sentence = re.split(r"(?<=[.!?])\s", mark.text)[0]
@@ -138,6 +139,7 @@ def _readings_of_sentence(sentence: str, question: str) -> list[str]:
 
 
 def _is_denied(span: str, reply: str) -> bool:
+    """Whether a reply negates a bold span, or offers it as one of several alternatives."""
     bold = re.escape(f"**{span}**")
     return (
         re.search(rf"(?:\bnot|n't|\bor) {bold}|{bold},? (?:or|is not|isn't)\b", reply) is not None
@@ -191,7 +193,7 @@ def stated_choice(reply: str, choices: Sequence[str], question: str) -> str | No
 
 
 def _with_texts_as_letters(reply: str, choices: Sequence[str]) -> str:
-    """A reply in which an option such as "Vitamin C" is its own letter, and no longer a C."""
+    """Replace an option's text, such as "Vitamin C", by its letter, so it is not read as C."""
     for letter, choice in zip(CHOICE_LETTERS, choices, strict=False):
         if len(choice) > 1 and _ALONE.search(choice):
             pattern = rf"(?<!\w){re.escape(choice)}(?!\w)"
@@ -219,6 +221,7 @@ def _letter_in_prose(reply: str) -> str | None:
 
 
 def _letter_of_named_choice(reply: str, choices: Sequence[str], question: str) -> str | None:
+    """The letter of the option whose text a reply gives as its answer."""
     # The prompt lists every option, so only its first part says what the question is about.
     for reading in stated_texts(reply, question.partition("\nA. ")[0]):
         letter = _letter_of_text(reading, choices)
@@ -228,6 +231,7 @@ def _letter_of_named_choice(reply: str, choices: Sequence[str], question: str) -
 
 
 def _leading_letter(text: str) -> str | None:
+    """The option letter that opens a text, unless it is called wrong; `A or B` for a hedge."""
     text = without_latex_text(text)
     leading = _LEADING.match(text)
     if leading is None or _DENIED_AFTER.match(text, leading.end()):
