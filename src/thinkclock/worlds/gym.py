@@ -144,6 +144,7 @@ class GymWorld(World):
         return png.getvalue()
 
     def _describe(self) -> str:
+        """The state as text: the ANSI rendering if there is one, or else the observation."""
         if self._observe != "text" and getattr(self._state, "ndim", 0) >= _PIXEL_DIMENSIONS:
             return ""  # the observation is the picture itself
         if self._env.render_mode == "ansi":

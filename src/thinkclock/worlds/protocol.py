@@ -18,7 +18,7 @@ _SEED = 1
 _FRAMES = 12
 """How much of an episode each trial play covers."""
 _OFF_BOUNDARY = 0.375
-"""A share of a frame at which few timers expire, and which binary fractions hold exactly."""
+"""An offset into a frame, away from where timers usually expire, and exact as a float."""
 _METHODS_WITHOUT_DEFAULT = ("reset", "observe", "advance", "act")
 
 
@@ -204,7 +204,7 @@ def check_world(world: World, actions: Sequence[str] = ()) -> None:
 
 
 def _check_repeats(world: World, actions: Sequence[str], offset: float) -> None:
-    """Check that episodes which ought to be alike are, looking this far into each frame."""
+    """Check that equivalent plays give identical episodes, observed `offset` into each frame."""
     play = partial(_play, world, offset)
     idle = play()
     _require(world, play() == idle, "the same seed must give the same episode")

@@ -14,7 +14,7 @@ _START = """seed => {
   return [core.getUtterance(), core.EPISODE_MAX_TIME];
 }"""
 _HIDE_SCOREBOARD = "#reward-display, #click-canvas, #sync-task-cover { display: none !important }"
-"""These are for people who play by hand, and are no part of the benchmark's observation."""
+"""Hides the page's aids for human players, which are not in the benchmark's observation."""
 
 
 def names(**_: Any) -> list[str]:
@@ -63,6 +63,7 @@ class MiniWob(WebPage):
         self._page.wait_for_function("[...document.images].every(image => image.complete)")
 
     def _judge(self) -> None:
+        """Take the page's raw reward as the score, and set `passed` once the page is done."""
         is_done, reward = self._page.evaluate("[WOB_DONE_GLOBAL, WOB_RAW_REWARD_GLOBAL]")
         self.score = max(float(reward), 0.0)
         if is_done:

@@ -39,7 +39,7 @@ _RESET = """seed => {
     window.thinkclockHasReset = true;
   })();
 }"""
-"""It is not awaited here, since a game may wait for a timer, and the clock is stopped."""
+"""Starts a game's reset without awaiting it: it may wait for a timer, and the clock is stopped."""
 _HAS_RESET = """() => window.thinkclockHasReset === true ||
   (window.gameAPI !== undefined && performance.getEntriesByType("navigation")[0]?.type === "reload")
 """
@@ -144,6 +144,7 @@ class Game(WebPage):
         self._files.server_close()
 
     def _open(self, seed: int) -> None:
+        """Load and reset the game with this seed, and take its baseline score."""
         page = self._page
         metadata = self._task.metadata
         seed_script = (self._task.checkout / _SEED_SCRIPT).read_text(encoding="utf-8")
@@ -167,6 +168,7 @@ class Game(WebPage):
         return IFRAME_STEP_MS
 
     def _judge(self) -> None:
+        """Score the game's state against its first and best scores, with the task's evaluator."""
         state = self._page.evaluate("gameAPI.getState()")
         value = self._evaluate(state)["score_current"]
         if value is not None:
@@ -243,6 +245,7 @@ class WebTask(WebPage):
         self._page.evaluate(_POLL)
 
     def _judge(self) -> None:
+        """Ask the server whether the episode has ended, and if so, whether it passed."""
         assert self._server is not None
         name = self._task.name
         query = {"episode": self._episode["episode"]}
@@ -253,6 +256,7 @@ class WebTask(WebPage):
             self.passed = bool(evaluation.get("resolved"))
 
     def _set_clock(self, operation: str, **fields: float) -> None:
+        """Send an operation, `configure` or `advance`, to the server's clock for this episode."""
         assert self._server is not None
         authority = {key: self._episode[key] for key in ("episode", "control_token")}
         path = f"/api/clock/{self._task.name}/{operation}"
@@ -296,6 +300,7 @@ class _Server:
         self._output.close()
 
     def _becomes_healthy(self) -> bool:
+        """Poll /health until the server answers. False if it fails, exits or times out."""
         give_up_at = time.monotonic() + _SERVER_START_S
         while self._process.poll() is None and time.monotonic() < give_up_at:
             with suppress(httpx.TransportError):

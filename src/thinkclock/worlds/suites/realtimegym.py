@@ -144,6 +144,7 @@ class RealtimeGym(World):
         return self._prompts.state_to_description(self._state["state"], mode=mode)
 
     def _step(self, action: str) -> None:
+        """Play one turn, and set the score and `passed` if that ends the game."""
         with _silenced():
             self._state, is_done, reward, _ = self._env.step(action)
         self._turn += 1
@@ -184,7 +185,7 @@ def _boxed(reply: str) -> str:
 
 @contextmanager
 def _silenced() -> Iterator[None]:
-    """Keep the greetings and notices of its libraries out of our output, which may be JSON."""
+    """Suppress the benchmark's prints and warnings, which would corrupt our JSON output."""
     with redirect_stdout(io.StringIO()), redirect_stderr(io.StringIO()), warnings.catch_warnings():
         warnings.simplefilter("ignore")
         yield

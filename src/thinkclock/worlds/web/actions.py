@@ -98,7 +98,7 @@ def _pixels(point: tuple[float, float]) -> str:
 
 
 LONGEST_S = 10
-"""Of a hold or a wait."""
+"""The longest duration of a held key or a wait."""
 _FARTHEST_PX = 100_000
 _LONGEST_TEXT = 2000
 
@@ -135,7 +135,7 @@ DONE = "done"
 _CLICKABLE_ROLES = ("button", "link", "radio", "checkbox", "tab", "menuitem")
 _CLICK_COUNTS = {"click": 1, "right_click": 1, "double_click": 2, "triple_click": 3}
 _DRAG_STEPS = 10
-"""A page sees a drag only if the pointer passes through some places on the way."""
+"""The mouse moves in a drag. Pages detect one only if it has intermediate points."""
 _NOTCH_PX = 100
 _SCROLL_SETTLE_MS = 100
 """The browser scrolls after it has taken the wheel's event, and does not say when."""

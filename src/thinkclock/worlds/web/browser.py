@@ -86,6 +86,7 @@ class Browser:
         self._thread.shutdown(wait=False)
 
     def _launch(self) -> PlaywrightBrowser:
+        """Start Chromium, and note its process so that a hung one can be killed."""
         if self._driver is None:
             self._driver = sync_playwright().start()
         installed = shutil.which("chromium")  # With None, Playwright uses the one it installed.

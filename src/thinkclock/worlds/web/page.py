@@ -25,7 +25,7 @@ _BEFORE_START = "2030-01-01T08:00:00"
 _LARGEST_SIDE_PX = 4096
 _DAY_S = 86_400
 _REAL_S_FOR_EACH_S = 5
-"""A game that draws every frame may take this much longer to run than the time that passes."""
+"""The real seconds allowed per second of page time, since a game may draw every frame."""
 _SEEN_AS = {
     "text": "as its accessibility tree",
     "screenshot": "as a screenshot",
@@ -198,7 +198,7 @@ class WebPage(World):
         self._page.clock.pause_at(_START)
 
     def _longest_step_ms(self) -> int | None:
-        """How much time may pass at once; None for any amount."""
+        """The most that the page's clock may advance in one step; None for no limit."""
         return IFRAME_STEP_MS if len(self._page.frames) > 1 else None
 
     def _run_until(self, until_ms: int) -> None:
@@ -248,7 +248,7 @@ class WebPage(World):
 
 
 class Booking(WebPage):
-    """The built-in page. By its text it is worked with names alone, so it is told no more."""
+    """The built-in booking page. In text mode, its rules describe only commands by name."""
 
     def _how_to_act(self) -> str:
         if self._observe == "text" and not self._has_legend:
