@@ -35,9 +35,9 @@ _OPTIONS = {
 _SETTINGS = {"policy", "control", "hedge", "fallback", "slots", "max_in_flight", "stop_rule"}
 """These hold for a whole governor, and are easily given to one request by mistake."""
 _NEAR_MISS = 0.85
-"""This takes `max_token` for a slip, and lets servers' `min_tokens` and `max_new_tokens` pass."""
+"""The similarity that marks a typo: it catches `max_token`, but not `min_tokens`."""
 _WAIT_FOR_CHECK_S = 3.0
-"""Making a governor waits this long for its check of forcing, which then goes on behind it."""
+"""A new governor waits this long for its forcing check, which then continues in the background."""
 
 
 class Governor:
@@ -106,7 +106,7 @@ class Governor:
         # A governor that is never closed must not keep its program from ending.
         self._release = weakref.finalize(self, resources.close)
         self._check = self._portal.start_task_soon(self._governor.checked, _WAIT_FOR_CHECK_S)
-        if not is_event_loop_running():  # which this would block; `async with` waits there
+        if not is_event_loop_running():  # a running loop must not block; it waits in `async with`
             self._check.result()
 
     @property
@@ -257,6 +257,7 @@ class Governor:
 async def _streamed(
     governor: AsyncGovernor, outcome: Outcome, hand_over: Callable[[_Batch], None]
 ) -> GovernedReply:
+    """Answer a request, passing each batch of its chunks to `hand_over`."""
     async with aclosing(governor.stream(outcome)) as batches:
         async for batch in batches:
             hand_over(batch)
@@ -278,7 +279,7 @@ def _check_option_names(options: dict[str, Any]) -> None:
 
 
 def _take_slo(deadline: str | float | None, options: dict[str, Any], arrived_s: float) -> Slo:
-    """A request's deadline, with the options that belong to it."""
+    """A request's SLO, from its deadline and the options that this removes from `options`."""
     written = f"{deadline}s" if isinstance(deadline, Real) else str(deadline)
     scenario = options.pop("scenario", None)
     if not isinstance(scenario, str | None):

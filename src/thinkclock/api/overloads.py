@@ -29,6 +29,7 @@ class Measure(Protocol[Arguments, Run, Cost]):
 
 
 def _overloaded(function: Callable[Arguments, object]) -> Measure[Arguments, RunResult, CostResult]:
+    """Cast `measure` to its overloaded type. This does nothing at run time."""
     return cast("Measure[Arguments, Any, Any]", function)
 
 

@@ -311,7 +311,7 @@ def plan_trials(
 def _capacities(
     trials: Trials, best: Arm, stopping: Stopping | None, question: CapacityQuestion
 ) -> Capacities:
-    """What a server carries with the best model: by its probes if it has any, or its trials."""
+    """The best model's serving capacity, from its probes if it has any, or else its trials."""
     if stopping is not None:
         return capacities_from_probes(stopping, question)
     if best.budget is None or trials.has("played_clock"):

@@ -37,7 +37,7 @@ from thinkclock.worlds.desk import check_tickets
 _DESK_FAMILY_COUNT = 200
 """How many tasks of a family a desk draws its tickets from."""
 _BY_POLICY = Budget(label="policy")
-"""What the governed agent's episodes are filed under, since their budget varies."""
+"""The budget recorded for the governed agent's episodes, since their real budget varies."""
 
 
 def play(
@@ -231,6 +231,7 @@ def play(
 
 
 def _worlds(world: str | Maker | Sequence[str | Maker]) -> Sequence[str | Maker]:
+    """The `world` argument as a list of names or classes, validated."""
     if isinstance(world, str):
         worlds: Sequence[str | Maker] = split(world)
     elif isinstance(world, Sequence):
@@ -248,6 +249,7 @@ def _worlds(world: str | Maker | Sequence[str | Maker]) -> Sequence[str | Maker]
 
 
 def _seeds(world_seeds: int | str | Iterable[int] | None) -> list[int]:
+    """The `world_seeds` argument as a list of integers; empty if it is not given."""
     if world_seeds is None:
         return []
     if isinstance(world_seeds, str) or not isinstance(world_seeds, Iterable):
@@ -302,7 +304,7 @@ def _ticket_grader(given: str | GraderFunction) -> str | OwnGrader:
 
 
 def _changed_grader_warnings(earlier: Run | None, config: RunConfig) -> list[Notice]:
-    """A verdict on a ticket decides how its episode goes on, so it cannot be given again."""
+    """Warn if the ticket grader has changed. Played episodes cannot be graded again."""
     stored = None if earlier is None else earlier.config.ticket_grader_fingerprint
     if stored in (None, config.ticket_grader_fingerprint):
         return []

@@ -237,7 +237,7 @@ def _deadline_text(deadline: object) -> str:
 def capacity_question(
     success: float | None, per_stream: str | None, settings: QuestionSettings
 ) -> CapacityQuestion | None:
-    """The question that `capacity` and `per_stream` put, if they put one."""
+    """The capacity question that `capacity` and `per_stream` ask; None if they are not given."""
     if success is None:
         if per_stream:
             raise InputError("`per_stream` is for a server's capacity; add `capacity=0.75`.")
@@ -259,6 +259,7 @@ def capacity_question(
 
 
 def _server(per_stream: str | None, settings: QuestionSettings) -> Server:
+    """The server's speed against concurrency, from a benchmark or `latency` and `per_stream`."""
     if settings.speeds and not per_stream:
         return Server.of_benchmark(settings.speeds)
     if len(settings.walls) != 1 or not per_stream:

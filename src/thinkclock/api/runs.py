@@ -78,7 +78,7 @@ def show(
 
 
 def _check_known(setting: str, value: object, known: Iterable[object], run: Path) -> None:
-    """Refuse a filter that nothing could match, since it is most likely a slip."""
+    """Refuse a filter value that the run does not have, since it is most likely a typo."""
     distinct = list(dict.fromkeys(known))
     if value not in distinct:
         raise InputError(

@@ -144,6 +144,7 @@ def proxy_app(
 
 
 def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
+    """Open each model and build the proxy. Its imports are lazy, since they need an extra."""
     with needs_extra("serve"):
         from thinkclock.proxy.app import ProxyApp
         from thinkclock.proxy.backends import open_backend

@@ -155,7 +155,7 @@ class ChartedResult(Result):
 
 
 def _frame(records: list[dict[str, Any]]) -> pl.DataFrame:
-    """JSON records as a data frame. A column has one type, so one word makes all budgets text."""
+    """JSON records as a data frame. If any budget is a label, the whole column becomes text."""
     budgets_are_text = any(isinstance(record.get("budget"), str) for record in records)
     rows = []
     for record in records:

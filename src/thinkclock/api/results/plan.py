@@ -176,6 +176,7 @@ class PlanResult(ChartedResult):
 
     @property
     def _chosen(self) -> Arm:
+        """The model and budget that the plan recommends; for a stop rule, its cap."""
         answer = self._answer
         if isinstance(answer, Stopping):
             return Arm(answer.probes.model, Budget(answer.chosen.rule.cap, ending=Ending.BRIEF))
@@ -252,6 +253,7 @@ class PlanResult(ChartedResult):
         return policy, gain
 
     def _policy_warnings(self, path: FilePath | None) -> Iterator[Notice]:
+        """Warnings about the policy: suspect grading in its runs, or its probes' answer prefix."""
         policy, _ = self._fitted
         answer = self._answer
         if isinstance(answer, BudgetPlan) and answer.sweep and answer.sweep.trials.suspect_runs:
@@ -419,10 +421,12 @@ def _fit_policy(answer: BudgetPlan, settings: QuestionSettings) -> tuple[Policy,
 
 
 def _with_findings(plan: Plan) -> Plan:
+    """A plan, with the warnings that `findings` derives from it added."""
     return replace(plan, warnings=(*plan.warnings, *findings(plan)))
 
 
 def _budget_parts(answer: BudgetPlan) -> Iterator[str | Grid]:
+    """The paragraphs and tables that show a comparison of budgets, headline first."""
     plan = answer.plan
     main_grid, *other_grids = plan_tables.plan_grids(plan)
     yield sentences.headline(plan)

@@ -108,6 +108,7 @@ class RunResult(Result):
         }
 
     def _summary_rows(self) -> list[dict[str, Any]]:
+        """A row of aggregates for each budget and ending; for episodes, each clock and budget."""
         groups = ["played_clock", "budget"] if self._is_played else ["budget", "ending"]
         summary = self.table.group_by(groups).agg(
             trials=pl.len(),
