@@ -48,7 +48,7 @@ _INDENT = "  "
 def build_command(command: Callable[..., None], function: Callable[..., Any]) -> Any:
     """The Typer command that runs `command`, with a flag for each setting of `function`."""
     settings = settings_of(function)
-    # Only these are mentioned in docstrings: `json` there is a grader, and not the flag.
+    # Only the function's own settings become flags in help text: `json` there is a grader.
     flags = {flag_of(name) for name in settings}
     settings |= _own_settings(command, settings)
     takes_context = "context" in inspect.signature(command).parameters
@@ -215,8 +215,8 @@ def known_flags(names: Iterable[str] = _COMMANDS) -> set[str]:
 
 
 def _with_flags_of(names: Iterable[str], message: str) -> str:
-    """A message with its settings as the flags of these commands."""
-    # Building a command imports its function, so each waits until a setting is left over.
+    """Rewrite the settings that a message names in backticks as these commands' flags."""
+    # Building a command is a slow import, so do it only while settings remain to rewrite.
     for name in names:
         if "`" in message:
             message = with_flags(message, known_flags([name]))

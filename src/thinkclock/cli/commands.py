@@ -233,7 +233,7 @@ def _print_result(result: "Result", as_json: bool, messages: Sequence[str] = ())
 
 @contextmanager
 def _until_reader_leaves() -> Iterator[None]:
-    """Stop printing quietly if the output's pipe is closed, so that the exit code stays true."""
+    """Swallow a broken pipe, as from `head`, so that it does not change the exit code."""
     try:
         yield
     except BrokenPipeError:
@@ -255,5 +255,5 @@ def _on_interrupt(state: str) -> Iterator[None]:
 
 
 def _resumable(out: Path) -> AbstractContextManager[None]:
-    """The same, for a command that writes the run in this folder."""
+    """Turn Ctrl-C in the block into a line that says how to resume the run in `out`."""
     return _on_interrupt(f"Finished trials are in {out}; run the same command to go on.")
