@@ -18,7 +18,7 @@ if TYPE_CHECKING:
     from thinkclock.api.results.plan import PlanResult, StoppingResult
     from thinkclock.api.results.run import CostResult, RunResult, TraceResult
     from thinkclock.api.runs import grade, show
-    from thinkclock.api.serve import proxy_app, serve
+    from thinkclock.api.serve import AsgiApp, proxy_app, serve
     from thinkclock.api.simulate import simulate
     from thinkclock.core.chat import Request, ToolCall
     from thinkclock.core.episodes import Observation
@@ -42,6 +42,7 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 __all__ = [
     "Answer",
+    "AsgiApp",
     "Call",
     "Capabilities",
     "Control",
@@ -95,7 +96,7 @@ _HOMES = {
     "api.results.base": ["Result"],
     "api.results.plan": ["PlanResult", "StoppingResult"],
     "api.results.run": ["CostResult", "RunResult", "TraceResult"],
-    "api.serve": ["proxy_app", "serve"],
+    "api.serve": ["AsgiApp", "proxy_app", "serve"],
     "api.runs": ["grade", "show"],
     "api.simulate": ["simulate"],
     "core.episodes": ["Observation"],

@@ -1,6 +1,7 @@
 """Task files as people have them: public sets, fine-tuning files, logs and batches."""
 
 import csv
+import gzip
 import io
 import json
 
@@ -78,6 +79,12 @@ def test_a_batch_file_keeps_its_ids_and_says_which_settings_it_drops(read):
     assert (task.id, task.request, task.has_gold) == ("r-7", Request(TOOL_ROUND, [ADD]), False)
     [warning] = sentences(file.warnings)
     assert '"max_tokens" is not used' in warning
+
+
+def test_a_batch_file_may_be_gzipped(tmp_path):
+    path = tmp_path / "batch.jsonl.gz"
+    path.write_bytes(gzip.compress(jsonl({"custom_id": "r-7", "body": GOOD_ROW}).encode()))
+    assert [(task.id, task.answer) for task in read_tasks(path, {}).tasks] == [("r-7", "3")]
 
 
 def test_a_system_column_goes_before_the_rows_own(read):

@@ -56,7 +56,7 @@ class Governor:
             as in the policy's trials.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
-        hedge: Whether to start a cheaper call when one that is not cut looks like being late.
+        hedge: Whether to race a cheaper call against one that cannot be cut and may be late.
         fallback: Another name for `hedge`.
         slots: How many calls the server runs at once, if it queues the others. Requests then
             wait here, and share the slots' time.
@@ -269,10 +269,10 @@ def _check_option_names(options: dict[str, Any]) -> None:
     if options.pop("stream", False):
         raise InputError("stream=True is no option; call Governor.stream or stream_async.")
     if "budget" in options:
-        raise InputError("`budget` is no option: the policy picks it. `reasoning_effort` caps it.")
+        raise InputError("budget is no option: the policy picks it, and reasoning_effort caps it.")
     for name in sorted(options.keys() - _OPTIONS):
         if name in _SETTINGS:
-            raise InputError(f"`{name}` is no option of one request; give it to Governor(...).")
+            raise InputError(f"{name} is no option of one request; give it to Governor(...).")
         meant = suggestion(name.lower(), _OPTIONS, cutoff=_NEAR_MISS)
         if meant:
             raise InputError(f"{quoted(name)} is no option, and the server would ignore it.{meant}")

@@ -6,6 +6,7 @@ from dataclasses import replace
 from functools import partial
 from typing import Any
 
+from thinkclock.api.arguments import FilePath
 from thinkclock.api.question import (
     DeadlineOption,
     PriceOption,
@@ -15,7 +16,7 @@ from thinkclock.api.question import (
     clocks_of,
     prices_of,
 )
-from thinkclock.api.results.base import FilePath, call_text
+from thinkclock.api.results.base import call_text
 from thinkclock.api.results.plan import BudgetPlan, PlanResult, StoppingResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import MAX_BUDGET

@@ -32,7 +32,7 @@ class StudyResult(ChartedResult):
         best: A Polars data frame with the best budget for each line of those tables.
         chart: pass^k against budget at each latency, as a Vega-Lite specification.
         warnings: Always empty, since nothing was measured.
-        notices: Likewise.
+        notices: Always empty too.
     """
 
     def __init__(self, study: Study) -> None:

@@ -2,9 +2,10 @@
 
 import logging
 import os
+from contextlib import AbstractAsyncContextManager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any, Protocol
 
 from thinkclock.api.arguments import defaults_of
 from thinkclock.core import defaults
@@ -23,10 +24,27 @@ from thinkclock.formats.serve_config import MIB, ProxySettings, ServedModel, rea
 from thinkclock.models.protocol import Model
 from thinkclock.models.providers import ModelSpec
 
-if TYPE_CHECKING:
-    from thinkclock.proxy.app import ProxyApp
-
 _log = logging.getLogger("thinkclock")
+
+
+class AsgiApp(Protocol):
+    """What `proxy_app` returns."""
+
+    async def __call__(self, scope: Any, receive: Any, send: Any) -> None:
+        """Handle one ASGI connection.
+
+        Args:
+            scope: The connection's scope.
+            receive: Awaits the client's next event.
+            send: Sends an event to the client.
+        """
+
+    def lifespan(self, app: object) -> AbstractAsyncContextManager[None]:
+        """Start the check of forcing at once, and at the end close the models and the log.
+
+        Args:
+            app: The app that mounts this one. Give this method as its `lifespan`.
+        """
 
 
 def serve(
@@ -113,7 +131,7 @@ def serve(
 
 def proxy_app(
     model: str | Model | None = None, policy: PolicyLike | None = None, **settings: Any
-) -> "ProxyApp":
+) -> AsgiApp:
     """The proxy as an ASGI app, to mount in FastAPI or to run under a server of your own.
 
     It works as soon as it is mounted. Give its `lifespan` to the app around it, and it also
@@ -143,7 +161,7 @@ def proxy_app(
     return _app(*_checked(arguments | settings | {"model": model, "policy": policy}))
 
 
-def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
+def _app(served: list[ServedModel], settings: ProxySettings) -> AsgiApp:
     """Open each model and build the proxy. Its imports are lazy, since they need an extra."""
     with needs_extra("serve"):
         from thinkclock.proxy.app import ProxyApp

@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
+from thinkclock.api.arguments import FilePath
 from thinkclock.api.question import DeadlineOption, QuestionSettings, Words, clocks_of
-from thinkclock.api.results.base import FilePath, call_text
+from thinkclock.api.results.base import call_text
 from thinkclock.api.results.plan import BudgetPlan, PlanResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget

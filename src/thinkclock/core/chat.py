@@ -125,8 +125,9 @@ class Part:
                 return cls("image_url", picture=Picture(url))
             case dict() if isinstance(written.get("text", ""), str):
                 return cls(written.get("type"), written.get("text"))
-        kind = written.get("type") if isinstance(written, dict) else None
-        raise MessageError(unreadable_part(kind))
+            case dict():
+                raise MessageError(unreadable_part(written.get("type")))
+        raise MessageError("has parts that are not objects")
 
 
 def unreadable_part(kind: object) -> str:

@@ -62,7 +62,7 @@ class Step:
         from_s: The least time left at which this step applies.
         budget: The budget to use then, with its ending if the trials had one.
         typical_s: The median time of that budget's trials.
-        slow_s: The time within which nine in ten of them ended.
+        slow_s: Their p90 time.
         answer_tokens: If it has an ending, the 95th percentile of its answers' lengths.
     """
 

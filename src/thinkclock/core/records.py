@@ -250,7 +250,7 @@ class TraceRecord(AttemptRecord, kw_only=True, tag="trace"):
             integers, compressed by zlib. A time is the microseconds since the chunk before.
         sequel: What followed, such as the model's own answer, unless the cap cut it off.
         prompt_tokens: The tokens that its call read, if the server said so at the start.
-        cached_tokens: Those of them that came from the server's cache, likewise.
+        cached_tokens: Those of them that came from the server's cache, if it said so then.
         retries: How many calls failed before this one.
         waited_s: The time that those took, with the pauses between them.
     """

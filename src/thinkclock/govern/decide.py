@@ -58,7 +58,7 @@ class Admission:
         forcing: How its answer is forced then.
         latest_prefill: Gives the prefill to force with, which a running check may change.
         avoids_second_call: Whether it makes one call because a second is thought too slow.
-        hedge_step: A cheaper step to start as well, if the call looks like being late.
+        hedge_step: A cheaper step to start as well, if the call is on course to be late.
     """
 
     request: Request

@@ -58,7 +58,7 @@ class AsyncGovernor:
         model: The model to call.
         policy: The budgets to give it.
         control: How to enforce them, if not as the policy's trials did.
-        hedge: Whether to start a cheaper call when one that is not cut looks like being late.
+        hedge: Whether to race a cheaper call against one that cannot be cut and may be late.
         limits: A run's own caps and answer prefix, for an agent that plays under this governor.
         slots: How many calls the server runs at once, if it queues the others.
         max_in_flight: How many requests may run at once. As many more may wait.

@@ -29,8 +29,8 @@ _FEWEST_NODES = 96
 _MOST_NODES = 1024
 _NODES_AT_SIGMA_1 = 16
 
-_LEAST = 1e-12
-"""The floor on a time or a sigma, to avoid log(0) and dividing by 0."""
+_LEAST_MEDIAN_S = 1e-12
+"""The floor on a median, which bounds the range that a quantile is searched in."""
 _LOG_PRECISION = 1e-7
 
 
@@ -229,8 +229,8 @@ def _jittered_quantile(medians_s: Floats, sigma: Floats, shares: Floats, share: 
     """The `share` quantile of a mixture of lognormals, by root-finding on its CDF."""
     from scipy.optimize import brentq  # slow to load, and needed only with jitter
 
-    log_medians = np.log(np.maximum(medians_s, _LEAST))
-    sigma = np.maximum(sigma, _LEAST)
+    log_medians = np.log(np.maximum(medians_s, _LEAST_MEDIAN_S))
+    sigma = np.maximum(sigma, _LEAST_SIGMA)
 
     def excess_share(log_seconds: float) -> float:
         return float(shares @ ndtr((log_seconds - log_medians) / sigma)) - share

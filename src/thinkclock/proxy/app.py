@@ -81,11 +81,7 @@ class ProxyApp:
 
     @asynccontextmanager
     async def lifespan(self, app: object) -> AsyncIterator[None]:
-        """Start the check of forcing at once, and at the end close the models and the log.
-
-        Args:
-            app: The app that mounts this one. Give this method as its `lifespan`.
-        """
+        """Start the check of forcing at once, and at the end close the models and the log."""
         self._start()
         try:
             yield

@@ -5,6 +5,7 @@ from collections.abc import Iterator, Sequence
 
 from thinkclock.core.errors import counted
 from thinkclock.core.prices import format_dollars
+from thinkclock.core.probes import LEAST_SPACING
 from thinkclock.core.time import format_duration
 from thinkclock.planning.capacity import Capacities, Capacity, CapacityQuestion
 from thinkclock.planning.stopping import Stopping
@@ -38,7 +39,7 @@ def lead(stopping: Stopping) -> dict[str, str]:
     tasks = counted(len(stopping.chosen.held_out.success), "task")
     model = stopping.probes.model or "a model that is not named"
     return {
-        "The data": f"Answers forced part-strategy through the thinking of {model}, on {tasks}.",
+        "The data": f"Answers forced part-way through the thinking of {model}, on {tasks}.",
         "How sure": "Every figure comes from tasks that its rule was not fitted on.",
         "The measure": "Success is the share of single attempts that are right, with no deadline.",
         "The choice": (
@@ -81,8 +82,8 @@ def _verdict(stopping: Stopping) -> str:
     """Whether stopping when sure beats fixed budgets."""
     if not stopping.traces.probe_count:
         return (
-            "No trace has a probe with a confidence between its first 64 tokens and its end, so "
-            "the rule is a cap alone. Measure with probes, under a larger budget."
+            f"No trace has a probe with a confidence between its first {LEAST_SPACING} tokens and "
+            "its end, so the rule is a cap alone. Measure with probes, under a larger budget."
         )
     mean, low, high = stopping.gain
     overall = f"{_points(mean)} points (95% interval {_points(low)} to {_points(high)})"

@@ -5,17 +5,16 @@ from abc import ABC, abstractmethod
 from base64 import b64encode
 from collections.abc import Collection, Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, TypeAlias
+from typing import Any
 
 import polars as pl
 
+from thinkclock.api.arguments import FilePath
 from thinkclock.core.notices import Notice
 from thinkclock.formats.files import csv_text, write_file
 from thinkclock.report import charts, page, terminal
 from thinkclock.report.notices import sentences
 from thinkclock.report.text import Grid
-
-FilePath: TypeAlias = str | os.PathLike[str]
 
 _NESTED_KEYS = ("tied_pairs", "nearest", "turns")
 """Keys of the JSON that hold records, which do not fit in a table's cell."""

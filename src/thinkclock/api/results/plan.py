@@ -11,8 +11,9 @@ from typing import Any, Self
 import numpy as np
 import polars as pl
 
+from thinkclock.api.arguments import FilePath
 from thinkclock.api.question import QuestionSettings
-from thinkclock.api.results.base import ChartedResult, FilePath
+from thinkclock.api.results.base import ChartedResult
 from thinkclock.core.budgets import Budget, Ending
 from thinkclock.core.errors import InputError, listed
 from thinkclock.core.notices import Notice
@@ -83,7 +84,7 @@ class PlanResult(ChartedResult):
             `gain` with `gain_low` and `gain_high`.
         own_rules: A Polars data frame with a row for each rule that was given as `stop_rule`.
         chart: pass^k against budget, or success against tokens, as a Vega-Lite specification.
-        frontier_chart: pass^k against cost and against p95 time, likewise.
+        frontier_chart: pass^k against cost and against p95 time, in Vega-Lite.
         warnings: What to know before relying on the choice.
         notices: The same warnings, each as a `code` and its `figures`.
     """

@@ -132,18 +132,20 @@ def _polars_text(column: pl.Series, where: str) -> pl.Series:
 def _json_text(column: pl.Series, where: str) -> pl.Series:
     """A column of lists or structs, as the JSON of each."""
     try:
-        texts = [None if v is None else json.dumps(_without_nulls(v)) for v in column.to_list()]
+        texts = [
+            None if v is None else json.dumps(without_null_fields(v)) for v in column.to_list()
+        ]
     except TypeError:
         raise InputError(f"{where} is {column.dtype}; use only what JSON can hold.") from None
     return pl.Series(texts, dtype=pl.String)
 
 
-def _without_nulls(value: Any) -> Any:
+def without_null_fields(value: Any) -> Any:
     """A value without its null fields, which Polars adds to give all structs the same keys."""
     if isinstance(value, dict):
-        return {name: _without_nulls(item) for name, item in value.items() if item is not None}
+        return {name: without_null_fields(item) for name, item in value.items() if item is not None}
     if isinstance(value, list):
-        return [_without_nulls(item) for item in value]
+        return [without_null_fields(item) for item in value]
     return value
 
 

@@ -30,8 +30,9 @@ from thinkclock.formats.runs.packing import (
 )
 from thinkclock.formats.tables import JSON_SUFFIXES, Columns, from_records, read_table
 from thinkclock.formats.tables.columns import column_key
+from thinkclock.formats.tables.records import without_null_fields
 from thinkclock.formats.tasks.choices import with_choices
-from thinkclock.formats.tasks.objects import storable_row, without_null_fields
+from thinkclock.formats.tasks.objects import storable_row
 from thinkclock.formats.tasks.rows import (
     RowError,
     TaskRow,
@@ -184,7 +185,7 @@ def _read(table_of: Callable[[Columns], Table], renames: Mapping[str, str] | Non
 
 def _file_table(path: Path, columns: Columns) -> Table:
     """Read a task file of any format as a table, keeping each whole row for graders."""
-    if path.suffix.lower() in JSON_SUFFIXES:
+    if form_of(path) in JSON_SUFFIXES:
         records = json_records(read_text(path), path)
         table = from_records(_unwrapped(records), columns, str(path))
     else:

@@ -54,15 +54,6 @@ def is_columnar(given: object) -> bool:
     return isinstance(given, pl.DataFrame | pl.LazyFrame) or hasattr(given, "column_names")
 
 
-def without_null_fields(value: Any) -> Any:
-    """A value without the null fields that columnar storage has added to its structs."""
-    if isinstance(value, dict):
-        return {name: without_null_fields(item) for name, item in value.items() if item is not None}
-    if isinstance(value, list):
-        return [without_null_fields(item) for item in value]
-    return value
-
-
 def storable_row(row: Mapping[Any, Any]) -> Json:
     """A row as a run stores it, so that a grader sees the same row then and later.
 

@@ -134,7 +134,7 @@ class Game(WebPage):
         import_from(task.checkout, "realtime_tasks.game.verifier")  # each evaluation imports it
         self._evaluate = runpy.run_path(str(task.folder / "tests" / "evaluation.py"))["evaluate"]
         handler = partial(_QuietHandler, directory=str(task.folder / "environment"))
-        self._files = ThreadingHTTPServer(("127.0.0.1", 0), handler)
+        self._files = ThreadingHTTPServer((_LOOPBACK, 0), handler)
         Thread(target=self._files.serve_forever, daemon=True).start()
 
     def close(self) -> None:
@@ -150,7 +150,7 @@ class Game(WebPage):
         seed_script = (self._task.checkout / _SEED_SCRIPT).read_text(encoding="utf-8")
         page.add_init_script(seed_script.replace(_SEED_PLACEHOLDER, str(seed)))
         self._stop_clock()
-        page.goto(f"http://127.0.0.1:{self._files.server_port}/{metadata.get('url_suffix', '')}")
+        page.goto(f"http://{_LOOPBACK}:{self._files.server_port}/{metadata.get('url_suffix', '')}")
         self._run_clock_until("window.gameAPI !== undefined")
         page.evaluate(_RESET, seed)
         page.wait_for_timeout(_NAVIGATION_STARTS_MS)
