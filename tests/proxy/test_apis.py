@@ -9,7 +9,8 @@ import pytest
 from anthropic.types import ErrorResponse
 
 from tests.proxy.clients import APIS, STATUS_ERRORS, Chat, Messages, Responses, body_for, root_of
-from tests.scripted import ANTHROPIC_CALLS, GEMINI_CALLS, TOOL_CALL
+from tests.real_servers import is_checking
+from tests.scripted import ANTHROPIC_CALLS, GEMINI_CALLS, TOOL_CALL, eventually
 
 every_api = pytest.mark.parametrize("api", APIS)
 both_ways = pytest.mark.parametrize("streamed", [False, True], ids=["whole", "streamed"])
@@ -108,7 +109,9 @@ def test_a_real_server_is_called_with_tools_and_given_the_result(
     proxy, llama_with_qwen3, api, streamed
 ):
     served = {"model": "llamacpp:m", "base_url": llama_with_qwen3}
-    client = api(root_of(proxy({0: 0}, served, {"control": "cut"})), streamed)
+    url = root_of(proxy({0: 0}, served, {"control": "cut"}))
+    eventually(lambda: not is_checking(url), 120)  # this policy does not say which prefill works
+    client = api(url, streamed)
     greedy = {"extra_body": {"temperature": 0}}
     first = client.say("Add 1 and 2.", tools=True, must_call=True, max_tokens=64, **greedy)
     [(call_id, name, arguments)] = first.calls

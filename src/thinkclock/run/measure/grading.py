@@ -88,8 +88,7 @@ class Grading:
 
     async def grade_all(self, log: Log) -> None:
         """Grade every trial again, and make this the run's grader."""
-        keys = [key for key, entry in log.run.replies.items() if entry.facts.error is None]
-        await self._regrade(log, keys)
+        await self._regrade(log, [trial.key for trial in _replied(log.run)])
 
     async def _regrade_changed(self, log: Log, *, has_new_trials: bool) -> bool:
         """Grade again each trial whose grader, one of the user's own, has changed since.
@@ -101,15 +100,15 @@ class Grading:
         is_replaced = run.grader is not None and run.grader.name != self.graders.settings.name
         changed = []
         unknown = []
-        for key, entry in run.replies.items():
-            verdict = entry.facts.verdict
-            fingerprint = self._fingerprints[entry.facts.task_key]
+        for trial in _replied(run):
+            verdict = trial.verdict
+            fingerprint = self._fingerprints[trial.task_key]
             if verdict is None or fingerprint in (None, verdict.fingerprint):
                 continue
             if verdict.fingerprint is not None or is_replaced:
-                changed.append(key)
+                changed.append(trial.key)
             elif has_new_trials:
-                unknown.append(key)
+                unknown.append(trial.key)
         if changed:
             self.warnings.append(Notice("regraded_by_new_grader", trials=len(changed)))
         if not changed and not unknown:
@@ -132,7 +131,7 @@ class Grading:
 
     def _awaiting(self, run: Run) -> list[TrialKey]:
         """The trials that are new, may have a new reference, or were left ungraded earlier."""
-        replied = [entry.facts for entry in run.replies.values() if entry.facts.error is None]
+        replied = _replied(run)
         new = [trial for trial in replied if trial.verdict is None]
         with_new_trials = {trial.task_key for trial in new}
         again = []
@@ -202,6 +201,11 @@ class Grading:
             found=grade.found,
             reason=grade.reason,
         )
+
+
+def _replied(run: Run) -> list[TrialRecord]:
+    """The trials and probes that have a reply to grade. One whose call failed has none."""
+    return [entry.facts for entry in run.replies.values() if entry.facts.error is None]
 
 
 async def regrade(
