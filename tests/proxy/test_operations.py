@@ -9,6 +9,7 @@ import httpx
 import openai
 import pytest
 
+import thinkclock
 from tests.proxy.clients import APIS, STATUS_ERRORS, Chat, Messages, body_for, root_of
 from tests.real_servers import serve_command
 from tests.scripted import Direct, Script, eventually, in_virtual_time, serving
@@ -239,3 +240,15 @@ def test_a_client_that_stalls_is_dropped_and_holds_neither_a_slot_nor_shutdown(s
             server.terminate()
             server.wait(30)
             assert b"408" in mute.recv(100)
+
+
+@pytest.mark.parametrize(("variable", "port"), [("tcp://10.0.0.1:9000", 8400), ("9000", 9000)])
+def test_the_port_variable_that_kubernetes_sets_is_no_flag(
+    cli, policy, monkeypatch, variable, port
+):
+    def refuse(host, port, api_key):
+        raise thinkclock.InputError(f"It would listen on {port}.")
+
+    monkeypatch.setattr("thinkclock.proxy.server.listen", refuse)
+    monkeypatch.setenv("THINKCLOCK_PORT", variable)
+    assert f"listen on {port}." in cli(f"serve --model vllm:m --policy {policy({0: 8})}").err

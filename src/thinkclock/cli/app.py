@@ -5,6 +5,7 @@ Typer keeps the classes of its help formatter and base context private, so they 
 
 import inspect
 import io
+import os
 import shlex
 import sys
 import textwrap
@@ -227,6 +228,9 @@ def main(arguments: list[str] | None = None) -> None:
     """Run the command. Bad input ends it with a message and exit code 2, and no traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
+    # Kubernetes sets this to the address of a service named thinkclock. It is not the user's flag.
+    if os.environ.get("THINKCLOCK_PORT", "").startswith("tcp://"):
+        del os.environ["THINKCLOCK_PORT"]
     arguments = sys.argv[1:] if arguments is None else arguments
     running = [name for name in arguments[:1] if name in _COMMANDS]
     running_first = [*running, *_COMMANDS]
