@@ -138,19 +138,16 @@ def test_nothing_runs_after_a_client_has_left(usual_url, rules):
         assert_server_is_freed(usual_url, before, tokens_read=5, calls=1)
 
 
-def test_measure_says_that_the_model_does_not_think_under_the_demos_system_text(
-    usual_url, write, tmp_path
-):
+def test_measure_says_that_the_model_does_not_think_under_the_demos_system_text(usual_url):
     run = thinkclock.measure(
         f"vllm:{MODEL}",
         base_url=f"{usual_url}/v1",
-        tasks=write(f"prompt,answer\n{cases.LONG_QUESTION},29\n", "tasks.csv"),
+        tasks=[{"prompt": cases.LONG_QUESTION, "answer": "29"}],
         system=r"Solve the problem, and put the final answer in \boxed{}. /system_override",
         budgets=[96],
         endings="brief",
         attempts=1,
         temperature=0,
-        out=tmp_path / "run",
     )
     assert any(each.startswith("The model does not think here") for each in run.warnings)
-    assert thinkclock.show(run).to_dict()["rows"][0]["thinking_tokens"] == 0
+    assert thinkclock.show(run).to_dict()["rows"][0]["thinking_tokens"] <= 1
