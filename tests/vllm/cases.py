@@ -152,8 +152,7 @@ async def empty_thinking(session):
     system["content"] += " /system_override"
     request = replace(session.request(max_tokens=12), messages=[system, says("user", QUESTION)])
     reply = await session.cut(request, 96)
-    assert reply.thinking.strip() == ""
-    assert reply.usage.thinking_tokens <= 1  # the empty line between the tags
+    assert (reply.thinking, reply.usage.thinking_tokens) == ("", 0)
     assert session.replies[-1].transcripts[0].skipped_thinking
 
 

@@ -150,4 +150,4 @@ def test_measure_says_that_the_model_does_not_think_under_the_demos_system_text(
         temperature=0,
     )
     assert any(each.startswith("The model does not think here") for each in run.warnings)
-    assert thinkclock.show(run).to_dict()["rows"][0]["thinking_tokens"] <= 1
+    assert thinkclock.show(run).to_dict()["rows"][0]["thinking_tokens"] == 0

@@ -56,6 +56,7 @@ class ChunkReader:
         self._detail_pieces: list[Json] = []
         self._counted_tokens = 0
         self._counted_thinking = 0
+        self._padding_tokens = 0
         self._awaits_answer_after_tag = False
         self._usage: Json = {}
         self._finish: str | None = None
@@ -102,7 +103,11 @@ class ChunkReader:
         return self._usage if chunk.get("usage") else _usage_in_timings(chunk)
 
     def _end(self, usage: Json) -> End:
-        return replace(_end_of(usage, self._finish or "stop"), logprobs=tuple(self._logprobs))
+        end = _end_of(usage, self._finish or "stop")
+        if end.thinking_tokens and end.thinking_tokens == self._padding_tokens:
+            # vLLM counts the blank line in an empty thinking block as thinking.
+            end = replace(end, thinking_tokens=0)
+        return replace(end, logprobs=tuple(self._logprobs))
 
     def _is_whole(self) -> bool:
         """Whether the stream ended properly, rather than being cut off."""
@@ -171,6 +176,8 @@ class ChunkReader:
         """
         self._awaits_answer_after_tag = not self._answering
         if not self._has_thought:
+            if not thinking.strip("\n"):
+                self._padding_tokens += tokens or 0
             thinking, tokens = without_padding(thinking, tokens)
         handle = chunk.get("id") if self._stoppable else None
         return [Thinking(thinking, tokens, handle)] if thinking else []
