@@ -111,8 +111,36 @@ def test_the_other_arguments_are_sound(calls, function):
         ("plan", {"capacity": "75%"}),
         ("simulate", {"budgets": 8}),
         ("Governor", {"model": "vllm:m", "base_url": 8000}),
+        ("Governor", {"policy": thinkclock.Policy(POLICY["steps"])}),
+        ("Governor", {"policy": thinkclock.Policy(())}),
+        ("ask", {"max_tokens": "5"}),
+        ("proxy_app", {"api_key": ""}),
+        ("plan", {"stop_rule": lambda _: "no"}),
     ],
 )
 def test_an_object_of_the_wrong_kind_is_bad_input(calls, function, changed):
     with pytest.raises(thinkclock.InputError):
         calls[function](**changed)
+
+
+@pytest.mark.parametrize("saver", ["save_table", "save_chart", "save_report", "save_policy"])
+def test_a_result_is_saved_only_to_a_path(calls, saver):
+    with pytest.raises(thinkclock.InputError, match="`path`"):
+        getattr(calls["plan"](), saver)(3)
+
+
+def test_a_misspelt_argument_is_named_with_the_right_one(calls):
+    with pytest.raises(TypeError, match=r"^measure\(\).*attempts"):
+        calls["measure"](atempts=2)
+
+
+def test_the_newer_name_of_max_tokens_caps_a_reply_too(calls):
+    assert calls["ask"](max_completion_tokens=2).output_tokens <= 2 < calls["ask"]().output_tokens
+
+
+def test_a_grader_whose_gold_is_no_sample_reply_is_taken(calls):
+    run = calls["measure"](
+        tasks=[{"prompt": "need 1 say 8", "answer": "even"}],
+        grader=lambda answer, expected: (int(answer) % 2 == 0) == (expected == "even"),
+    )
+    assert run.table["correct"].to_list() == [True]

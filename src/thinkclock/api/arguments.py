@@ -67,6 +67,12 @@ def defaults_of(function: Callable[..., Any]) -> dict[str, Any]:
     return {each.name: each.default for each in parameters if each.default is not each.empty}
 
 
+def output_path(path: FilePath) -> Path:
+    """The file that a result is to be saved to."""
+    check_types(output_path, {"path": path})
+    return Path(path)
+
+
 def run_folder(out: FilePath | None) -> Path:
     """The folder that the user named, or else a new one that lasts until Python exits."""
     if out is not None:

@@ -6,7 +6,7 @@ import math
 import queue
 import time
 import weakref
-from collections.abc import AsyncGenerator, Callable, Generator, Sequence
+from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequence
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, suppress
 from numbers import Real
@@ -16,7 +16,7 @@ from anyio.from_thread import start_blocking_portal
 
 from thinkclock.core.chat import Json, Request, check_request
 from thinkclock.core.concurrency import is_event_loop_running
-from thinkclock.core.errors import InputError, quoted, suggestion
+from thinkclock.core.errors import InputError, check_kind, quoted, suggestion
 from thinkclock.core.probes import StopRule
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.policies import PolicyLike
@@ -296,6 +296,12 @@ def _request(messages: str | Sequence[Json], fields: dict[str, Any]) -> Request:
     """A caller's request, checked here so that its faults are not blamed on the server."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
+    if isinstance(messages, Mapping):
+        raise InputError("`messages` is one message; put it in a list.")
+    caps = [fields.pop(name, None) for name in ("max_tokens", "max_completion_tokens")]
+    for cap in caps:
+        check_kind("`max_tokens`", cap, Real, "a whole number")
+    fields["max_tokens"] = min((cap for cap in caps if cap is not None), default=None)
     try:
         request = Request.of_fields(list(messages), fields)
         json.dumps([request.messages, fields])

@@ -158,6 +158,8 @@ def proxy_app(
             f"proxy_app has no setting {quoted(name)}; it takes those of serve, except host and "
             f"port.{suggestion(name, known)}"
         )
+    if settings.get("api_key") == "":
+        raise InputError("`api_key` is empty, which would let anyone in; give a key, or None.")
     return _app(*_checked(arguments | settings | {"model": model, "policy": policy}))
 
 

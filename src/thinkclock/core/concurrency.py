@@ -1,11 +1,14 @@
 """Running coroutines: several at a time, and from code that is not async."""
 
 import asyncio
+import inspect
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
 from anyio.from_thread import start_blocking_portal
+
+from thinkclock.core.errors import suggestion
 
 Item = TypeVar("Item")
 Result = TypeVar("Result")
@@ -47,6 +50,9 @@ def blocking(
 
     @wraps(function)
     def run(*args: Arguments.args, **kwargs: Arguments.kwargs) -> Result:
+        known = inspect.signature(function).parameters
+        for name in kwargs.keys() - known:
+            raise TypeError(f"{run.__name__}() has no argument {name!r}.{suggestion(name, known)}")
         return run_to_end(function(*args, **kwargs))
 
     run.__name__ = run.__qualname__ = function.__name__.removesuffix("_async")

@@ -56,6 +56,14 @@ class StopRule(Protocol):
         ...
 
 
+def says_stop(rule: StopRule, probes: Sequence[Probe]) -> bool:
+    """Ask a rule. What it returns is checked, since a word such as "no" would count as true."""
+    verdict = rule(probes)
+    if isinstance(verdict, str):
+        raise InputError(f"`stop_rule` returned {quoted(verdict)}; return True or False.")
+    return bool(verdict)
+
+
 def check_stop_rule(rule: object, where: str) -> None:
     """Refuse what cannot be called as a stop rule. `where` names the setting."""
     if not _is_plain_function_of_one_argument(rule):

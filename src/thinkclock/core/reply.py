@@ -57,7 +57,7 @@ class PromptCounts:
 
 @dataclass(frozen=True, slots=True, kw_only=True)
 class End:
-    """The last event of a call: why it ended, and the server's counts. One it lacks is None.
+    """The last event of a call: why it ended, and the server's counts. An unknown count is None.
 
     Attributes:
         finish: In the words of Chat Completions: `stop`, `length`, `tool_calls`, ...
@@ -65,7 +65,7 @@ class End:
         cached_tokens: Those of them that came from the server's cache.
         thinking_tokens: The tokens of thinking.
         output_tokens: The tokens written, thinking included.
-        logprobs: The natural logarithm of each written token's probability, if it was asked for.
+        logprobs: The natural logarithm of each written token's probability; empty if not asked for.
     """
 
     finish: str = "stop"

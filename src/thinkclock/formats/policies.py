@@ -178,6 +178,10 @@ def policy_of(given: PolicyLike) -> Policy:
     256
     """
     if isinstance(given, str | os.PathLike):
+        if Path(given).is_dir():
+            raise InputError(
+                f"`policy`: {given} is a folder; name a policy's file. For a run, plan fits one."
+            )
         return read_policy(Path(given))
     if isinstance(given, Mapping):
         # Unlike a file, a dict cannot be mistaken for something else, so it may omit these two.
@@ -189,6 +193,11 @@ def policy_of(given: PolicyLike) -> Policy:
         raise InputError(
             f"`policy` is of type {type(given).__name__}; give a Policy, the result of plan, "
             "the path of a saved policy, or a dict as in that file."
+        )
+    if not policy.steps or not all(isinstance(step, Step) for step in policy.steps):
+        raise InputError(
+            "`policy`: a Policy comes from plan. To write one by hand, give a dict such as "
+            '{"steps": [{"from_s": 0, "budget": 256}]}.'
         )
     return policy
 

@@ -57,6 +57,7 @@ class OwnModel(Model):
             if asyncio.iscoroutine(events):
                 events.close()  # or Python warns that it was never awaited
             raise self.fault("stream must be an async generator: an async def that yields")
+        has_ended = False
         async with aclosing(events):
             async for event in events:
                 is_text = isinstance(event, Thinking | Answer) and isinstance(event.text, str)
@@ -65,7 +66,12 @@ class OwnModel(Model):
                         f"stream gave {quoted(repr(event))}; yield Thinking(text), Answer(text) "
                         "and last End()"
                     )
+                if isinstance(event, End):
+                    event = replace(event, logprobs=tuple(event.logprobs or ()))
                 yield event
+                has_ended = isinstance(event, End)
+        if not has_ended:
+            raise self.fault("stream ended with no End; yield exactly one End, after the Answer")
 
     def preview(self, call: Call) -> Json:
         return getattr(self._model, "preview", super().preview)(call)
@@ -112,6 +118,8 @@ def check_model(model: Model, prompt: str = _PROMPT) -> None:
     Example:
         thinkclock.check_model(MyModel())
     """
+    if isinstance(model, str):
+        raise InputError("`model` is a name; check_model takes a model object of your own.")
     request = replace(Request.of_prompt(prompt), max_tokens=_ROOM_TOKENS, temperature=0)
     run_to_end(_check(OwnModel(model), request))
 

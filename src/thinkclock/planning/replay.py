@@ -11,7 +11,14 @@ from numpy.typing import NDArray
 
 from thinkclock.core.policy import FittedRule
 from thinkclock.core.prices import Price
-from thinkclock.core.probes import LEAST_SPACING, PROBE_TOKENS, Probe, StopRule, next_probe_from
+from thinkclock.core.probes import (
+    LEAST_SPACING,
+    PROBE_TOKENS,
+    Probe,
+    StopRule,
+    next_probe_from,
+    says_stop,
+)
 from thinkclock.core.reply import Floats
 from thinkclock.core.trials import TASK, TRACE
 from thinkclock.planning.estimators import first_best
@@ -146,7 +153,7 @@ class ProbedTraces:
             if first[trace] < index:
                 continue  # it has stopped
             seen[trace].append(Probe(tokens, answer, confidence))
-            if rule(tuple(seen[trace])):
+            if says_stop(rule, tuple(seen[trace])):
                 first[trace] = index
         return self._stopped_at_probes(first)
 

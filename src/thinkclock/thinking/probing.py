@@ -13,6 +13,7 @@ from thinkclock.core.probes import (
     confidence_of,
     ends_step,
     next_probe_from,
+    says_stop,
 )
 from thinkclock.core.reply import Trace
 from thinkclock.models.protocol import Model, ModelError
@@ -69,7 +70,8 @@ class Prober(Cutoff):
         while self._judged < len(self._probes) and self._probes[self._judged].has_ended:
             probe = self._probes[self._judged]
             self._judged += 1
-            if probe.confidence is not None and rule(_results(self._probes[: self._judged])):
+            judged = self._probes[: self._judged]
+            if probe.confidence is not None and says_stop(rule, _results(judged)):
                 self.stopped_at = probe
                 return STOP
         return UNTIL_NEXT_CHUNK

@@ -9,7 +9,7 @@ from typing import Any
 
 import polars as pl
 
-from thinkclock.api.arguments import FilePath
+from thinkclock.api.arguments import FilePath, output_path
 from thinkclock.core.notices import Notice
 from thinkclock.formats.files import csv_text, write_file
 from thinkclock.report import charts, page, terminal
@@ -76,7 +76,7 @@ class Result(ABC):
         """
         table = self.table
         flat_columns = [name for name, kind in table.schema.items() if not kind.is_nested()]
-        write_file(Path(path), csv_text(table.select(flat_columns)))
+        write_file(output_path(path), csv_text(table.select(flat_columns)))
 
     def __repr__(self) -> str:
         return terminal.render([*self._parts(), "\n".join(self.warnings)])
@@ -130,7 +130,7 @@ class ChartedResult(Result):
         Raises:
             InputError: If the name has another ending, or the file cannot be written.
         """
-        write_file(Path(path), charts.picture(self._picture(), Path(path).suffix))
+        write_file(output_path(path), charts.picture(self._picture(), Path(path).suffix))
 
     def save_report(self, path: FilePath, command: str = "") -> None:
         """Write one HTML file that works offline, with controls for the deadline and latency.
@@ -144,7 +144,7 @@ class ChartedResult(Result):
         """
         if not command:
             command = self._call_text()
-        write_file(Path(path), self._page(command))
+        write_file(output_path(path), self._page(command))
 
     def _repr_html_(self) -> str:
         """What a notebook shows: the text and tables, and the chart below them."""

@@ -5,13 +5,12 @@ import logging
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import cached_property
-from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
-from thinkclock.api.arguments import FilePath
+from thinkclock.api.arguments import FilePath, output_path
 from thinkclock.api.question import QuestionSettings
 from thinkclock.api.results.base import ChartedResult
 from thinkclock.core.budgets import Budget, Ending
@@ -216,7 +215,7 @@ class PlanResult(ChartedResult):
         Raises:
             InputError: If there is no policy, or the file cannot be written.
         """
-        write_policy(Path(path), self.policy)
+        write_policy(output_path(path), self.policy)
         # Programs read to_dict()["policy"] after this, as the releases let them.
         self._has_saved_policy = True
 

@@ -335,6 +335,8 @@ class TaskGraders:
         try:
             await self.functions[name](FinalAnswer(task.answer or "", task.tool_calls), task)
         except Exception as error:  # it may be the user's own code
+            if isinstance(error, ValueError) and is_own_grader(name):
+                return  # its gold may be a specification, such as "even", and not a sample reply
             raise InputError(
                 f"{task.where}: the grader {quoted(name)} fails on its gold answer: "
                 f"{_problem(error)}; mend that, or choose another `grader`."

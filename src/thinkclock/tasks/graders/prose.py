@@ -76,10 +76,12 @@ def marks_in(reply: str) -> list[MarkedAnswer]:
     ['42, as 6 x 7 shows.', '41']
     """
     marks = [*_boxes(reply), *_phrases(reply)]
-    marks += [MarkedAnswer(tags.start(), tags[1].strip(), True) for tags in _TAGS.finditer(reply)]
+    marks += [
+        MarkedAnswer(tags.start(), tags[1].strip(), is_exact=True) for tags in _TAGS.finditer(reply)
+    ]
     hashes = _HASHES.search(reply[-_LONGEST_MARK:])
     if hashes and not _is_heading(hashes[1]):
-        marks.append(MarkedAnswer(len(reply) - len(hashes[0]), hashes[1].strip(), True))
+        marks.append(MarkedAnswer(len(reply) - len(hashes[0]), hashes[1].strip(), is_exact=True))
     return sorted((mark for mark in marks if mark.text), reverse=True)[:_MOST_MARKS]
 
 
@@ -88,7 +90,7 @@ def _boxes(reply: str) -> Iterator[MarkedAnswer]:
     for opening in list(_BOX.finditer(reply))[-_MOST_MARKS:]:
         content = up_to_closing_brace(reply[opening.end() : opening.end() + _LONGEST_MARK])
         if content is not None:
-            yield MarkedAnswer(opening.start(), content.strip(), True)
+            yield MarkedAnswer(opening.start(), content.strip(), is_exact=True)
 
 
 def _phrases(reply: str) -> Iterator[MarkedAnswer]:
@@ -101,7 +103,7 @@ def _phrases(reply: str) -> Iterator[MarkedAnswer]:
             continue
         display = _DISPLAY.match(after)
         line = display[0] if display else after.partition("\n")[0]
-        yield MarkedAnswer(phrase.start(), line.strip(), False)
+        yield MarkedAnswer(phrase.start(), line.strip(), is_exact=False)
 
 
 def _is_heading(text: str) -> bool:
