@@ -19,6 +19,7 @@ ALL = [
         "fitting",
         "stopping",
         "load",
+        "noise",
         "sharing",
         "engine",
         "miniwob_live",

@@ -88,7 +88,8 @@ class Batch:
     """Streams that all advance at one speed, which falls with their number."""
 
     def __init__(self, alone_s, per_stream_s):
-        self._token_s = lambda: alone_s + per_stream_s * (self._streams - 1)
+        self._token_s = lambda: self.slowdown * (alone_s + per_stream_s * (self._streams - 1))
+        self.slowdown = 1
         self._streams = 0
         self._progress = 0.0
         self._progress_at_s = 0.0
@@ -107,6 +108,12 @@ class Batch:
     def change_streams(self, change):
         self.progress()
         self._streams += change
+        self._set_timer()
+
+    def slow_down(self, slowdown):
+        """From now on, each token takes this many times its usual time."""
+        self.progress()
+        self.slowdown = slowdown
         self._set_timer()
 
     async def reach(self, goal):
