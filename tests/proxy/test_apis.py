@@ -256,7 +256,7 @@ def test_calls_that_are_written_side_by_side_are_sent_one_after_another(proxy, m
 
 @every_api
 def test_a_fault_of_the_proxys_own_is_still_an_error_in_the_apis_shape(proxy, monkeypatch, api):
-    monkeypatch.setattr("thinkclock.govern.governor.length_class", lambda _: 1 / 0)
+    monkeypatch.setattr("thinkclock.govern.governor.Traffic", lambda *_: 1 / 0)
     reply = httpx.post(root_of(proxy()) + api.path, json=body_for(api))
     assert reply.status_code == 500
     assert "proxy failed" in _message_of(api, reply)

@@ -32,7 +32,10 @@ _OPTIONS = {
     *("deadline", "scenario", "calls_left", "max_tokens", "reasoning_effort"),
     *("temperature", "tools", "tool_choice", "response_format"),
 }
-_SETTINGS = {"policy", "control", "hedge", "fallback", "slots", "max_in_flight", "stop_rule"}
+_SETTINGS = {
+    *("policy", "control", "hedge", "fallback"),
+    *("slots", "max_in_flight", "stop_rule", "on_time"),
+}
 """These hold for a whole governor, and are easily given to one request by mistake."""
 _NEAR_MISS = 0.85
 """The similarity that marks a typo: it catches `max_token`, but not `min_tokens`."""
@@ -44,7 +47,7 @@ class Governor:
     """Gives each request the thinking that its deadline leaves room for, and holds it to that.
 
     Keep one for as long as you have requests, from any thread or event loop: it learns the
-    server's speed from them. It reports a miss rate, and promises no guarantee. Making one
+    server's speed from them, and how much time to keep back for its promise. Making one
     takes a few short calls, which check how the server lets an answer be forced.
 
     Args:
@@ -64,6 +67,8 @@ class Governor:
             refused. By default there is no limit.
         stop_rule: A function of a request's probes that says when to stop thinking, in place of
             the policy's threshold. The policy's budgets and the deadline still hold.
+        on_time: The share of requests that is promised to be on time, such as 0.99. By default
+            the policy's, or else 0.95.
 
     Raises:
         InputError: A setting or the policy is bad, or the model cannot take its budgets.
@@ -87,6 +92,7 @@ class Governor:
         slots: int | None = None,
         max_in_flight: int | None = None,
         stop_rule: StopRule | None = None,
+        on_time: float | None = None,
     ) -> None:
         self._governor = open_governor(
             ModelSpec.of(model, base_url, budget_field, precision),
@@ -96,6 +102,7 @@ class Governor:
             slots=slots,
             max_in_flight=max_in_flight,
             stop_rule=stop_rule,
+            on_time=on_time,
         )
         self._running: set[Future[GovernedReply]] = set()
 

@@ -56,6 +56,7 @@ def serve(
     host: str = "127.0.0.1",
     port: int = 8400,
     deadline: str | None = None,
+    on_time: float | None = None,
     api_key: str | None = None,
     api_key_env: str | None = None,
     control: str | None = None,
@@ -89,6 +90,8 @@ def serve(
             THINKCLOCK_API_KEY. In Python, `api_key` may give it instead.
         port: The port to listen on; 0 picks a free one.
         deadline: The deadline of requests that name none, such as `5s`.
+        on_time: The share of requests that is promised to be on time, such as 0.99. By default
+            the policy's, or else 0.95.
         api_key: In Python, the key that clients have to send. By default THINKCLOCK_API_KEY, if it
             is set.
         api_key_env: The variable with the upstream's key, if not the provider's usual one.

@@ -97,6 +97,7 @@ class Policy:
         has_switch: Whether the model's own switch turned its thinking off, under an ending.
         frontier: Stop rules that were fitted to probes, cheapest first. An idle server follows
             the last, and a busy one an earlier one. Each holds beside the step's own budget.
+        on_time: The share of requests that it was planned to have on time, if it was.
     """
 
     steps: tuple[Step, ...]
@@ -113,6 +114,7 @@ class Policy:
     brief_prefix: str = LINE_PREFIX
     has_switch: bool = False
     frontier: tuple[FittedRule, ...] = ()
+    on_time: float | None = None
 
     def steps_of(self, scenario: str | None) -> tuple[Step, ...]:
         """A scenario's own steps, or else those for any request."""

@@ -576,6 +576,8 @@ class LoggedRequest(Struct, kw_only=True):
         speed: What its first call showed of the server's speed.
         outcome: `on_time`; `late`; `missed`, with no answer in time; `refused`, for its deadline
             or a full queue; an upstream `error`; `invalid`; or `abandoned` by its client.
+        missed_by: Why it was not on time: `answers`, `server`, `queue`, or the proxy's own `cpu`.
+        promise_broken_by: The same for the on-time promise, if that stood broken when it ended.
         status: The HTTP status of its reply, or of the error that ended its stream.
         error: That error's code.
         upstream_error: How the upstream server failed. It quotes the server only with bodies.
@@ -608,6 +610,8 @@ class LoggedRequest(Struct, kw_only=True):
     seconds: float
     speed: LoggedSpeed | None = None
     outcome: str
+    missed_by: str | None = None
+    promise_broken_by: str | None = None
     status: int | None = None
     error: str | None = None
     upstream_error: str | None = None

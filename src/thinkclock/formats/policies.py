@@ -25,15 +25,9 @@ from thinkclock.core.time import DeadlineFor, ModelledWall
 from thinkclock.formats.files import check_version, read_versioned, write_file
 
 FORMAT = "thinkclock.policy"
-VERSION = 2
-_PLAIN_VERSION = 1
-"""The version written for a policy with only budgets and a last-token deadline.
-
-Older releases can read it. Any other policy gets VERSION, since they would silently ignore its
-newer fields.
-
-A reader of it would pass over anything else without a word.
-"""
+VERSION = 3
+"""A policy is written in the oldest version that holds all of it, so that older releases read what
+they can, and refuse what they would follow only in part."""
 
 _Amount = Annotated[float, Meta(ge=0, le=sys.float_info.max)]
 _Share = Annotated[float, Meta(ge=0, le=1)]
@@ -95,8 +89,8 @@ class StoredPolicy(Struct, kw_only=True):
 
     Attributes:
         format: Always `thinkclock.policy`. A file has to state it.
-        version: 2 if it has endings, a `frontier` or a `deadline_for`, and else 1. A file has to
-            state it.
+        version: 3 if it has `on_time`; 2 if it has endings, a `frontier` or a `deadline_for`; and
+            else 1. A file has to state it.
     """
 
     format: str = FORMAT
@@ -115,6 +109,7 @@ class StoredPolicy(Struct, kw_only=True):
     brief_prefix: str = LINE_PREFIX
     has_switch: bool = False
     frontier: list[StoredRule] = msgspec.field(default_factory=list)
+    on_time: _Share | None = None
 
 
 def policy_document(policy: Policy) -> Json:
@@ -124,10 +119,8 @@ def policy_document(policy: Policy) -> Json:
         speed = StoredSpeed(
             first_token_s=float(policy.speed.first_token_s), latency_s=float(policy.speed.latency_s)
         )
-    has_only_budgets = not policy.has_endings and not policy.frontier
-    is_plain = has_only_budgets and policy.deadline_for is DeadlineFor.LAST_TOKEN
     stored = StoredPolicy(
-        version=_PLAIN_VERSION if is_plain else VERSION,
+        version=_oldest_version_for(policy),
         steps=_stored_steps(policy.steps),
         scenarios={name: _stored_steps(steps) for name, steps in policy.scenarios.items()},
         speed=speed,
@@ -150,11 +143,14 @@ def policy_document(policy: Policy) -> Json:
             )
             for rule in policy.frontier
         ],
+        on_time=policy.on_time,
     )
     document: Json = msgspec.to_builtins(stored)
     # An agent's run stores this document, and is resumed only under an equal one.
     if policy.prefill is None:
         del document["prefill"]
+    if policy.on_time is None:
+        del document["on_time"]
     if policy.load is None:
         del document["load"]
     if policy.deadline_for is DeadlineFor.LAST_TOKEN:
@@ -164,6 +160,14 @@ def policy_document(policy: Policy) -> Json:
     if not policy.has_brief_prefix:
         del document["brief_prefix"], document["has_switch"]
     return document
+
+
+def _oldest_version_for(policy: Policy) -> int:
+    if policy.on_time is not None:
+        return 3
+    if policy.has_endings or policy.frontier or policy.deadline_for is not DeadlineFor.LAST_TOKEN:
+        return 2
+    return 1
 
 
 def write_policy(path: Path, policy: Policy) -> None:
@@ -235,6 +239,7 @@ def _parse_policy(document: Json, where: str) -> Policy:
         brief_prefix=stored.brief_prefix,
         has_switch=stored.has_switch,
         frontier=_frontier(stored.frontier, where),
+        on_time=stored.on_time,
     )
 
 

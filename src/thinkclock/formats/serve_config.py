@@ -54,6 +54,7 @@ class ServedModel:
     policy: "PolicyLike" = Path()
     base_url: str | None = None
     deadline: str | None = None
+    on_time: float | None = None
     api_key_env: str | None = None
     control: str | None = None
     budget_field: str | None = None
@@ -69,6 +70,7 @@ _KINDS: dict[str, tuple[type, str]] = {
     "base_url": (str, 'a text, such as "http://127.0.0.1:8000/v1"'),
     "policy": (str, 'a text, such as "policy.json"'),
     "deadline": (str, 'a text with its unit, such as "5s"'),
+    "on_time": (float, "a share, such as 0.99"),
     "api_key_env": (str, "the name of a variable"),
     "control": (str, '"cut", "budget" or "effort"'),
     "budget_field": (str, 'a text, such as "reasoning.max_tokens"'),

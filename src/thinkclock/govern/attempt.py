@@ -9,10 +9,9 @@ from typing import TypeAlias
 from thinkclock.core.policy import Step, StopReason
 from thinkclock.core.reply import Reply
 from thinkclock.core.time import DeadlineFor, format_duration
-from thinkclock.govern import latency
 from thinkclock.govern.decide import Admission, DeadlineCutoff
 from thinkclock.govern.frontier import FrontierPosition
-from thinkclock.govern.latency import LatencySample
+from thinkclock.govern.observation import Observation
 from thinkclock.govern.outcome import DeadlineError, GovernedReply, Outcome
 from thinkclock.models.protocol import Answer, Model, Thinking
 from thinkclock.thinking.calls import Calls, ProbeCall
@@ -22,10 +21,8 @@ from thinkclock.thinking.probing import CurrentRule
 Chunks: TypeAlias = asyncio.Queue[Thinking | Answer | None]
 """The chunks of a reply on their way to a caller that streams. None follows the last."""
 
-_HEDGE_MARGIN = 1.1
-"""The hedge is given 10% more time than the p90 latency of its step's trials."""
 _BUDGET_SPENT = 0.95
-"""A reply that used this share of a server-enforced budget counts as stopped by the budget."""
+"""A reply that used this share of a server's budget was stopped by it: servers count tags too."""
 
 
 @dataclass(eq=False)
@@ -44,7 +41,7 @@ class _Try:
 
 
 class GovernedAttempt:
-    """Runs one request against its deadline, and reports the latency that its calls measured.
+    """Runs one request against its deadline, and keeps the calls that it made.
 
     Args:
         model: The model to call.
@@ -84,8 +81,8 @@ class GovernedAttempt:
     async def run(self) -> GovernedReply:
         """The reply. Raises DeadlineError if no answer has begun by the deadline."""
         admission = self._admission
-        settings = LoopSettings(server_budget=admission.budget)
-        if admission.cut:
+        settings = LoopSettings(server_budget=admission.decision.budget)
+        if admission.decision.is_cut:
             settings = LoopSettings(
                 cutoff=self._cutoff,
                 forcing=admission.forcing,
@@ -114,7 +111,7 @@ class GovernedAttempt:
     def skipped_thinking(self) -> bool | None:
         """Whether the model left its thinking empty; None if there was no thinking to watch."""
         calls = self._main.calls.transcripts
-        if not self._admission.cut or not calls or not calls[0].call.may_think:
+        if not self._admission.decision.is_cut or not calls or not calls[0].call.may_think:
             return None
         return calls[0].skipped_thinking
 
@@ -136,8 +133,7 @@ class GovernedAttempt:
         If the main call is still thinking when the `cheaper` step has only just time to finish, a
         second call is started under that step.
         """
-        needed_s = cheaper.slow_s * self._admission.forecast.slowdown * _HEDGE_MARGIN
-        head_start_s = self._slo.aim_s - self._now() - needed_s
+        head_start_s = self._slo.aim_s - self._now() - self._admission.situation.time_for(cheaper)
         self._main.task = asyncio.create_task(self._follow(self._main, settings))
         tasks = [self._main.task]
         try:
@@ -184,53 +180,22 @@ class GovernedAttempt:
     def _timed_until_s(self) -> float:
         """The moment that is held against the deadline: the answer's start, or else now."""
         first_answer_s = self._outcome.first_answer_s
-        if self._admission.deadline_for is DeadlineFor.FIRST_ANSWER and first_answer_s is not None:
+        if (
+            self._admission.situation.policy.deadline_for is DeadlineFor.FIRST_ANSWER
+            and first_answer_s is not None
+        ):
             return first_answer_s
         return self._now()
 
-    def sample(self, streams: float, *, compares_tokens: bool) -> LatencySample:
-        """The latency that the request's calls measured, whether or not they gave an answer.
-
-        Args:
-            streams: How many requests ran at once meanwhile, on average.
-            compares_tokens: Whether the policy has a speed per token to compare with.
-        """
-        main = self._main.calls
-        calls = main.transcripts[:1] if main.is_answered_by_probe else main.transcripts
-        if not calls:
-            return LatencySample(streams=streams)
-        is_cut = self._admission.cut
-        by_tokens = is_cut or (calls[0].counted and compares_tokens)
-        answer_tokens = None
-        if self._winner is not None:
-            answer_tokens = latency.answer_tokens(self._winner.calls.transcripts[-1])
-        return LatencySample(
-            streams=streams,
-            first_token_s=latency.first_token_s(calls[0]),
-            token_s=latency.token_s(calls[0], is_cut=is_cut),
-            slowdown=None if by_tokens else self._whole_slowdown(),
-            forcing_s=latency.forcing_s(calls, main.probes, self._now() - self._started_s),
-            avoided_forcing=self._admission.avoids_second_call,
-            ending=self._admission.forcing.ending,
-            answer_tokens=answer_tokens,
+    def observation(self) -> Observation:
+        """What the request's calls have shown, whether or not they gave an answer."""
+        return Observation(
+            admission=self._admission,
+            cutoff=self._cutoff,
+            main=self._main.calls,
+            answer=None if self._winner is None else self._winner.calls.transcripts[-1],
+            elapsed_s=self._timed_until_s() - self._started_s,
         )
-
-    def _whole_slowdown(self) -> float | None:
-        """The request's latency divided by the median latency of its step's trials.
-
-        None if the trials have no times, or if the caller's ceiling may have changed the budget. If
-        the main call gave no answer its latency is only a lower bound, so the forecast's slowdown
-        is raised by at least UNFINISHED_SLOWDOWN.
-        """
-        admission = self._admission
-        typical_s = admission.step.typical_s
-        is_held_down = admission.ceiling is not None and admission.budget != admission.step.budget
-        if typical_s <= 0 or is_held_down:
-            return None
-        slowdown = (self._timed_until_s() - self._started_s) / typical_s
-        if self._winner is not self._main:
-            return max(slowdown, admission.forecast.slowdown * latency.UNFINISHED_SLOWDOWN)
-        return slowdown
 
     def _stop_reason(self, thinking_tokens: int) -> StopReason:
         """Why the thinking ended. Under a server-enforced budget, it is inferred from the count."""
@@ -239,9 +204,9 @@ class GovernedAttempt:
             return StopReason.DEADLINE
         if self._main.calls.stop is not None:
             return StopReason.SURE
-        if admission.cut:
+        if admission.decision.is_cut:
             return self._cutoff.reason or StopReason.MODEL
-        budget = admission.budget
+        budget = admission.decision.budget
         is_spent = budget.tokens is not None and thinking_tokens >= _BUDGET_SPENT * budget.tokens
         return admission.limited_by if is_spent or budget.is_off else StopReason.MODEL
 
@@ -260,7 +225,8 @@ class GovernedAttempt:
         calls = self._all_calls()
         usage = reply.usage if self._hedge is None else calls.usage()
         time_left_s = self._slo.due_s - self._timed_until_s()
-        budget = admission.budget
+        budget = admission.decision.budget
+        ceiling = admission.situation.ceiling
         thinking = reply.thinking
         if self._hedge_won:
             budget = calls.transcripts[-1].call.budget
@@ -288,5 +254,5 @@ class GovernedAttempt:
             probes=len(calls.probes),
             probe_tokens=sum(probe.transcript.output_tokens for probe in calls.probes),
             confidence=None if calls.stop is None else calls.stop.probe.confidence,
-            ceiling=None if admission.ceiling is None else admission.ceiling.value,
+            ceiling=None if ceiling is None else ceiling.value,
         )

@@ -1,42 +1,303 @@
-"""How much a request may think: its budget when it is admitted, and when its stream is cut."""
+"""How much a request may think: its budget when it is admitted, and when its stream is cut.
+
+Both come from `affordable_tokens`, under the one forecast error that `choose_margin` picks.
+"""
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, replace
-from typing import NamedTuple
+from dataclasses import dataclass
+
+import numpy as np
 
 from thinkclock.core.budgets import Budget, Ending, effort_within, most_tokens
 from thinkclock.core.chat import Request
-from thinkclock.core.policy import Step, StopReason
-from thinkclock.core.probes import PROBE_TOKENS
-from thinkclock.core.reply import Trace
-from thinkclock.core.time import TOLERANCE_S, DeadlineFor
+from thinkclock.core.policy import Policy, Step, StopReason
+from thinkclock.core.reply import Chunk, Trace
+from thinkclock.core.time import TOLERANCE_S
 from thinkclock.govern.frontier import FrontierPosition
-from thinkclock.govern.latency import AnswerTime, Forecast, Traffic
+from thinkclock.govern.latency import Forecast, Traffic, planned_answer_tokens
 from thinkclock.govern.outcome import Slo
-from thinkclock.govern.queue import QueueEntry
-from thinkclock.models.protocol import Control, Model, Prefill
+from thinkclock.govern.promise import Calibration, ErrorHistory, ForecastError, Number
+from thinkclock.models.protocol import Capabilities, Control, Prefill
 from thinkclock.thinking.forcing import Forcing
-from thinkclock.thinking.rules import STOP, UNTIL_NEXT_CHUNK, Cutoff
+from thinkclock.thinking.rules import STOP, Cutoff
+
+DELIVERY_S = 0.04
+"""The reply's way to its client, which the governor cannot see: a round trip within a region."""
+
+_UNTRIED_THINKING_RATIO = 1.1
+"""Until errors are known, a budget that is sent allows for a server that is a tenth slower."""
+_RISK_KEPT_FOR_THINKING = 0.25
+"""Where requests would be late even with no thinking, thinking may still add this share of the
+allowed misses. Otherwise one outage would stop all thinking for as long as it is remembered."""
 
 _LEAST_ANSWER_SHARE = 0.25
-"""The part of a caller's `max_tokens` that is always kept for the answer."""
+"""The part of a caller's `max_tokens` that is kept for the answer, which else might be cut off."""
 _FEW_TOKENS = 16
-"""Forcing is never too slow if its prefill takes no longer than decoding this many tokens."""
+"""Too few to matter: a delay of so many tokens, or a stretch too short to tell a speed from."""
 _MOST_FORCING_SHARE = 0.5
-"""Forcing is avoided if its prefill takes more than this share of the thinking time."""
+"""Forcing is avoided if its prefill takes more of the time than it leaves for thinking."""
 
-_LOOK_S = 0.05
-"""The shortest polling interval. A stalled stream's speed keeps falling, so it has to be polled."""
-_LOOKS_IN_SPARE_TIME = 8
-"""Far from the deadline, the polling interval is the spare time divided by this."""
-_LEAST_CHUNKS = 4
-"""The fewest chunks from which a stream's speed is estimated."""
-_LEAST_WINDOW = 16
-"""The fewest tokens in the sliding window over which that speed is measured."""
+_LOOK_S = (0.05, 0.5)
+"""The least and the most time between two looks at a stream. A look at each token would be most
+of the CPU that a token costs."""
+_LOOKS_IN_SPARE_TIME = 4
+"""Within those limits, the next look comes after this fraction of the spare time, so that a
+stream which slows fourfold meanwhile is still cut in time."""
 
-_SHARE_FOR_LONG_ANSWERS = 0.02
-"""The share of the deadline that is reserved for a brief answer that runs longer than usual."""
+
+def affordable_tokens(
+    time_left_s: float, wait_s: float, token_s: float, error: ForecastError[Number]
+) -> Number:
+    """The most thinking after which an answer is still on time; negative if even none is too much.
+
+    Args:
+        time_left_s: The time until the deadline.
+        wait_s: The forecast time to first token of the calls that are still to be made.
+        token_s: The forecast time per token.
+        error: How far the call is taken to stray from that forecast.
+
+    >>> round(affordable_tokens(3.04, 0.25, 0.01, ForecastError(0.25, 2.0, 50.0)))
+    100
+    """
+    writing_s = time_left_s - DELIVERY_S - wait_s - error.extra_wait_s
+    return (writing_s / token_s - error.answer_tokens) / error.thinking_ratio
+
+
+def choose_margin(
+    history: ErrorHistory,
+    prior: ForecastError[float],
+    risk: float,
+    time_left_s: float,
+    forecast: Forecast,
+    forcing_s: float = 0.0,
+) -> ForecastError[float]:
+    """The past error that a request allows for, so that at most `risk` of them would make it late.
+
+    Within that limit it takes only the risk that pays. Thinking has diminishing returns, taken as
+    its square root, so it picks the most (chance to be on time) x sqrt(tokens). On a steady server
+    that is the worst error of all, since a few tokens more are not worth a miss.
+
+    Args:
+        history: The errors of calls like this one.
+        prior: The policy's figures, which join those while they are too few for such a quantile.
+        risk: The share of them that may be exceeded.
+        time_left_s: The time until the deadline.
+        forecast: The latency that the request can expect.
+        forcing_s: The time to first token of a second call, if it makes one.
+    """
+    # The conformal rank, counted from the worst: a new error exceeds the k-th worst of n with
+    # probability k / (n + 1).
+    last_rank = math.floor(risk * (len(history) + 1)) - 1
+    errors = history.errors() if last_rank >= 0 else history.errors(prior)
+    wait_s, token_s = forecast.first_token_s, forecast.token_s
+    tokens = affordable_tokens(time_left_s, wait_s + forcing_s, token_s, errors)
+    count = len(tokens)
+
+    late_anyway = np.count_nonzero(affordable_tokens(time_left_s, wait_s, token_s, errors) < 0)
+    if late_anyway <= count / 2:
+        last_rank = max(last_rank, late_anyway + int(_RISK_KEPT_FOR_THINKING * risk * count))
+    last_rank = min(max(last_rank, 0), count - 1)
+
+    candidates = np.argpartition(tokens, last_rank)[: last_rank + 1]
+    worst_first = candidates[np.argsort(tokens[candidates])]
+    on_time = 1 - np.arange(len(worst_first)) / count
+    chosen = worst_first[np.argmax(on_time * np.sqrt(tokens[worst_first].clip(0)))]
+    return ForecastError(*(float(part[chosen]) for part in errors))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Decision:
+    """A request's budget, and who enforces it.
+
+    Attributes:
+        step: The policy's step that it follows.
+        budget: That step's budget, fitted to the time left and the caller's own limit.
+        margin: The forecast error that it allows for.
+        is_cut: Whether the governor enforces it itself, by cutting, and not the server.
+        is_lowered: Whether the time or the load holds it below the step's own.
+        avoids_second_call: Whether the request makes one call because a second is too slow.
+    """
+
+    step: Step
+    budget: Budget
+    margin: ForecastError[float]
+    is_cut: bool
+    is_lowered: bool
+    avoids_second_call: bool = False
+
+
+@dataclass(frozen=True, kw_only=True)
+class Situation:
+    """All that one request's budget depends on. `decide` is a pure function of it.
+
+    Attributes:
+        policy: The policy.
+        scenario: The request's scenario.
+        calibration: That scenario's forecast errors, and the risk that it may take.
+        capabilities: What the model can do.
+        control: How its budgets are enforced.
+        forecast: The latency that the request can expect.
+        time_left_s: The time that it has.
+        times_whole_answer: Whether the answer has to end in that time, and not only begin.
+        max_tokens: The caller's limit on thinking and answer together.
+        ceiling: The caller's limit on thinking.
+        load_cap: The most thinking that the present load is worth.
+        max_thinking: A run's own cap on an unlimited budget, if an agent is playing.
+    """
+
+    policy: Policy
+    scenario: str | None
+    calibration: Calibration
+    capabilities: Capabilities
+    control: Control
+    forecast: Forecast
+    time_left_s: float
+    times_whole_answer: bool
+    max_tokens: int | None
+    ceiling: Budget | None
+    load_cap: float
+    max_thinking: float
+
+    def decide(self) -> Decision:
+        """Pick the policy's step for the time left, and lower its budget to what will be on time.
+
+        Effort labels go to the server. So do numbers, unless the control is `cut`, and even then
+        if forcing an answer would be too slow and the server takes a number.
+        """
+        step = self.policy.step(self.forecast.policy_time_s(self.time_left_s), self.scenario)
+        if self.control is Control.EFFORT or step.budget.label is not None:
+            return self._by_label(step)
+        if self.control is not Control.CUT:
+            return self._by_server(step, avoids_second_call=False)
+        forcing_is_too_slow = self._forcing_is_too_slow(step)
+        # A brief answer starts with our own words, so it always needs a second call.
+        server_can_enforce = (
+            Control.BUDGET in self.capabilities.controls and step.budget.ending is not Ending.BRIEF
+        )
+        if forcing_is_too_slow and server_can_enforce:
+            return self._by_server(step, avoids_second_call=True)
+        return self._by_cutting(step)
+
+    def time_for(self, step: Step) -> float:
+        """How long a hedge under a step needs: by its slow trials, or by the margin if longer."""
+        forecast = self.forecast
+        margin = self._margin(step, is_cut=False)
+        thinking = step.budget.tokens
+        tokens = forecast.thinking_tokens_of(step) if thinking is None else thinking
+        writing_s = (tokens * margin.thinking_ratio + margin.answer_tokens) * forecast.token_s
+        by_margin_s = forecast.first_token_s + margin.extra_wait_s + writing_s
+        return DELIVERY_S + max(step.slow_s * forecast.slowdown, by_margin_s)
+
+    def history(self, ending: Ending | None, *, is_cut: bool) -> ErrorHistory:
+        """The errors of past calls like this request's."""
+        return self.calibration.history(ending, is_cut=is_cut, is_whole=self.times_whole_answer)
+
+    def _by_label(self, planned: Step) -> Decision:
+        """The highest step up to the planned one whose usual thinking fits; or else the first."""
+        margin, tokens = self._in_one_call(planned)
+        steps = self.policy.steps_of(self.scenario)
+        step = planned
+        while step != steps[0] and self.forecast.thinking_tokens_of(step) > tokens:
+            step = steps[steps.index(step) - 1]
+        budget = step.budget if self.ceiling is None else effort_within(step.budget, self.ceiling)
+        return Decision(
+            step=step, budget=budget, margin=margin, is_cut=False, is_lowered=step != planned
+        )
+
+    def _by_server(self, step: Step, *, avoids_second_call: bool) -> Decision:
+        """A number of tokens for the server to enforce. Once sent, it cannot be taken back."""
+        margin, tokens = self._in_one_call(step)
+        budget = self._clamped(step.budget, min(tokens, self.load_cap))
+        return Decision(
+            step=step,
+            budget=budget,
+            margin=margin,
+            is_cut=False,
+            is_lowered=budget < self._clamped(step.budget, math.inf),
+            avoids_second_call=avoids_second_call,
+        )
+
+    def _by_cutting(self, step: Step) -> Decision:
+        """An upper limit for a stream that `DeadlineCutoff` watches, and cuts sooner if it must.
+
+        The limit can therefore assume the best speed, and leave out `load_cap`, which moves. A
+        second call that has never been seen is taken as free, or it might never be tried.
+        """
+        forecast = self.forecast
+        forcing_s = forecast.forcing_s or 0.0
+        margin = self._margin(step, is_cut=True, forcing_s=forcing_s)
+        waits_s = forecast.first_token_s + forcing_s
+        tokens = affordable_tokens(self.time_left_s, waits_s, forecast.best_token_s, margin)
+        if forecast.is_guess and tokens > 0:
+            tokens = math.inf
+        budget = self._clamped(self._aim(step), tokens)
+        is_lowered = budget < self._clamped(step.budget, math.inf)
+        return Decision(
+            step=step,
+            budget=budget,
+            margin=margin,
+            is_cut=True,
+            is_lowered=is_lowered,
+            avoids_second_call=is_lowered and budget.is_off,
+        )
+
+    def _aim(self, step: Step) -> Budget:
+        """The budget of the next step up, where that lets the time between two steps be used."""
+        if self.policy.on_time is not None:
+            return step.budget  # the plan has ruled the next step out, at this time left
+        steps = self.policy.steps_of(self.scenario)
+        above = steps[min(steps.index(step) + 1, len(steps) - 1)].budget
+        ending = step.budget.ending
+        # A full answer with no thinking is a mode of its own, which a few tokens do not improve.
+        if above.ending is not ending or (ending is Ending.FULL and step.budget.is_off):
+            return step.budget
+        return above
+
+    def _in_one_call(self, step: Step) -> tuple[ForecastError[float], float]:
+        """The margin of a call that is not cut, and the thinking that it leaves time for."""
+        margin = self._margin(step, is_cut=False)
+        wait_s, token_s = self.forecast.first_token_s, self.forecast.token_s
+        return margin, affordable_tokens(self.time_left_s, wait_s, token_s, margin)
+
+    def _margin(self, step: Step, *, is_cut: bool, forcing_s: float = 0.0) -> ForecastError[float]:
+        """`choose_margin` for this request. The prior is a long answer, after twice the wait."""
+        ending = step.budget.ending
+        long_answer = planned_answer_tokens(self.policy, ending)
+        prior = ForecastError(
+            extra_wait_s=self.policy.speed.first_token_s if self.policy.speed else 0.0,
+            thinking_ratio=1.0 if is_cut else _UNTRIED_THINKING_RATIO,
+            answer_tokens=float(long_answer if self.times_whole_answer else 0),
+        )
+        history = self.history(ending, is_cut=is_cut)
+        risk = self.calibration.risk
+        return choose_margin(history, prior, risk, self.time_left_s, self.forecast, forcing_s)
+
+    def _forcing_is_too_slow(self, step: Step) -> bool:
+        """Whether a forced call's prefill would cost much thinking, as with no prefix cache."""
+        cost_in_tokens = (self.forecast.forcing_s or 0.0) / self.forecast.token_s
+        if cost_in_tokens <= _FEW_TOKENS:
+            return False
+        _, in_one_call = self._in_one_call(step)
+        if cost_in_tokens <= _MOST_FORCING_SHARE * in_one_call:
+            return False
+        return most_tokens(step.budget) > in_one_call - cost_in_tokens
+
+    def _clamped(self, budget: Budget, tokens: float) -> Budget:
+        """A budget, lowered to `tokens` and to what the caller's own limits leave."""
+        tokens = min(tokens, self.max_thinking if budget.tokens is None else budget.tokens)
+        if self.ceiling is not None:
+            tokens = min(tokens, most_tokens(self.ceiling))
+        if self.max_tokens is not None:
+            share = int(self.max_tokens * _LEAST_ANSWER_SHARE)
+            answer_tokens = max(self.forecast.answers[budget.ending].long, share)
+            tokens = min(tokens, self.max_tokens - answer_tokens)
+
+        if tokens == math.inf:
+            return Budget(ending=budget.ending)
+        if tokens < self.capabilities.least_budget:
+            tokens = 0 if self.capabilities.can_skip_thinking else self.capabilities.least_budget
+        return Budget(int(tokens), ending=budget.ending)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,201 +307,39 @@ class Admission:
     Attributes:
         request: What the caller sent.
         slo: Its deadline.
-        ceiling: The caller's own limit on thinking, if there is one.
         traffic: Its scenario and prompt length.
-        entry: Its entry in the queue.
-        forecast: The latency that it can expect.
-        deadline_for: The moment of its reply that has to come by the deadline.
-        step: The policy's step for its time left.
-        budget: That step's budget, fitted to the live speed and the caller's own limit.
+        situation: What was known when it got its budget.
+        decision: That budget.
+        end_by_s: Gives the moment by which it should end: its deadline, or sooner under load.
         limited_by: The stop reason to report if the budget is used up.
-        cut: Whether the governor enforces the budget itself, and not the server.
-        forcing: How its answer is forced then.
+        forcing: How its answer is forced, if it is cut.
         latest_prefill: Gives the prefill to force with, which a running check may change.
-        avoids_second_call: Whether it makes one call because a second is thought too slow.
         hedge_step: A cheaper step to start as well, if the call is on course to be late.
     """
 
     request: Request
     slo: Slo
-    ceiling: Budget | None
     traffic: Traffic
-    entry: QueueEntry
-    forecast: Forecast
-    deadline_for: DeadlineFor
-    step: Step
-    budget: Budget
+    situation: Situation
+    decision: Decision
+    end_by_s: Callable[[], float]
     limited_by: StopReason
-    cut: bool
     forcing: Forcing
     latest_prefill: Callable[[], Prefill]
-    avoids_second_call: bool
     hedge_step: Step | None
 
 
-class Choice(NamedTuple):
-    """A request's budget.
-
-    Attributes:
-        budget: The budget.
-        cut: Whether the governor enforces it itself, by cutting.
-        is_lowered: Whether the time or the cap holds it below the step's own.
-        avoids_second_call: Whether the request makes one call because a second is too slow.
-    """
-
-    budget: Budget
-    cut: bool
-    is_lowered: bool = False
-    avoids_second_call: bool = False
-
-
-@dataclass(frozen=True, kw_only=True)
-class Budgeting:
-    """Works out budgets for one request.
-
-    Attributes:
-        model: The model that it goes to.
-        control: How the model's budgets are enforced.
-        request: What the caller sent.
-        ceiling: The caller's own limit on thinking, if there is one.
-        forecast: The latency that it can expect.
-        steps: The policy's steps for its scenario.
-        max_thinking: A run's own cap on an unlimited budget, if an agent is playing.
-    """
-
-    model: Model
-    control: Control
-    request: Request
-    ceiling: Budget | None
-    forecast: Forecast
-    steps: tuple[Step, ...]
-    max_thinking: float = math.inf
-
-    def choose(self, step: Step, time_left_s: float, cap: float = math.inf) -> Choice:
-        """The budget under a step, and at most `cap`."""
-        if self.control is Control.EFFORT or step.budget.label is not None:
-            return Choice(self._effort(step), cut=False)
-        at_ease = self._within(step.budget, math.inf)
-        is_cut = self.control is Control.CUT
-        is_too_slow = is_cut and self._forcing_is_too_slow(step, time_left_s)
-        can_send = (
-            Control.BUDGET in self.model.capabilities.controls
-            and step.budget.ending is not Ending.BRIEF
-        )
-        if not is_cut or (is_too_slow and can_send):
-            budget = self._to_send(step, time_left_s, cap)
-            return Choice(budget, False, budget < at_ease, avoids_second_call=is_too_slow)
-        # `cap` is left out: it moves with the load, so DeadlineCutoff applies it at each chunk.
-        budget = self._to_cut_at(step, time_left_s)
-        return Choice(budget, True, budget < at_ease, is_too_slow and budget.is_off)
-
-    def _effort(self, step: Step) -> Budget:
-        """The step's budget as an effort label, lowered to the caller's ceiling."""
-        if self.ceiling is None:
-            return step.budget
-        return effort_within(step.budget, self.ceiling)
-
-    def _forcing_is_too_slow(self, step: Step, time_left_s: float) -> bool:
-        """Whether a forced call's prefill would cost much thinking, as with no prefix cache."""
-        forecast = self.forecast
-        if forecast.forcing_s is None:
-            return False
-        cost_in_tokens = forecast.forcing_s / forecast.token_s
-        in_one_call = forecast.tokens_in_one_call(time_left_s, step.budget.ending)
-        if cost_in_tokens <= max(_FEW_TOKENS, _MOST_FORCING_SHARE * in_one_call):
-            return False
-        return step.budget.tokens is None or step.budget.tokens > in_one_call - cost_in_tokens
-
-    def _to_cut_at(self, step: Step, time_left_s: float) -> Budget:
-        """The budget of a stream that the governor cuts itself.
-
-        It aims at the next step up: the time between two steps is then used and not wasted,
-        and the cutoff still ends the thinking in time.
-        """
-        ending = step.budget.ending
-        aim = self.steps[min(self.steps.index(step) + 1, len(self.steps) - 1)].budget
-        # Do not aim at a step with another ending. Nor aim above a full answer with no thinking,
-        # which is a mode of its own that a few tokens of thinking do not improve on.
-        if aim.ending is not ending or (ending is Ending.FULL and step.budget.is_off):
-            aim = step.budget
-        return self._within(aim, self.forecast.tokens_before_forcing(time_left_s, ending))
-
-    def _to_send(self, step: Step, time_left_s: float, cap: float) -> Budget:
-        """The budget to send to a server that enforces it itself."""
-        if step.from_s > 0:
-            # Any step but the first was chosen because it fits in the time left.
-            return self._within(step.budget, cap)
-        affordable = self.forecast.tokens_in_one_call(time_left_s, step.budget.ending)
-        return self._within(step.budget, min(affordable, cap))
-
-    def _within(self, budget: Budget, tokens: float) -> Budget:
-        """A budget, lowered to `tokens` and to what the caller's own limits leave."""
-        own_limit = self.max_thinking if budget.tokens is None else budget.tokens
-        tokens = min(tokens, own_limit)
-        if self.ceiling is not None:
-            tokens = min(tokens, most_tokens(self.ceiling))
-        max_tokens = self.request.max_tokens
-        if max_tokens is not None:
-            share = int(max_tokens * _LEAST_ANSWER_SHARE)
-            answer_tokens = max(self.forecast.answer_tokens[budget.ending], share)
-            tokens = min(tokens, max_tokens - answer_tokens)
-
-        if tokens == math.inf:
-            return Budget(ending=budget.ending)
-        if tokens < self.model.capabilities.least_budget:
-            tokens = (
-                0
-                if self.model.capabilities.can_skip_thinking
-                else self.model.capabilities.least_budget
-            )
-        return Budget(int(tokens), ending=budget.ending)
-
-
-def spare_time_s(
-    trace: Trace, elapsed_s: float, time_left_s: float, answer_time: AnswerTime
-) -> float:
-    """How long to wait for the next chunk; STOP once a forced answer needs all the time left.
-
-    Args:
-        trace: The thinking so far, whose own speed the answer is expected to have.
-        elapsed_s: The time since its call was made.
-        time_left_s: The time from then to when the answer has to be there.
-        answer_time: What recent requests say of a forced answer.
-    """
-    first_token_s = trace.chunks[0].at_s if trace.chunks else 0.0
-    token_s = _token_s(trace, elapsed_s, answer_time)
-    spare_s = time_left_s - elapsed_s - answer_time.reserve_s(token_s, first_token_s)
-    if spare_s <= TOLERANCE_S:
-        return STOP
-    return min(spare_s, max(_LOOK_S, spare_s / _LOOKS_IN_SPARE_TIME))
-
-
-def _token_s(trace: Trace, elapsed_s: float, answer_time: AnswerTime) -> float:
-    """The time per token over the stream's latest chunks, counting any stall since the last."""
-    chunks = trace.chunks
-    if len(chunks) < _LEAST_CHUNKS:
-        return answer_time.usual_token_s
-    tokens_a_chunk = max(1, round(trace.tokens / len(chunks)))
-    # The speed is used to predict a whole answer, so the window is as long as an answer.
-    window = max(max(answer_time.tokens, _LEAST_WINDOW) // tokens_a_chunk, _LEAST_CHUNKS)
-    oldest = chunks[-min(window, len(chunks))]
-    newest = chunks[-1]
-    tokens = max(1, newest.tokens - oldest.tokens)
-    so_far_s = (newest.at_s - oldest.at_s) / tokens
-    if_next_came_now_s = (elapsed_s - oldest.at_s) / (tokens + tokens_a_chunk)
-    return max(so_far_s, if_next_came_now_s)
-
-
 class DeadlineCutoff(Cutoff):
-    """Cuts the thinking at the budget, in time for the answer, or to free a slot under load.
+    """Cuts the thinking at the budget, in time for the answer, or to shed load.
 
     Args:
-        admission: The request, with its budget, deadline and entry in the queue.
+        admission: The request, with its budget and deadline.
         position: The rule that the load calls for, if the policy has a frontier.
         started_s: When its call is made, on the event loop's clock.
 
     Attributes:
         reason: Why it said to stop; None if it has not.
+        stopped_s: When it did, counted from the call's start.
     """
 
     def __init__(
@@ -249,32 +348,67 @@ class DeadlineCutoff(Cutoff):
         self._admission = admission
         self._position = position
         self._started_s = started_s
-        self._answer_time = admission.forecast.answer_time(admission.budget.ending)
-        if admission.budget.ending is Ending.BRIEF and self._answer_time.tokens:
-            spare_tokens = (
-                _SHARE_FOR_LONG_ANSWERS * admission.slo.share_s / admission.forecast.token_s
-            )
-            tokens = max(self._answer_time.tokens, int(min(spare_tokens, PROBE_TOKENS)))
-            self._answer_time = replace(self._answer_time, tokens=tokens)
+        self._budget_tokens = most_tokens(admission.decision.budget)
+        self._next_look_s = 0.0
         self.reason: StopReason | None = None
+        self.stopped_s: float | None = None
 
     def wait_s(self, trace: Trace, elapsed_s: float) -> float:
-        admission = self._admission
-        budget_tokens = admission.budget.tokens
-        if budget_tokens is not None and trace.tokens >= budget_tokens:
-            return self._stop(admission.limited_by)
-        if self._position is not None and trace.tokens >= self._position.rule().cap:
-            return self._stop(StopReason.LOAD if self._position.is_lowered else StopReason.BUDGET)
+        tokens = trace.tokens
+        if tokens >= self._budget_tokens:
+            return self._stop(self._admission.limited_by, elapsed_s)
+        if self._position is not None and tokens >= self._position.rule().cap:
+            reason = StopReason.LOAD if self._position.is_lowered else StopReason.BUDGET
+            return self._stop(reason, elapsed_s)
+        if elapsed_s < self._next_look_s - TOLERANCE_S:
+            return self._next_look_s - elapsed_s
+        return self._look(trace, elapsed_s)
 
-        end_by_s = min(admission.slo.aim_s, admission.entry.leave_by_s)
-        if end_by_s == math.inf:
-            return UNTIL_NEXT_CHUNK
-        wait_s = spare_time_s(trace, elapsed_s, end_by_s - self._started_s, self._answer_time)
-        if wait_s <= STOP:
+    def forecast_answer(self, trace: Trace, elapsed_s: float) -> tuple[float, float]:
+        """A forced answer's time to first token, and its time per token, as this stream goes."""
+        forecast = self._admission.situation.forecast
+        forcing_s = forecast.forcing_s
+        if forcing_s is None:  # at worst, it reads the prompt again
+            forcing_s = trace.chunks[0].at_s if trace.chunks else 0.0
+        return forcing_s, _live_token_s(trace.chunks, elapsed_s) or forecast.token_s
+
+    def _look(self, trace: Trace, elapsed_s: float) -> float:
+        """Stop if a forced answer needs all the time that is left, or else set the next look."""
+        admission = self._admission
+        end_by_s = admission.end_by_s()
+        time_left_s = end_by_s - self._started_s - elapsed_s
+        forcing_s, token_s = self.forecast_answer(trace, elapsed_s)
+        tokens = affordable_tokens(time_left_s, forcing_s, token_s, admission.decision.margin)
+        spare_s = tokens * token_s
+        if spare_s <= TOLERANCE_S:
             is_due = end_by_s == admission.slo.aim_s
-            return self._stop(StopReason.DEADLINE if is_due else StopReason.LOAD)
+            return self._stop(StopReason.DEADLINE if is_due else StopReason.LOAD, elapsed_s)
+        least_s, most_s = _LOOK_S
+        wait_s = min(spare_s, most_s, max(least_s, spare_s / _LOOKS_IN_SPARE_TIME))
+        self._next_look_s = elapsed_s + wait_s
         return wait_s
 
-    def _stop(self, reason: StopReason) -> float:
+    def _stop(self, reason: StopReason, elapsed_s: float) -> float:
         self.reason = reason
+        self.stopped_s = elapsed_s
         return STOP
+
+
+def _live_token_s(chunks: list[Chunk], elapsed_s: float) -> float | None:
+    """A stream's time per token; None if it is too short to tell.
+
+    It is the quicker of the two latest stretches, so that a single stall, which says nothing of
+    the answer's speed, is not taken for a slowdown. Any silence since the last chunk counts.
+    """
+    if len(chunks) <= 2:
+        return None
+    tokens_a_chunk = chunks[-1].tokens / len(chunks)
+    stretch = min(math.ceil(_FEW_TOKENS / max(tokens_a_chunk, 1)), (len(chunks) - 1) // 2)
+    oldest, middle, newest = chunks[-1 - 2 * stretch], chunks[-1 - stretch], chunks[-1]
+    earlier_s = (middle.at_s - oldest.at_s) / max(1, middle.tokens - oldest.tokens)
+    later_tokens = max(1, newest.tokens - middle.tokens)
+    later_s = (newest.at_s - middle.at_s) / later_tokens
+    if_next_came_now_s = (elapsed_s - middle.at_s) / (later_tokens + tokens_a_chunk)
+    later_s = max(later_s, if_next_came_now_s)
+    # Chunks that were read together have no time between them, which is no speed at all.
+    return min((each for each in (earlier_s, later_s) if each > TOLERANCE_S), default=None)

@@ -4,14 +4,11 @@ import asyncio
 import logging
 import math
 from collections.abc import Callable
-from contextlib import aclosing, suppress
-from dataclasses import replace
 
 from thinkclock.core.budgets import Ending
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy
 from thinkclock.models.protocol import (
-    Call,
     Control,
     Model,
     ModelError,
@@ -19,7 +16,6 @@ from thinkclock.models.protocol import (
     is_bad_request,
     usable_controls,
 )
-from thinkclock.thinking.calls import LiveStream
 from thinkclock.thinking.check import Finding, check_forcing
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Limits
@@ -30,9 +26,6 @@ _RETRY_S = 2.0
 """A server that is down is tried this often, so that it is checked before traffic reaches it."""
 _SEARCHES_AFTER_ERRORS = 3
 """A 500 may be a template's refusal or a transient fault, so it must recur this many times."""
-
-_AVOIDED_BETWEEN_CHECKS = 6
-"""The forced call's latency is measured again after this many requests have skipped that call."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -282,39 +275,3 @@ class ForcingCheck:
             _log.warning(Notice("forcing_unverified"))
         if self._policy.has_switch and not self.has_switch:
             _log.warning(Notice("switch_unsupported"))
-
-
-class SecondCallCheck:
-    """Measures the forced call's time to first token now and then, while requests skip that call.
-
-    Once forced calls are thought too slow none is made, so nothing would show that the server has a
-    prefix cache again. Trying one within a real request would make it late, so a one-token call is
-    made after the reply.
-    """
-
-    def __init__(self, model: Model) -> None:
-        self._model = model
-        self._avoided = 0
-        self._running: asyncio.Task[None] | None = None
-
-    def avoided(self, call: Call, on_timed: Callable[[float], None]) -> None:
-        """Count a skipped forced call. Every few, make it and pass its latency to `on_timed`."""
-        self._avoided += 1
-        is_running = self._running is not None and not self._running.done()
-        if self._avoided >= _AVOIDED_BETWEEN_CHECKS and not is_running:
-            self._avoided = 0
-            one_token = replace(call, request=replace(call.request, max_tokens=1))
-            self._running = asyncio.create_task(self._time(one_token, on_timed))
-
-    async def aclose(self) -> None:
-        """Cancel any measuring call that is running."""
-        if self._running is not None:
-            self._running.cancel()
-            await asyncio.wait([self._running])
-
-    async def _time(self, call: Call, on_timed: Callable[[float], None]) -> None:
-        """Pass a call's time to first token to `on_timed`. A failed call is ignored."""
-        with suppress(ModelError):
-            async with aclosing(LiveStream(self._model, call)) as stream:
-                await stream.next()
-                on_timed(stream.elapsed_s)

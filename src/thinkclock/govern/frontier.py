@@ -6,7 +6,6 @@ success that its extra tokens add is above their price. On an idle server, or wi
 the price is 0.
 """
 
-import asyncio
 import logging
 from collections import deque
 from collections.abc import Sequence
@@ -105,7 +104,7 @@ class FrontierPosition:
         """The rule for the present load. It is cached, since it is asked for at every chunk."""
         streams = self._queue.running
         if streams != self._chosen_for_streams:
-            batch_slowdown = self._latency.batch_slowdown(asyncio.get_running_loop().time())
+            batch_slowdown = self._latency.batch_slowdown
             deadlines_s = np.array(self._deadlines_s)
             self._rule = rule_for_load(self._frontier, batch_slowdown, streams, deadlines_s)
             self._chosen_for_streams = streams
@@ -128,20 +127,24 @@ class ProbeHealth:
     def __init__(self) -> None:
         self._probes_worked: Window[bool] = Window()
 
-    def can_probe(self, now_s: float) -> bool:
-        """False while the latest probes all failed, or had no confidence. Those samples expire."""
-        worked = self._probes_worked.values(now_s)
+    @property
+    def can_probe(self) -> bool:
+        """False while the latest probes all failed or had no confidence, and are remembered."""
+        worked = self._probes_worked.values
         return len(worked) < RECENT or any(worked)
 
-    def saw_probes(self, probes: Sequence[ProbeCall], now_s: float) -> None:
-        """Learn from a request's probes whether the server gives a confidence."""
-        could_probe = self.can_probe(now_s)
+    def saw_request(self, probes: Sequence[ProbeCall]) -> None:
+        """Learn from a request's probes, if it made any, whether the server gives a confidence."""
+        if not self.can_probe:
+            self._probes_worked.add(None)
+            return
+        errors = [probe.error for probe in probes if probe.error is not None]
         for probe in probes:
             if probe.has_ended:
-                self._probes_worked.add(probe.confidence is not None, now_s)
-        if could_probe and not self.can_probe(now_s):
-            errors = [probe.error for probe in probes if probe.error is not None]
-            if errors:
-                _log.warning(Notice("probes_failing", error=str(errors[-1])))
-            else:
-                _log.warning(Notice("probes_without_logprobs"))
+                self._probes_worked.add(probe.confidence is not None)
+        if self.can_probe:
+            return
+        if errors:
+            _log.warning(Notice("probes_failing", error=str(errors[-1])))
+        else:
+            _log.warning(Notice("probes_without_logprobs"))

@@ -15,13 +15,14 @@ from thinkclock.core.errors import InputError, check_range
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, StopReason
 from thinkclock.core.probes import StopRule, check_stop_rule
-from thinkclock.core.time import format_duration
+from thinkclock.core.time import DeadlineFor, format_duration
 from thinkclock.formats.policies import PolicyLike, policy_of
 from thinkclock.govern.attempt import Chunks, GovernedAttempt
-from thinkclock.govern.decide import Admission, Budgeting
-from thinkclock.govern.enforcement import Enforcement, SecondCallCheck
+from thinkclock.govern.decide import Admission, Situation
+from thinkclock.govern.enforcement import Enforcement
 from thinkclock.govern.frontier import FrontierPosition, ProbeHealth
-from thinkclock.govern.latency import Forecast, LatencyModel, LatencySample, Traffic, length_class
+from thinkclock.govern.lag import LoopLag
+from thinkclock.govern.latency import LatencyModel, LatencySample, Traffic
 from thinkclock.govern.outcome import (
     DeadlineError,
     GovernedReply,
@@ -30,16 +31,18 @@ from thinkclock.govern.outcome import (
     Slo,
     Status,
 )
+from thinkclock.govern.promise import DEFAULT_ON_TIME, Cause, Promise
 from thinkclock.govern.queue import DeadlineQueue, QueueEntry
 from thinkclock.models import signed_thinking
-from thinkclock.models.protocol import Answer, Call, Control, Model, ModelError, Thinking
+from thinkclock.models.protocol import Answer, Control, Model, ModelError, Thinking
 from thinkclock.models.providers import ModelSpec
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Limits
 from thinkclock.thinking.probing import CurrentRule
 
 DRIFT = 1.5
-"""A server that is this many times slower or faster than the policy's trials has drifted."""
+"""A server this many times slower or faster than the policy's trials has drifted: budgets are
+usually measured in doublings, so it would then often call for another step."""
 _SLOTS_FOR_PROBES = 1 / 8
 """The share of a server's slots that is kept free, since a probe needs one beside its thinking."""
 _WAIT_FOR_NEW_POLICY_S = 3.0
@@ -47,6 +50,7 @@ _WAIT_FOR_NEW_POLICY_S = 3.0
 _LATEST_THOUGHTS = 10
 """A warning is logged if the model skips its thinking in over half of this many requests."""
 _MOST_IN_FLIGHT = 1000
+"""More streams than this are beyond one process, and call for replicas."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -63,6 +67,7 @@ class AsyncGovernor:
         slots: How many calls the server runs at once, if it queues the others.
         max_in_flight: How many requests may run at once. As many more may wait.
         stop_rule: A user's own, which takes the place of the policy's threshold.
+        on_time: The share of requests that is promised to be on time, if not the policy's.
     """
 
     def __init__(
@@ -76,10 +81,14 @@ class AsyncGovernor:
         slots: int | None = None,
         max_in_flight: int | None = None,
         stop_rule: StopRule | None = None,
+        on_time: float | None = None,
     ) -> None:
         self.model = model
         self.policy = policy
         self.latency = LatencyModel(policy)
+        self.lag = LoopLag()
+        self._own_on_time = on_time
+        self.promise = Promise(self._on_time)
         self._enforcement = Enforcement(model, policy, control, limits)
         if stop_rule is not None:
             if self.control is not Control.CUT:
@@ -100,7 +109,6 @@ class AsyncGovernor:
         self.drifted = False
         self._hedge = hedge
         self._limits = limits
-        self._second_call_check = SecondCallCheck(model)
         self._skipped_thinking: deque[bool] = deque(maxlen=_LATEST_THOUGHTS)
         self._has_warned_of_no_thinking = False
 
@@ -129,6 +137,7 @@ class AsyncGovernor:
         self._enforcement = successor
         self.policy = policy
         self.latency.adopt(policy)
+        self.promise.change(self._on_time)
         self.drifted = False
         self._position = self._position_on_frontier()
         self.queue.resize(self._most_running())
@@ -137,7 +146,7 @@ class AsyncGovernor:
     async def aclose(self) -> None:
         """Release the model."""
         await self._enforcement.aclose()
-        await self._second_call_check.aclose()
+        self.lag.close()
         await self.model.aclose()
 
     @property
@@ -169,7 +178,7 @@ class AsyncGovernor:
     def estimates(self) -> Json:
         """The current latency estimates and stop rule, for a person to read."""
         rule = None if self._position is None else self._position.rule()
-        return self.latency.estimates(_now_s()) | {
+        return self.latency.estimates() | {
             "rule": None if rule is None else {"cap": rule.cap, "threshold": rule.threshold}
         }
 
@@ -189,17 +198,18 @@ class AsyncGovernor:
             DeadlineError: The queue is full, or no answer came in time, or none could have.
             ModelError: The server failed, or gave an empty answer.
         """
+        outcome.slo = replace(outcome.slo, unseen_s=self.lag.unseen_s)
         try:
-            async with self._admitted(outcome) as admission:
-                outcome.reply = await self._run(admission, outcome, chunks)
+            with self.lag.watching():
+                async with self._admitted(outcome) as admission:
+                    outcome.reply = await self._run(admission, outcome, chunks)
             return outcome.reply
         except Exception as error:  # a user's own model or stop rule may raise anything
             outcome.error = error
             raise
         finally:
             outcome.ended_s = _now_s()
-            if outcome.status is not None:
-                self.outcomes[outcome.status] += 1
+            self._count(outcome)
 
     async def stream(self, outcome: Outcome) -> AsyncGenerator[list[Thinking | Answer], None]:
         """As `answer`, but yields the reply's chunks: each time, all those that are waiting.
@@ -227,7 +237,7 @@ class AsyncGovernor:
     async def _admitted(self, outcome: Outcome) -> AsyncIterator[Admission]:
         """Wait for a slot, pick the request's budget, and keep the slot within the block."""
         slo = outcome.slo
-        traffic = Traffic(slo.scenario, length_class(outcome.request))
+        traffic = Traffic(slo.scenario, outcome.request.characters)
         async with AsyncExitStack() as held:
             try:
                 # Before it is queued too, since queueing it would cut running requests short.
@@ -236,16 +246,16 @@ class AsyncGovernor:
                 self._refuse_if_hopeless(traffic, slo.due_s)
             except DeadlineError as error:
                 if not isinstance(error, OverloadedError):
-                    self.latency.learn(traffic, LatencySample(), _now_s())
+                    self.latency.learn(traffic, LatencySample())
                 raise
             self._enforcement.start_check()
             if self._must_foresee_load and slo.aim_s < math.inf:
                 await self.queue.let_burst_arrive(slo.aim_s)
             admission = self._admission(outcome.request, slo, traffic, entry)
             outcome.admitted_s = _now_s()
-            outcome.step = admission.step
-            outcome.budget = admission.budget
-            outcome.ceiling = admission.ceiling
+            outcome.step = admission.decision.step
+            outcome.budget = admission.decision.budget
+            outcome.ceiling = admission.situation.ceiling
             yield admission
 
     async def _run(
@@ -272,13 +282,18 @@ class AsyncGovernor:
             if now_s > started_s:
                 stream_seconds = self.queue.stream_seconds() - stream_seconds_before
                 streams = stream_seconds / (now_s - started_s)
-            sample = attempt.sample(max(1.0, streams), compares_tokens=self.latency.compares_tokens)
+            observation = attempt.observation()
+            sample = observation.sample(max(1.0, streams))
             if policy is not self.policy:
                 sample = replace(sample, slowdown=None)  # it is relative to the old policy's step
             outcome.sample = sample
-            self.latency.learn(admission.traffic, sample, now_s)
-            if attempt.probes:
-                self._probe_health.saw_probes(attempt.probes, now_s)
+            self.latency.learn(admission.traffic, sample)
+            if error := observation.error():
+                decision = admission.decision
+                admission.situation.history(decision.budget.ending, is_cut=decision.is_cut).add(
+                    error
+                )
+            self._probe_health.saw_request(attempt.probes)
             self._watch_drift()
             self._watch_thinking(attempt.skipped_thinking)
 
@@ -288,15 +303,12 @@ class AsyncGovernor:
             learn()
             raise
         learn()
-        if admission.avoids_second_call:
-            second_call = admission.forcing.call(admission.request, reply.thinking, 0)
-            self._note_avoided(admission, second_call)
         _refuse_empty(reply, admission.forcing)
         return reply
 
     def _stop_rule(self) -> CurrentRule | None:
         """What gives the rule for a request's probes: the user's own, or else the policy's."""
-        if not self._makes_probes or not self._probe_health.can_probe(_now_s()):
+        if not self._makes_probes or not self._probe_health.can_probe:
             return None
         if self._own_stop_rule is None and self._position is not None:
             return self._position.stop_rule
@@ -306,76 +318,112 @@ class AsyncGovernor:
     def _makes_probes(self) -> bool:
         return self.policy.stops_when_sure or self._own_stop_rule is not None
 
-    def _note_avoided(self, admission: Admission, second_call: Call) -> None:
-        """Count a skipped forced call, so that its latency is measured again now and then."""
-
-        def on_timed(wait_s: float) -> None:
-            self.latency.waits.checked_forcing(admission.traffic.length, wait_s, _now_s())
-
-        self._second_call_check.avoided(second_call, on_timed)
+    @property
+    def _on_time(self) -> float:
+        """The promise: the user's own, or else the policy's, or else the default."""
+        given = (self._own_on_time, self.policy.on_time, DEFAULT_ON_TIME)
+        return next(share for share in given if share is not None)
 
     def _admission(
         self, request: Request, slo: Slo, traffic: Traffic, entry: QueueEntry
     ) -> Admission:
         """Pick the budget of a request that may now run."""
         request, ceiling = take_ceiling(request)
-        steps = self.policy.steps_of(traffic.scenario)
-        budgeting = Budgeting(
-            model=self.model,
-            control=self.control,
-            request=request,
-            ceiling=ceiling,
-            forecast=self._forecast(traffic, slo),
-            steps=steps,
-            max_thinking=math.inf if self._limits is None else self._limits.max_thinking,
-        )
-        cap = math.inf
-        if self._position is not None:
-            self._position.saw_deadline(slo.share_s)
-            cap = self._position.rule().cap
+        started_s = _now_s()
 
-        time_left_s = min(slo.aim_s, entry.leave_by_s) - _now_s()
-        step = self.policy.step(budgeting.forecast.policy_time_s(time_left_s), traffic.scenario)
-        budget, cut, is_lowered, avoids_second_call = budgeting.choose(step, time_left_s, cap)
+        def end_by_s() -> float:
+            shed_s = 0.0
+            if self.lag.is_short_of_cpu and slo.aim_s < math.inf:
+                shed_s = (1 - self.lag.thinking_share) * (slo.aim_s - started_s)
+            return min(slo.aim_s - shed_s, entry.leave_by_s)
+
+        situation = self._situation(request, slo, traffic, ceiling, end_by_s() - started_s)
+        decision = situation.decide()
+        budget = decision.budget
         limited_by = StopReason.BUDGET
-        if is_lowered:
-            is_crowded = entry.leave_by_s < slo.aim_s or budget.tokens == cap
+        if decision.is_lowered:
+            is_crowded = end_by_s() < slo.aim_s or budget.tokens == situation.load_cap
             limited_by = StopReason.LOAD if is_crowded else StopReason.DEADLINE
 
-        has_cheaper = step != steps[0]
-        if ceiling is not None and most_tokens(ceiling) <= most_tokens(steps[0].budget):
+        cheapest = self.policy.steps_of(traffic.scenario)[0]
+        has_cheaper = decision.step != cheapest
+        if ceiling is not None and most_tokens(ceiling) <= most_tokens(cheapest.budget):
             has_cheaper = False
-        may_hedge = self._hedge and not cut and has_cheaper and slo.due_s < math.inf
+        may_hedge = self._hedge and not decision.is_cut and has_cheaper and slo.due_s < math.inf
         forcing = self._enforcement.forcing()
         return Admission(
             request=self._with_output_cap(request, budget),
             slo=slo,
-            ceiling=ceiling,
             traffic=traffic,
-            entry=entry,
-            forecast=budgeting.forecast,
-            deadline_for=self.policy.deadline_for,
-            step=step,
-            budget=budget,
+            situation=situation,
+            decision=decision,
+            end_by_s=end_by_s,
             limited_by=limited_by,
-            cut=cut,
             forcing=replace(forcing, brief_prefix=self.policy.brief_prefix, ending=budget.ending),
             latest_prefill=self._enforcement.prefill,
-            avoids_second_call=avoids_second_call,
-            hedge_step=steps[0] if may_hedge else None,
+            hedge_step=cheapest if may_hedge else None,
         )
 
-    def _forecast(self, traffic: Traffic, slo: Slo) -> Forecast:
-        """The latency that a request can expect now, pessimistic if the load is unmeasured."""
-        streams = self.queue.running
-        forecast = self.latency.forecast(traffic, streams, _now_s())
-        if slo.calls_left > 1:
-            # The next call cannot start until this answer has ended.
-            forecast = replace(forecast, times_whole_answer=True)
+    def _situation(
+        self,
+        request: Request,
+        slo: Slo,
+        traffic: Traffic,
+        ceiling: Budget | None,
+        time_left_s: float,
+    ) -> Situation:
+        """Gather all that a request's budget depends on."""
+        load_cap = math.inf
+        if self._position is not None:
+            self._position.saw_deadline(slo.share_s)
+            load_cap = self._position.rule().cap
         # A user who gives the slots says that the server can run that many.
-        if self._must_foresee_load and self._slots is None:
-            return forecast.slowed(self.latency.worst_case_slowdown(streams, _now_s()))
-        return forecast
+        guesses_load = self._must_foresee_load and self._slots is None
+        # An agent's next call cannot start until this answer has ended.
+        is_whole = self.policy.deadline_for is DeadlineFor.LAST_TOKEN or slo.calls_left > 1
+        return Situation(
+            policy=self.policy,
+            scenario=traffic.scenario,
+            calibration=self.promise.calibration(traffic.scenario),
+            capabilities=self.model.capabilities,
+            control=self.control,
+            forecast=self.latency.forecast(traffic, self.queue.running, guesses_load=guesses_load),
+            time_left_s=time_left_s,
+            times_whole_answer=is_whole,
+            max_tokens=request.max_tokens,
+            ceiling=ceiling,
+            load_cap=load_cap,
+            max_thinking=math.inf if self._limits is None else self._limits.max_thinking,
+        )
+
+    def _count(self, outcome: Outcome) -> None:
+        """Count a request that has ended, and hold it against the promise if that covers it."""
+        status = outcome.status
+        if status is None:
+            return
+        self.outcomes[status] += 1
+        # One caller's impossible deadlines must not cost the others their thinking.
+        is_possible = self.latency.planned_quickest_s <= outcome.slo.deadline_s < math.inf
+        if status is Status.ERROR or not is_possible:
+            return
+        cause = None if status is Status.ON_TIME else self._cause_of_miss(outcome)
+        self.promise.count(outcome.slo.scenario, cause, steers=outcome.admitted_s is not None)
+        outcome.missed_by = cause
+        outcome.promise_broken_by = self.promise.broken_by
+
+    def _cause_of_miss(self, outcome: Outcome) -> Cause:
+        """What is most to blame for a request that was not on time."""
+        if self.lag.is_short_of_cpu:
+            return Cause.CPU
+        assert outcome.ended_s is not None
+        queued_s = (outcome.admitted_s or outcome.ended_s) - outcome.slo.arrived_s
+        if isinstance(outcome.error, OverloadedError) or queued_s > outcome.slo.deadline_s / 2:
+            return Cause.QUEUE
+        if outcome.first_answer_s is None or self.latency.slowdown > DRIFT:
+            return Cause.SERVER
+        waited_s = (outcome.first_token_s or outcome.first_answer_s) - outcome.slo.arrived_s
+        answer_s = outcome.ended_s - outcome.first_answer_s
+        return Cause.ANSWERS if answer_s > waited_s else Cause.SERVER
 
     @property
     def _must_foresee_load(self) -> bool:
@@ -399,7 +447,7 @@ class AsyncGovernor:
         """Raise DeadlineError if even the quickest possible reply would miss the deadline."""
         time_left_s = due_s - _now_s()
         by_labels = self.control is Control.EFFORT
-        quickest_s = self.latency.quickest_reply_s(traffic, _now_s(), by_labels=by_labels)
+        quickest_s = self.latency.quickest_reply_s(traffic, by_labels=by_labels)
         if time_left_s < quickest_s:
             raise DeadlineError(
                 f"{format_duration(max(0, time_left_s))} is left, and the quickest reply takes "
@@ -461,12 +509,14 @@ def open_governor(
     slots: int | None,
     max_in_flight: int | None,
     stop_rule: StopRule | None,
+    on_time: float | None,
 ) -> AsyncGovernor:
     """Check a user's settings, and open the model. `AsyncGovernor` describes the arguments."""
     for name, count in (("`slots`", slots), ("`max_in_flight`", max_in_flight)):
         if count is not None and not isinstance(count, Integral):
             raise InputError(f"{name} is {count!r}; give a whole number, such as 4.")
         check_range(name, count, 1, _MOST_IN_FLIGHT)
+    check_range("`on_time`", on_time, 0, 1)
     if stop_rule is not None:
         check_stop_rule(stop_rule, "`stop_rule`")
     checked_policy = policy_for(spec, policy)
@@ -478,6 +528,7 @@ def open_governor(
         slots=slots,
         max_in_flight=max_in_flight,
         stop_rule=stop_rule,
+        on_time=on_time,
     )
 
 

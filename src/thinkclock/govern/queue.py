@@ -10,9 +10,12 @@ from dataclasses import dataclass, field
 from thinkclock.govern.outcome import DeadlineError, OverloadedError
 
 _QUIET_S = 0.01
-"""A burst has ended once no request has come for this long."""
+"""A burst has ended once no request has come for this long. One client's calls come closer."""
+_ARRIVALS_AFTER_BURST = 100
+"""Bursts are expected until so many requests have come alone. Rarer ones fit in a 99% promise."""
 _SHARE_FOR_GATHERING = 0.05
-"""The largest share of its time left that a request spends waiting for a burst to end."""
+"""The largest share of its time left that a request spends waiting for a burst to end, since that
+time is lost to thinking."""
 
 
 @dataclass(eq=False)
@@ -50,6 +53,7 @@ class DeadlineQueue:
         self._waiting: list[QueueEntry] = []
         """In the order in which they are due."""
         self._last_arrival_s = -math.inf
+        self._arrivals_since_burst = math.inf
         self._stream_seconds = 0.0
         self._counted_until_s = 0.0
 
@@ -81,7 +85,7 @@ class DeadlineQueue:
         if self._most_present is not None and self.running + self.waiting >= self._most_present:
             raise OverloadedError
         entry = QueueEntry(due_s)
-        self._last_arrival_s = asyncio.get_running_loop().time()
+        self._note_arrival()
         insort(self._waiting, entry, key=lambda each: each.due_s)
         try:
             self._fill_free_slots()
@@ -93,7 +97,10 @@ class DeadlineQueue:
             self._fill_free_slots()
 
     async def let_burst_arrive(self, due_s: float) -> None:
-        """Wait a moment for requests that were sent together with this one."""
+        """Wait a moment for requests that were sent with this one, if that has happened lately."""
+        await asyncio.sleep(0)  # for those that this turn of the event loop has already brought
+        if self._arrivals_since_burst > _ARRIVALS_AFTER_BURST:
+            return
         now = asyncio.get_running_loop().time
         latest_s = now() + (due_s - now()) * _SHARE_FOR_GATHERING
         seen_s = None
@@ -102,6 +109,13 @@ class DeadlineQueue:
             await asyncio.sleep(min(seen_s + _QUIET_S, latest_s) - now())
             if now() >= latest_s:
                 return
+
+    def _note_arrival(self) -> None:
+        now_s = asyncio.get_running_loop().time()
+        self._arrivals_since_burst += 1
+        if self._running and now_s - self._last_arrival_s < _QUIET_S:
+            self._arrivals_since_burst = 0
+        self._last_arrival_s = now_s
 
     def _fill_free_slots(self) -> None:
         """Give free slots to queued requests, earliest deadline first, and update leave times."""

@@ -100,6 +100,7 @@ class Fit:
             model=self._model,
             load=self._load(),
             deadline_for=self.sweep.deadline_for,
+            on_time=self.constraints.on_time,
             **self.sweep.trials.settings,
         )
 

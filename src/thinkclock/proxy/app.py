@@ -142,9 +142,11 @@ def _health(backends: Sequence[Backend], log: LogWriter | None) -> Json:
     misses = sum(each.misses for each in governors)
     ran = misses + sum(each.outcomes[Status.ON_TIME] for each in governors)
     models = {backend.name: backend.record() for backend in backends}
+    causes = [each.promise.broken_by for each in governors]
     whole: Json = {
         "status": max((backend.status for backend in backends), key=STATUSES.index),
         "miss_rate": misses / ran if ran else None,
+        "promise_broken_by": next(filter(None, causes), None),
         "drifted": any(each.drifted for each in governors),
         "log_lines_lost": None if log is None else log.file.lost_lines,
     }

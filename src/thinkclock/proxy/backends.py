@@ -20,6 +20,7 @@ from thinkclock.core.time import parse_duration
 from thinkclock.formats.serve_config import ServedModel
 from thinkclock.govern.governor import AsyncGovernor, open_governor, policy_for
 from thinkclock.govern.outcome import Status
+from thinkclock.govern.promise import Cause
 from thinkclock.models.protocol import ModelError, parse_control
 from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.wires.base import HttpOutcome, Refusal
@@ -72,6 +73,8 @@ class UpstreamHealth:
             self._failed.append(False)
         elif isinstance(outcome.error, ModelError):
             self._note_failure(without_quotes(outcome.error))
+        elif outcome.missed_by is Cause.CPU:
+            return
         elif outcome.status is Status.MISSED and outcome.first_token_s is None:
             self._note_failure("The server sent nothing before the deadline.")
 
@@ -189,7 +192,8 @@ class Backend:
         """`ok`, `degraded` or `failing`."""
         if self.governor.failure is not None:
             return FAILING
-        if self.health.status == OK and self.watch is not None and self.watch.is_broken:
+        is_policy_broken = self.watch is not None and self.watch.is_broken
+        if self.health.status == OK and (is_policy_broken or self.governor.promise.broken_by):
             return DEGRADED
         return self.health.status
 
@@ -200,6 +204,9 @@ class Backend:
             "status": self.status,
             **self.health.record(),
             "miss_rate": governor.miss_rate,
+            "promise": governor.promise.record(),
+            "lag_s": governor.lag.lag_s,
+            "thinking_share": governor.lag.thinking_share,
             "drifted": governor.drifted,
             "checking": governor.is_checking,
             "refused": governor.outcomes[Status.REFUSED],
@@ -226,6 +233,7 @@ def open_backend(served: ServedModel) -> Backend:
             parse_control(served.control),
             hedge=served.hedge,
             stop_rule=served.stop_rule,
+            on_time=served.on_time,
             slots=served.slots,
             max_in_flight=served.max_in_flight,
         )

@@ -94,6 +94,8 @@ def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
         seconds=outcome.since_arrival(outcome.ended_s) or 0.0,
         speed=_speed_of(outcome.sample),
         outcome=outcome.label,
+        missed_by=outcome.missed_by,
+        promise_broken_by=outcome.promise_broken_by,
     )
     reply = outcome.reply
     if reply is not None:

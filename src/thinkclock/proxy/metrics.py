@@ -8,6 +8,7 @@ from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metri
 from prometheus_client.registry import Collector
 
 from thinkclock.govern.outcome import Status
+from thinkclock.govern.promise import Cause
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.log import LogFile
 from thinkclock.proxy.wires.base import HttpOutcome
@@ -23,7 +24,7 @@ class Metrics(Collector):
     """One proxy's metrics, in a registry of their own. Those with no `model` cover all models."""
 
     def __init__(self, backends: Sequence[Backend], log: LogFile | None) -> None:
-        self._governors = [backend.governor for backend in backends]
+        self._backends = backends
         self._log = log
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -76,7 +77,7 @@ class Metrics(Collector):
 
     def collect(self) -> Iterator[Metric]:
         """The figures that the governors and the log keep themselves, read at each scrape."""
-        governors = self._governors
+        governors = [backend.governor for backend in self._backends]
         requests = CounterMetricFamily("thinkclock_requests", "By outcome.", labels=["outcome"])
         for status in Status:
             requests.add_metric([status.value], sum(each.outcomes[status] for each in governors))
@@ -87,9 +88,25 @@ class Metrics(Collector):
         yield CounterMetricFamily("thinkclock_deadline_misses", "Late or unanswered.", misses)
         slowdown = max(each.latency.slowdown for each in governors)
         yield GaugeMetricFamily("thinkclock_slowdown", "Live time over the policy's.", slowdown)
+        lag_s = max(each.lag.lag_s for each in governors)
+        yield GaugeMetricFamily("thinkclock_lag_seconds", "How late the event loop runs.", lag_s)
+        yield from self._promises()
         if self._log is not None:
             lost = self._log.lost_lines
             yield CounterMetricFamily("thinkclock_log_lines_lost", "Not written.", lost)
+
+    def _promises(self) -> Iterator[Metric]:
+        promised = GaugeMetricFamily("thinkclock_promised_on_time", "A share.", labels=["model"])
+        broken = GaugeMetricFamily(
+            "thinkclock_promise_broken", "1 while it is, by cause.", labels=["model", "cause"]
+        )
+        for backend in self._backends:
+            promise = backend.governor.promise
+            promised.add_metric([backend.name], promise.on_time)
+            for cause in Cause:
+                broken.add_metric([backend.name, cause.value], promise.broken_by is cause)
+        yield promised
+        yield broken
 
     def text(self) -> bytes:
         """All the metrics, as Prometheus scrapes them."""

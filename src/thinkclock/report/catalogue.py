@@ -32,6 +32,10 @@ _IN_TRIALS = "{file}: in {trials:#trial}, "
 _COLUMNS_UNUSED = "{file}: {columns:quoted} {columns:is} not used; "
 _SAMPLED_ALIKE = "every task is sampled alike, by `temperature`, `seed` and `answer_tokens`."
 _CANNOT_FORCE = "Forcing an answer is unsupported on this server: {cause}. "
+_PROMISE_BROKEN = (
+    "The on-time promise is broken: {share:.1%} of the last {requests:#request} were on time, and "
+    "{on_time:.1%} were promised. "
+)
 _CAPS_ALONE = (
     ", so thinking cannot stop when the model is sure. For now the policy's caps hold alone, and "
     "spend more than was planned."
@@ -426,6 +430,21 @@ _LOGGED = {
     "speed_drifted": (
         "Live speed has drifted: calls take {slowdown:.2g} times as long as the policy's trials. "
         "Budgets follow the live speed; measure and plan again to refit the policy."
+    ),
+    "promise_broken_by_answers": (
+        _PROMISE_BROKEN + "The answers alone take too long; ask for shorter ones, plan with brief "
+        "endings, or allow more time."
+    ),
+    "promise_broken_by_server": (
+        _PROMISE_BROKEN + "The model's server is too slow; add capacity, or allow more time."
+    ),
+    "promise_broken_by_queue": (
+        _PROMISE_BROKEN + "Requests wait too long for a slot, or find the queue full; add "
+        "capacity, or raise `slots` or `max_in_flight`."
+    ),
+    "promise_broken_by_cpu": (
+        _PROMISE_BROKEN + "This process is short of CPU, although it has cut the thinking back; "
+        "give it a core of its own, or add replicas."
     ),
     "probes_failing": "Probes fail ({error})" + _CAPS_ALONE,
     "probes_without_logprobs": "The server gives no logprobs" + _CAPS_ALONE,
