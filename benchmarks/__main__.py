@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 ALL = [
-    *("curves", "graders", "planning", "until_clear", "episodes", "run_size", "slowdown"),
+    *("curves", "graders", "planning", "until_clear", "episodes", "run_size"),
     *(
         "report",
         "pages",
@@ -20,6 +20,7 @@ ALL = [
         "stopping",
         "load",
         "noise",
+        "tokens",
         "sharing",
         "engine",
         "miniwob_live",

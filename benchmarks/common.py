@@ -1,6 +1,7 @@
 """Timing, servers and reporting that the benchmarks share."""
 
 import json
+import os
 import shutil
 import socket
 import subprocess
@@ -14,6 +15,8 @@ BUDGETS = (0, 32, 64, 96, 128, 160, 256)
 CHAINS = Path(__file__).with_name("chains.csv")
 """That model's trials on the family `chains`, under those budgets."""
 OUT = Path("runs")
+LITELLM = os.environ.get("LITELLM", ".venv/litellm/bin/litellm")
+KEY = "sk-benchmark"
 
 
 def results_folder(name):
@@ -66,3 +69,15 @@ def server(*command, **options):
 def upstream(**script):
     """The tests' scripted server, in a process of its own so that its work is not counted."""
     return server(sys.executable, "-m", "benchmarks.upstream", json.dumps(script), "--port")
+
+
+def litellm(routes, folder):
+    """LiteLLM, with the parameters of each of its models by name."""
+    models = [{"model_name": name, "litellm_params": route} for name, route in routes.items()]
+    config = {"model_list": models, "general_settings": {"master_key": KEY}}
+    (folder / "litellm.yaml").write_text(json.dumps(config))
+    flags = ["--config", folder / "litellm.yaml", "--host", "127.0.0.1"]
+    offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
+    return server(
+        LITELLM, *flags, "--port", env=offline, stdout=subprocess.DEVNULL, stderr=subprocess.DEVNULL
+    )

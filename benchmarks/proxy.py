@@ -5,7 +5,6 @@ The request log is on throughout, with bodies.
 
 import asyncio
 import json
-import os
 import sys
 import tempfile
 import time
@@ -19,17 +18,15 @@ import httpx
 import openai
 import psutil
 
-from benchmarks.common import figure, server, timed, upstream
+from benchmarks.common import KEY, figure, litellm, server, timed, upstream
 from tests.proxy.clients import APIS, Chat, Messages, body_for
 from thinkclock.core.budgets import Budget
 from thinkclock.core.policy import Policy, Step
 from thinkclock.core.time import ModelledWall
 from thinkclock.formats.policies import write_policy
 
-LITELLM = os.environ.get("LITELLM", ".venv/litellm/bin/litellm")
 THINKING = 20
 ROUNDS = 100
-KEY = "sk-benchmark"
 HEADERS = {"X-Deadline": "10m", "Authorization": f"Bearer {KEY}"}
 
 
@@ -49,16 +46,6 @@ def ours(url, folder, tokens=64):
     flags = ["--model", "vllm:m", "--base-url", url, "--policy", folder / "policy.json"]
     flags += ["--log", folder / "requests.jsonl", "--log-bodies"]
     return server(sys.executable, "-m", "thinkclock", "serve", *flags, "--port", stderr=DEVNULL)
-
-
-def theirs(routes, folder):
-    """LiteLLM, with the parameters of each of its models by name."""
-    models = [{"model_name": name, "litellm_params": route} for name, route in routes.items()]
-    config = {"model_list": models, "general_settings": {"master_key": KEY}}
-    (folder / "litellm.yaml").write_text(json.dumps(config))
-    flags = ["--config", folder / "litellm.yaml", "--host", "127.0.0.1"]
-    offline = os.environ | {"LITELLM_LOCAL_MODEL_COST_MAP": "True", "LITELLM_TELEMETRY": "False"}
-    return server(LITELLM, *flags, "--port", env=offline, stdout=DEVNULL, stderr=DEVNULL)
 
 
 def added_time(direct_url, proxy_urls, api, stream):
@@ -140,7 +127,7 @@ with ExitStack() as stack:
         # This provider has LiteLLM turn each API into Chat Completions, as thinkclock does.
         usual = {"model": "custom_openai/m", "api_key": KEY}
         routes = {"m": usual | {"api_base": direct}, "behind": usual | {"api_base": f"{behind}/v1"}}
-        with theirs(routes, folder) as (_, their_url):
+        with litellm(routes, folder) as (_, their_url):
             for api in APIS:
                 for stream in (False, True):
                     added_time(direct, [url, their_url], api, stream)

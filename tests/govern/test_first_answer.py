@@ -50,7 +50,7 @@ def test_it_thinks_as_long_as_the_plan_says_and_begins_in_time(cli, virtual, wri
     assert cli(plan).code == 1, "no whole answer fits"
     [best] = cli(f"{plan} --deadline-for first-answer --save p.json").json["best"]
     assert best["budget"] == 120
-    assert json.loads(Path("p.json").read_text())["version"] == 2
+    assert json.loads(Path("p.json").read_text())["version"] == 3
 
     governor = AsyncGovernor(Direct(virtual, (Control(control),)), read_policy(Path("p.json")))
     served = first_answers(governor, 1.5, 100)

@@ -89,9 +89,8 @@ def test_it_recovers_within_20_requests_when_the_speed_halves(governed, control,
         else {0: 10, 0.45: 40, 1.05: 100}
     )
     script, governor = governed(steps, control)
-    assert all(
-        reply.thinking_tokens == 100 and not reply.late for reply in ask(governor, *[1.3] * 10)
-    )
+    before = ask(governor, *[1.3] * 100)  # so that the promise has room for a few misses
+    assert all(reply.thinking_tokens == 100 and not reply.late for reply in before)
     script.token_s = 0.02
     with caplog.at_level(logging.WARNING):
         replies = ask(governor, *[1.3] * 60)

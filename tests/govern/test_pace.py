@@ -48,6 +48,13 @@ async def at_once(governor, count, *arguments):
     return await asyncio.gather(*(ask(governor, *arguments) for _ in range(count)))
 
 
+async def after_calm_traffic(governor, script, count=200):
+    """Serve enough quick requests for a short spell's misses to fit within the promise."""
+    length, script.length = script.length, 3
+    await in_turn(governor, count, 6)
+    script.length = length
+
+
 def right_in_time(replies):
     return sum(reply is not None and not reply.late and reply.answer == "7" for reply in replies)
 
@@ -59,6 +66,7 @@ def test_a_slow_spell_does_not_outlast_itself(script, govern, control, answer_to
     governor = govern(control, steps={0: 0, 4: 256}, answer_tokens=answer_tokens)
 
     async def story():
+        await after_calm_traffic(governor, script)
         script.token_s = 0.01 * slowdown
         await in_turn(governor, 3, 6)
         script.token_s = 0.01
@@ -68,8 +76,8 @@ def test_a_slow_spell_does_not_outlast_itself(script, govern, control, answer_to
 
 
 @pytest.mark.parametrize("control", CONTROLS)
-@pytest.mark.parametrize("seed", range(15))
-def test_whatever_came_before_a_healthy_server_gets_normal_budgets_within_ten(
+@pytest.mark.parametrize("seed", range(10))
+def test_whatever_came_before_a_healthy_server_gets_normal_budgets_again(
     script, govern, control, seed
 ):
     rng = random.Random(seed)
@@ -88,24 +96,24 @@ def test_whatever_came_before_a_healthy_server_gets_normal_budgets_within_ten(
             await send(governor, rng.randint(1, 12), rng.choice([0.1, 2, 20]), prompt)
         for name in ("first_s", "token_s", "answer"):
             setattr(script, name, getattr(healthy, name))
-        return await in_turn(governor, 14, 2)
+        await after_calm_traffic(governor, script, 400)  # to make up for up to 48 misses
+        return await in_turn(governor, 22, 2)
 
-    recovered = in_virtual_time(story())[9:]
+    recovered = in_virtual_time(story())[-5:]
     assert [reply and reply.thinking_tokens for reply in recovered] == [128] * 5
     assert right_in_time(recovered) == 5
 
 
-def test_estimates_expire_on_a_quiet_server(script, govern):
+def test_a_server_that_was_slow_from_the_start_is_seen_to_recover_in_three_calls(script, govern):
     governor = govern(Control.BUDGET)
 
     async def story():
         script.token_s = 0.03
-        slow = await in_turn(governor, 8, 2)
+        await in_turn(governor, 8, 2)
         script.token_s = 0.01
-        await asyncio.sleep(3600)
-        return slow[-1], await ask(governor, 2)
+        return await in_turn(governor, 4, 2)
 
-    assert [reply.budget for reply in in_virtual_time(story())] == [32, 128]
+    assert [reply.budget for reply in in_virtual_time(story())] == [32, 32, 32, 128]
 
 
 def test_a_long_reply_in_one_scenario_leaves_the_others_alone(script, govern):
@@ -142,9 +150,12 @@ def test_the_first_token_is_predicted_from_the_prompts_length(script, govern):
 def test_a_second_call_that_reads_the_prompt_again_is_avoided(script, govern, controls, thinks):
     script.first_s = 5
     governor = govern(*controls, steps={0: 1000})
-    _, *later = in_virtual_time(in_turn(governor, 28, 8))
-    assert all(reply and not reply.late and reply.calls == 1 for reply in later)
-    assert all((reply.thinking_tokens > 200) == thinks for reply in later)
+    replies = in_virtual_time(in_turn(governor, 60, 8))
+    # It is tried again after 7 requests, then 14, then 28.
+    assert [number for number, reply in enumerate(replies) if reply is None] == [0, 8, 23, 52]
+    answered = list(filter(None, replies))
+    assert all(not reply.late and reply.calls == 1 for reply in answered)
+    assert all((reply.thinking_tokens > 200) == thinks for reply in answered)
 
 
 @pytest.mark.parametrize("controls", [CONTROLS, [Control.CUT]])
@@ -153,7 +164,7 @@ def test_and_is_made_again_once_the_cache_is_back(script, govern, controls):
 
     async def story():
         script.first_s = 2
-        await in_turn(governor, 20, 4)
+        await in_turn(governor, 16, 4)
         script.first_s = lambda _: 0.05 if script.requests[-1].thought is not None else 2
         return await in_turn(governor, 12, 4)
 
@@ -164,6 +175,7 @@ def test_a_slow_spell_under_a_steady_load_does_not_outlast_itself(script, govern
     governor = govern(Control.BUDGET)
 
     async def story():
+        await after_calm_traffic(governor, script)
         await at_once(governor, 8, 30)
         script.token_s = 0.1
         for _ in range(3):

@@ -5,7 +5,7 @@ import os
 from contextlib import AbstractAsyncContextManager
 from dataclasses import fields, replace
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 from thinkclock.api.arguments import defaults_of
 from thinkclock.core import defaults
@@ -23,6 +23,9 @@ from thinkclock.formats.policies import PolicyLike
 from thinkclock.formats.serve_config import MIB, ProxySettings, ServedModel, read_config
 from thinkclock.models.protocol import Model
 from thinkclock.models.providers import ModelSpec
+
+if TYPE_CHECKING:
+    from thinkclock.proxy.app import ProxyApp
 
 _log = logging.getLogger("thinkclock")
 
@@ -68,6 +71,7 @@ def serve(
     max_in_flight: int = defaults.MAX_IN_FLIGHT,
     max_body_mib: float = defaults.MAX_BODY_MIB,
     client_timeout: str = f"{defaults.CLIENT_TIMEOUT_S}s",
+    drain: str = "5s",
     log: str | os.PathLike[str] | None = None,
     log_bodies: bool = False,
     stop_rule: StopRule | None = None,
@@ -108,6 +112,7 @@ def serve(
         max_in_flight: How many of a model's requests may run at once. As many more may wait.
         max_body_mib: The size of the largest request, in MiB.
         client_timeout: A client that sends or reads nothing for this long is dropped.
+        drain: After SIGTERM, how long /ready fails while new requests are still served.
         log: A file to add a JSON line to for each request. `plan` and `measure` read it.
         log_bodies: Keep the prompts and the replies in those lines.
         stop_rule: In Python, a function of a request's probes that says when to stop thinking, as
@@ -121,15 +126,17 @@ def serve(
     """
     served, settings = _checked(dict(locals()))
     check_range("`port`", port, 0, 65_535)
+    drain_s = parse_duration(drain, "`drain`", allow_zero=True)
     with needs_extra("serve"):
-        from thinkclock.proxy.server import listen, run_until_interrupted, url_of
+        from thinkclock.proxy import server
 
     # The socket comes first, so that a port that is taken is known before any weights are loaded.
-    with listen(host, port, settings.api_key) as listener:
+    with server.listen(host, port, settings.api_key) as listener:
         app = _app(served, settings)
         names = ", ".join(each.name or ModelSpec.of(each.model).model for each in served)
-        _log.info("Serving %s at %s", names, url_of(host, listener))
-        run_until_interrupted(app, listener, settings.client_timeout_s)
+        _log.info("Serving %s at %s", names, server.url_of(host, listener))
+        server.raise_file_limit(sum(each.max_in_flight for each in served))
+        server.run_until_interrupted(app, listener, settings.client_timeout_s, drain_s, app.drain)
 
 
 def proxy_app(
@@ -144,7 +151,7 @@ def proxy_app(
     Args:
         model: As for `serve`.
         policy: As for `serve`.
-        **settings: The other arguments of `serve`, except `host` and `port`.
+        **settings: The other arguments of `serve`, except `host`, `port` and `drain`.
 
     Raises:
         InputError: A setting or a policy is bad.
@@ -155,18 +162,18 @@ def proxy_app(
         app.mount("/llm", proxy)
     """
     arguments = defaults_of(serve)
-    known = arguments.keys() - {"host", "port"}
+    known = arguments.keys() - {"host", "port", "drain"}
     for name in settings.keys() - known:
         raise InputError(
-            f"proxy_app has no setting {quoted(name)}; it takes those of serve, except host and "
-            f"port.{suggestion(name, known)}"
+            f"proxy_app has no setting {quoted(name)}; it takes those of serve, except host, "
+            f"port and drain.{suggestion(name, known)}"
         )
     if settings.get("api_key") == "":
         raise InputError("`api_key` is empty, which would let anyone in; give a key, or None.")
     return _app(*_checked(arguments | settings | {"model": model, "policy": policy}))
 
 
-def _app(served: list[ServedModel], settings: ProxySettings) -> AsgiApp:
+def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
     """Open each model and build the proxy. Its imports are lazy, since they need an extra."""
     with needs_extra("serve"):
         from thinkclock.proxy.app import ProxyApp

@@ -86,7 +86,13 @@ GROUPS: dict[str, dict[str, str | None]] = {
     },
     "Reliability": {"k": "N", "on_time": "SHARE", "require": "RATE", "steps": "N"},
     "Cost": {"price": "IN,OUT", "max_cost": "DOLLARS", "mean_tokens": "N"},
-    "Listening": {"host": "ADDRESS", "port": "P", "max_body_mib": "N", "client_timeout": "D"},
+    "Listening": {
+        "host": "ADDRESS",
+        "port": "P",
+        "max_body_mib": "N",
+        "client_timeout": "D",
+        "drain": "D",
+    },
     "Load": {"slots": "N", "max_in_flight": "N", "capacity": "RATE", "per_stream": "T"},
     "Filters": {"task": "ID", "budget": "B", "outcome": "NAME", "cause": "NAME", "limit": "N"},
     "Output": {

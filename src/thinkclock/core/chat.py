@@ -23,6 +23,8 @@ _LONGEST_SEQUENCE = 256
 MEGABYTE = 1_000_000
 
 MAX_DEPTH = 100
+LOGPROB_FIELDS = frozenset({"logprobs", "top_logprobs"})
+"""The fields with which a caller asks for the tokens' probabilities."""
 
 
 @dataclass(frozen=True)

@@ -37,6 +37,8 @@ _MOST_PATIENCE = 400
 
 MOST_SCENARIOS = 64
 """Callers name the scenarios, so only this many of the latest keep figures of their own."""
+LONGEST_SCENARIO = 200
+"""And only this many characters of a name are kept."""
 _SHORT_PROMPT = 512
 """Up to this many characters, the time to first token hardly depends on the prompt."""
 _LEAST_GAPS = 2
@@ -90,6 +92,7 @@ class ByScenario(Generic[Value]):
         self.latest: dict[str | None, Value] = {}
 
     def __getitem__(self, scenario: str | None) -> Value:
+        scenario = scenario and scenario[:LONGEST_SCENARIO]
         value = self.latest.pop(scenario) if scenario in self.latest else self._make()
         self.latest[scenario] = value
         if len(self.latest) > MOST_SCENARIOS:

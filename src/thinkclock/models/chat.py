@@ -4,20 +4,18 @@ import logging
 import os
 import re
 from collections.abc import Iterator
-from contextlib import contextmanager
-from typing import Any
+from contextlib import aclosing, contextmanager
 
-import httpx2
-import openai
+from aiohttp import ClientResponse
 
 from thinkclock.core import defaults
-from thinkclock.core.chat import Json, Request
+from thinkclock.core.chat import LOGPROB_FIELDS, Json, Request
 from thinkclock.core.notices import Notice
 from thinkclock.models.answers import until_stop_sequence, with_tool_calls
 from thinkclock.models.chat_stream import ChunkReader
+from thinkclock.models.http import Client, Refused
 from thinkclock.models.keys import OPENAI_KEY, key_for
 from thinkclock.models.protocol import (
-    TIMEOUT_S,
     Call,
     Capabilities,
     Control,
@@ -25,7 +23,6 @@ from thinkclock.models.protocol import (
     Model,
     ModelError,
     Prefill,
-    from_sdk_error,
 )
 from thinkclock.models.tags import SERVER_PREFILLS, THINKING_OFF, prefilled_message, raw_prompt
 
@@ -57,6 +54,9 @@ LATE_SYSTEM_TRIAL = Request(
 _BUSY = (429, 503)
 """Transient statuses, which do not show whether the server has a route."""
 
+_OPENAI_URL = "https://api.openai.com/v1"
+_OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
+"""The headers that OpenAI's SDK sets from these variables."""
 _CHAT = "/chat/completions"
 _RAW = "/completions"
 _THOUGHT_FIELDS = ("reasoning", "reasoning_content")
@@ -137,8 +137,10 @@ class Quirks:
             fields["logprobs"] = True
         return fields
 
-    def learn_from(self, refusal: str, body: Json) -> bool:
+    def learn_from(self, refusal: str, call: Call, body: Json) -> bool:
         """Adapt to a server's refusal of a body. Returns whether the call is worth retrying."""
+        # If the caller has asked too, the refusal may be of its own value.
+        asks_logprobs = call.is_brief and not call.request.extra.keys() & LOGPROB_FIELDS
         # An error on the cap's size may name both of its names too, but speaks of no support.
         if "max_tokens" in body and re.search(r"support.*max_completion_tokens", refusal):
             self._cap_name = "max_completion_tokens"
@@ -150,7 +152,7 @@ class Quirks:
             if self._takes_seed:
                 _log.warning(Notice("seed_refused"))
             self._takes_seed = False
-        elif "logprobs" in body and self._gives_logprobs and _names(refusal, "logprobs"):
+        elif asks_logprobs and self._gives_logprobs and _names(refusal, "logprobs"):
             self._gives_logprobs = False
         else:
             return self.learn_from_template(refusal, body)
@@ -176,7 +178,7 @@ def _names(refusal: str, field: str) -> bool:
     return re.search(rf"\b{field}\b(?![\\'\"]+: ?(?:\d|[Tt]rue))", refusal) is not None
 
 
-async def rendered_by_server(client: openai.AsyncOpenAI, chat: Json) -> str | None:
+async def rendered_by_server(client: Client, chat: Json) -> str | None:
     """A chat as the model would read it; None if the server has no route that shows that."""
     tokenized = await _tokenized(client, chat)
     if "count" not in tokenized:
@@ -188,7 +190,7 @@ async def rendered_by_server(client: openai.AsyncOpenAI, chat: Json) -> str | No
     return text
 
 
-async def _tokenized(client: openai.AsyncOpenAI, chat: Json) -> Json:
+async def _tokenized(client: Client, chat: Json) -> Json:
     """The server's /tokenize reply for a chat.
 
     To continue a message, vLLM needs `add_generation_prompt` false. SGLang refuses that, so it is
@@ -196,24 +198,24 @@ async def _tokenized(client: openai.AsyncOpenAI, chat: Json) -> Json:
     """
     try:
         return await _ask(client, "/tokenize", chat)
-    except openai.BadRequestError as error:
-        if "needs add_generation_prompt" not in str(error):
+    except Refused as refused:
+        if "needs add_generation_prompt" not in refused.text:
             raise
     without = {name: value for name, value in chat.items() if name != "add_generation_prompt"}
     return await _ask(client, "/tokenize", without)
 
 
-async def _ask(client: openai.AsyncOpenAI, route: str, body: Json) -> Json:
+async def _ask(client: Client, route: str, body: Json) -> Json:
     """POST to a route outside /v1. The reply is empty if the server has no such route."""
-    url = str(client.base_url).rstrip("/").removesuffix("/v1") + route
+    url = client.base_url.removesuffix("/v1") + route
     try:
-        reply = await client.post(url, body=body, cast_to=object)
-    except openai.APIStatusError as error:
-        if error.status_code in _BUSY:
+        reply = await client.post(url, body)
+    except Refused as refused:
+        if refused.status in _BUSY:
             raise
         # A template refuses only a prefilled chat. Any other error says that the route is
         # missing, closed to us, or another program's.
-        if "continue_final_message" in body and error.status_code in (400, 500):
+        if "continue_final_message" in body and refused.status in (400, 500):
             raise
         return {}
     return reply if isinstance(reply, dict) else {}
@@ -246,10 +248,12 @@ class OpenAIChat(Model):
         url = base_url or self.default_url or os.environ.get("OPENAI_BASE_URL")
         is_openai = url is None or "//api.openai.com" in url
         self._quirks = Quirks(is_openai=is_openai)
-        self._key = key or key_for(self.key_variable, url)
-        self._client = openai.AsyncOpenAI(
-            base_url=url, api_key=self._key or "no-key", max_retries=0, timeout=TIMEOUT_S
-        )
+        key = key or key_for(self.key_variable, url)
+        headers = {"Authorization": f"Bearer {key or 'no-key'}"}
+        for header, variable in _OPENAI_HEADERS.items():
+            if variable in os.environ:
+                headers[header] = os.environ[variable]
+        self._client = Client(url or _OPENAI_URL, headers, key)
 
         # OpenAI hides its thinking, so there is none to cut.
         cut = () if is_openai else (Control.CUT,)
@@ -284,7 +288,7 @@ class OpenAIChat(Model):
         return prompt
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await self._client.aclose()
 
     def preview(self, call: Call) -> Json:
         """The JSON of a call as a chat. For a raw completion, that is what gets rendered."""
@@ -337,34 +341,31 @@ class OpenAIChat(Model):
                 passes_logprobs="logprobs" in call.request.extra,
                 needs_finish_reason=self.always_gives_finish_reason,
             )
-            async with response as chunks:
-                async for chunk in chunks:
-                    self._quirks.saw_chunk(chunk)
-                    for event in reader.read(chunk):
-                        yield event
+            async with response, aclosing(self._client.events(response)) as batches:
+                async for chunks in batches:
+                    for chunk in chunks:
+                        self._quirks.saw_chunk(chunk)
+                        for event in reader.read(chunk):
+                            yield event
             for event in reader.end():
                 yield event
 
-    async def _open(self, call: Call) -> tuple[Json, Any]:
+    async def _open(self, call: Call) -> tuple[Json, ClientResponse]:
         """Post a call; and again without any optional field that the server says it refuses."""
         while True:
             body = await self._raw_body(call) if call.is_raw else self.preview(call)
+            url = self._client.base_url + (_RAW if call.is_raw else _CHAT)
             try:
-                # The SDK's untyped route keeps fields that it does not know, and costs far less.
-                return body, await self._client.post(
-                    _RAW if call.is_raw else _CHAT,
-                    body=body,
-                    cast_to=object,
-                    options={"headers": call.request.headers},
-                    stream=True,
-                    stream_cls=openai.AsyncStream[object],
-                )
-            except (openai.BadRequestError, openai.UnprocessableEntityError) as error:
-                if not self._quirks.learn_from(str(error), body):
+                return body, await self._client.open(url, body, call.request.headers)
+            except Refused as refused:
+                if not self._is_worth_retrying(refused, call, body):
                     raise
-            except openai.InternalServerError as error:  # how llama.cpp reports a template's error
-                if not self._quirks.learn_from_template(str(error), body):
-                    raise
+
+    def _is_worth_retrying(self, refused: Refused, call: Call, body: Json) -> bool:
+        if refused.status in (400, 422):
+            return self._quirks.learn_from(refused.text, call, body)
+        # This is how llama.cpp reports a template's error.
+        return refused.status >= 500 and self._quirks.learn_from_template(refused.text, body)
 
     async def _raw_body(self, call: Call) -> Json:
         """The body for /completions: the rendered prompt, without the chat-only fields."""
@@ -382,9 +383,8 @@ class OpenAIChat(Model):
     @contextmanager
     def _as_model_errors(self) -> Iterator[None]:
         try:
-            yield
-        except (openai.APIError, httpx2.HTTPError) as error:
-            raise from_sdk_error(error, self._key, getattr(error, "status_code", None)) from None
+            with self._client.as_model_errors():
+                yield
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             message = f"The reply is not a Chat Completions stream: {error!r}"
             raise ModelError(message, 502, quotes_server=True) from None
@@ -413,11 +413,11 @@ class LlamaCpp(OpenAIChat):
     async def stop_thinking(self, handle: str) -> bool:
         body = {"id": handle, "action": "reasoning_end", "model": self.name}
         try:
-            reply = await self._client.post(f"{_CHAT}/control", body=body, cast_to=object)
-        except openai.NotFoundError:
-            self._has_control_route = False  # an older build, which is not asked again
-            return False
-        except openai.APIError:
+            with self._as_model_errors():
+                reply = await self._client.post(f"{self._client.base_url}{_CHAT}/control", body)
+        except ModelError as error:
+            if error.status == 404:
+                self._has_control_route = False  # an older build, which is not asked again
             return False
         return isinstance(reply, dict) and reply.get("success") is True
 

@@ -104,31 +104,46 @@ def ended_early() -> ModelError:
     return ModelError("The stream ended before the reply did.", 502)
 
 
-def from_sdk_error(error: BaseException, key: str | None, status: int | None) -> ModelError:
-    """A provider SDK's exception as a ModelError, with no key in its message."""
-    message = str(error) or type(error).__name__
+class OutOfFiles(ModelError):
+    """A call was not made, because this process could open no more connections."""
+
+    def __init__(self) -> None:
+        super().__init__("This process has too many open files; raise its limit, with ulimit -n.")
+
+
+def server_error(
+    message: str, key: str | None, status: int | None, headers: Mapping[str, str], code: object
+) -> ModelError:
+    """An error in a server's own words, with no key among them."""
+    retry_after_s = _retry_after_s(message, headers)
     if key:
         # Servers quote a rejected key in their errors, which are then saved and shown.
         message = message.replace(key, "[key]")
-    code = str(getattr(error, "code", ""))
     return ModelError(
         message[:_LONGEST_MESSAGE],
         status,
-        _retry_after_s(error),
-        code=code if _CODE.fullmatch(code) and code != key else None,
-        quotes_server=status is not None or getattr(error, "body", None) is not None,
+        retry_after_s,
+        code=code if isinstance(code, str) and _CODE.fullmatch(code) and code != key else None,
+        quotes_server=True,
     )
 
 
-def _retry_after_s(error: BaseException) -> float | None:
+def from_sdk_error(error: BaseException, key: str | None, status: int | None) -> ModelError:
+    """A provider SDK's exception as a ModelError."""
+    headers = getattr(getattr(error, "response", None), "headers", None) or {}
+    message = str(error) or type(error).__name__
+    failure = server_error(message, key, status, headers, getattr(error, "code", None))
+    failure.quotes_server = status is not None or getattr(error, "body", None) is not None
+    return failure
+
+
+def _retry_after_s(message: str, headers: Mapping[str, str]) -> float | None:
     """The delay in a failed response's retry-after-ms, retry-after or body, in that order."""
-    response = getattr(error, "response", None)
-    headers = getattr(response, "headers", None) or {}
     for name, unit_s in (("retry-after-ms", 0.001), ("retry-after", 1.0)):
         value = headers.get(name, "")
         if re.fullmatch(r"\d+(\.\d+)?", value):
             return float(value) * unit_s
-    delay = _RETRY_DELAY.search(str(error))
+    delay = _RETRY_DELAY.search(message)
     return float(delay[1]) if delay else None
 
 

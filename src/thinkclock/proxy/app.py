@@ -4,7 +4,7 @@ import asyncio
 import hmac
 import re
 import uuid
-from collections.abc import AsyncIterator, Coroutine, Mapping, Sequence
+from collections.abc import AsyncIterator, Container, Coroutine, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
 from typing import Any
@@ -17,10 +17,11 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
+from thinkclock.core import defaults
 from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.time import format_duration, parse_duration
-from thinkclock.formats.serve_config import ProxySettings
+from thinkclock.formats.serve_config import MIB, ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Slo, Status, parse_calls_left
 from thinkclock.proxy.backends import STATUSES, Backend, backend_for
@@ -46,6 +47,10 @@ _FORWARDED = {
 """The headers that go on to the upstream server, if they have these forms."""
 _HEADERS = {"deadline": "X-Deadline", "scenario": "X-Scenario", "calls_left": "X-Calls-Left"}
 """Each key of a body's `thinkclock` object, and the header that says the same."""
+_BYTES_A_VALUE = 32
+"""A body may hold one JSON value for so many bytes of its limit. Each value takes a microsecond,
+in which no other request is served, and real conversations have far fewer."""
+_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
 
 class ProxyApp:
@@ -61,6 +66,7 @@ class ProxyApp:
         self._handler = Handler(backends, settings)
         self._watching: list[asyncio.Task[None]] | None = None
         self._is_closed = False
+        self._is_draining = False
         routes = [
             *(Route(wire.path, self._handler, methods=["POST"]) for wire in WIRES),
             Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
@@ -68,6 +74,7 @@ class ProxyApp:
             Route("/v1/models/{name:path}", self._model),
             Route("/metrics", self._metrics),
             Route("/health", self._health),
+            Route("/ready", self._ready),
         ]
         self._app = Starlette(
             routes=routes,
@@ -87,6 +94,10 @@ class ProxyApp:
             yield
         finally:
             await self._close()
+
+    def drain(self) -> None:
+        """Have /ready fail from now on, so that a load balancer sends no more requests."""
+        self._is_draining = True
 
     def _start(self) -> None:
         """Start each backend's forcing check and policy watcher, on the first call only."""
@@ -132,16 +143,25 @@ class ProxyApp:
         check_key(http.headers, self._api_key)
         return Response(self._handler.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
-    async def _health(self, _: Request) -> Response:
-        return JSONResponse(_health(self._backends, self._handler.log))
+    async def _health(self, http: Request) -> Response:
+        records = {}
+        for backend in self._backends:
+            # Callers may put private text in a scenario, and this route needs no key.
+            named: Container[str] | None = backend.governor.policy.scenarios
+            if self._api_key:
+                named = None if _has_key(http.headers, self._api_key) else ()
+            records[backend.name] = backend.record(named)
+        return JSONResponse(_health(self._backends, records, self._handler.log))
+
+    async def _ready(self, _: Request) -> Response:
+        return JSONResponse({"ready": not self._is_draining}, 503 if self._is_draining else 200)
 
 
-def _health(backends: Sequence[Backend], log: LogWriter | None) -> Json:
+def _health(backends: Sequence[Backend], models: dict[str, Json], log: LogWriter | None) -> Json:
     """The whole proxy's state, which is that of its worst model; and then each model's."""
     governors = [backend.governor for backend in backends]
     misses = sum(each.misses for each in governors)
     ran = misses + sum(each.outcomes[Status.ON_TIME] for each in governors)
-    models = {backend.name: backend.record() for backend in backends}
     causes = [each.promise.broken_by for each in governors]
     whole: Json = {
         "status": max((backend.status for backend in backends), key=STATUSES.index),
@@ -330,10 +350,17 @@ def check_key(headers: Mapping[str, str], api_key: str | None) -> None:
         if "origin" in headers:
             raise Refusal(403, "origin_refused", "A web page needs a key; set THINKCLOCK_API_KEY.")
         return
-    for name, expected in (("authorization", f"Bearer {api_key}"), ("x-api-key", api_key)):
-        if hmac.compare_digest(headers.get(name, "").encode("latin-1"), expected.encode()):
-            return
-    raise Refusal(401, "invalid_api_key", "Send the proxy's key as a bearer token, or x-api-key.")
+    if not _has_key(headers, api_key):
+        message = "Send the proxy's key as a bearer token, or x-api-key."
+        raise Refusal(401, "invalid_api_key", message)
+
+
+def _has_key(headers: Mapping[str, str], api_key: str) -> bool:
+    forms = {"authorization": f"Bearer {api_key}", "x-api-key": api_key}
+    return any(
+        hmac.compare_digest(headers.get(name, "").encode("latin-1"), expected.encode())
+        for name, expected in forms.items()
+    )
 
 
 async def _read_body(http: Request, settings: ProxySettings) -> Json:
@@ -343,6 +370,9 @@ async def _read_body(http: Request, settings: ProxySettings) -> Json:
     except TimeoutError:
         silence = format_duration(settings.client_timeout_s)
         raise Refusal(408, "request_timeout", f"The body stopped coming for {silence}.") from None
+    most_values = max(settings.max_body_bytes, defaults.MAX_BODY_MIB * MIB) // _BYTES_A_VALUE
+    if _has_more_values(content, most_values):
+        raise Refusal(413, "body_too_large", f"The body has over {most_values:,} JSON values.")
     try:
         body = parse_strictly(content)
     except ValueError:
@@ -350,6 +380,14 @@ async def _read_body(http: Request, settings: ProxySettings) -> Json:
     if not isinstance(body, dict):
         raise invalid(f"The body must be a JSON object in UTF-8, at most {MAX_DEPTH} levels deep.")
     return body
+
+
+def _has_more_values(content: bytes, most: int) -> bool:
+    """Whether a JSON text has too many values, which is far quicker to count than to parse."""
+    if len(content) <= most:
+        return False
+    structure = _JSON_STRING.sub(b"", content, count=2 * most)  # a key and a text for each
+    return sum(map(structure.count, (b",", b"[", b"{"))) > most
 
 
 def _take_slo(

@@ -7,7 +7,7 @@ import os
 import re
 import time
 from collections import deque
-from collections.abc import Iterator, Sequence
+from collections.abc import Container, Iterator, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -21,7 +21,7 @@ from thinkclock.formats.serve_config import ServedModel
 from thinkclock.govern.governor import AsyncGovernor, open_governor, policy_for
 from thinkclock.govern.outcome import Status
 from thinkclock.govern.promise import Cause
-from thinkclock.models.protocol import ModelError, parse_control
+from thinkclock.models.protocol import ModelError, OutOfFiles, parse_control
 from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.wires.base import HttpOutcome, Refusal
 
@@ -31,6 +31,7 @@ FAILING = "failing"
 STATUSES = (OK, DEGRADED, FAILING)
 """From best to worst."""
 
+_HIDDEN_SCENARIO = "(hidden)"
 _RECENT_REQUESTS = 20
 _IN_A_ROW = 3
 _QUIET_S = 10.0
@@ -71,6 +72,8 @@ class UpstreamHealth:
             if self.status == FAILING:
                 _log.info("%s: the upstream server answers again.", self._name)
             self._failed.append(False)
+        elif isinstance(outcome.error, OutOfFiles):
+            self._warn(Notice("out_of_files"))
         elif isinstance(outcome.error, ModelError):
             self._note_failure(without_quotes(outcome.error))
         elif outcome.missed_by is Cause.CPU:
@@ -83,12 +86,15 @@ class UpstreamHealth:
         self._failed.append(True)
         self._failures += 1
         self._last_error = cause
+        self._warn(
+            Notice("upstream_failure", model=self._name, failures=self._failures, cause=cause)
+        )
+
+    def _warn(self, notice: Notice) -> None:
         now_s = time.monotonic()
         if self._warned_at_s is None or now_s - self._warned_at_s >= _QUIET_S:
             self._warned_at_s = now_s
-            _log.warning(
-                Notice("upstream_failure", model=self._name, failures=self._failures, cause=cause)
-            )
+            _log.warning(notice)
 
     def record(self) -> Json:
         """Its part of /health."""
@@ -197,9 +203,13 @@ class Backend:
             return DEGRADED
         return self.health.status
 
-    def record(self) -> Json:
-        """Its part of /health."""
+    def record(self, named: Container[str] | None) -> Json:
+        """Its part of /health. Only the scenarios in `named` are shown by name; with None, all."""
         governor = self.governor
+        estimates = governor.estimates()
+        for each in estimates["scenarios"]:
+            if named is not None and each["scenario"] is not None and each["scenario"] not in named:
+                each["scenario"] = _HIDDEN_SCENARIO
         return {
             "status": self.status,
             **self.health.record(),
@@ -213,7 +223,7 @@ class Backend:
             "running": governor.queue.running,
             "waiting": governor.queue.waiting,
             "policy": None if self.watch is None else self.watch.record(),
-            "estimates": governor.estimates(),
+            "estimates": estimates,
         }
 
 

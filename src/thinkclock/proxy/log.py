@@ -14,7 +14,7 @@ import msgspec
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import LoggedRequest, LoggedSpeed
-from thinkclock.govern.latency import LatencySample
+from thinkclock.govern.latency import LONGEST_SCENARIO, LatencySample
 from thinkclock.models.protocol import ModelError
 from thinkclock.proxy.backends import without_quotes
 from thinkclock.proxy.wires.base import HttpOutcome
@@ -25,7 +25,6 @@ _CALLERS_TEXT = ("id", "scenario", "upstream_error", "request", "reply")
 """The log fields that can hold a caller's text, and so have keys redacted."""
 _SHORTEST_KEY = 8
 """A shorter key is a placeholder such as "none", and redacting it would mangle other text."""
-_LONGEST_SCENARIO = 200
 
 _MOST_WAITING_BYTES = 64 * 1024**2
 _GATHER_S = 0.05
@@ -82,7 +81,7 @@ def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
         trace_id=outcome.traceparent and outcome.traceparent.split("-")[1],
         api=outcome.api,
         model=outcome.model,
-        scenario=slo.scenario and slo.scenario[:_LONGEST_SCENARIO],
+        scenario=slo.scenario and slo.scenario[:LONGEST_SCENARIO],
         deadline_s=slo.deadline_s if slo.deadline_s < math.inf else None,
         calls_left=slo.calls_left,
         ceiling=None if outcome.ceiling is None else outcome.ceiling.value,

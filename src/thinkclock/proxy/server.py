@@ -3,8 +3,13 @@
 import asyncio
 import ipaddress
 import logging
+import signal
 import socket
+import sys
+import threading
+from collections.abc import Callable
 from contextlib import suppress
+from types import FrameType
 from typing import Any, Literal
 
 import uvicorn
@@ -17,6 +22,9 @@ _BACKLOG = 2048
 """Connections that may wait to be accepted: enough for a burst at the highest `max_in_flight`."""
 _KEEP_ALIVE_S = 75
 """Longer than load balancers' idle timeouts, so that they never reuse a closing connection."""
+_MOST_HEADER_BYTES = 64 * 1024
+_FILES_A_REQUEST = 5
+"""The sockets of a running request: its client, its call, two probes, and one that waits."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -47,8 +55,53 @@ def url_of(host: str, listener: socket.socket) -> str:
     return f"http://{host}:{port}/v1"
 
 
-def run_until_interrupted(app: ASGIApp, listener: socket.socket, client_timeout_s: float) -> None:
-    """Serve until a signal comes, and then until the running requests have ended."""
+def raise_file_limit(most_in_flight: int) -> None:
+    """Allow this process as many open files as it may have, and warn if those are too few."""
+    if sys.platform == "win32":
+        return
+    import resource
+
+    needed = _FILES_A_REQUEST * most_in_flight
+    limit, hard_limit = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):  # macOS calls its hard limit infinite, and refuses that
+        wanted = 2 * needed if hard_limit == resource.RLIM_INFINITY else hard_limit
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(limit, wanted), hard_limit))
+    limit, _ = resource.getrlimit(resource.RLIMIT_NOFILE)
+    if 0 <= limit < needed:
+        _log.warning(Notice("few_open_files", limit=limit, needed=needed))
+
+
+def run_until_interrupted(
+    app: ASGIApp,
+    listener: socket.socket,
+    client_timeout_s: float,
+    drain_s: float = 0.0,
+    on_drain: Callable[[], None] = lambda: None,
+) -> None:
+    """Serve until a signal comes, and then until the running requests have ended.
+
+    Args:
+        app: What to serve.
+        listener: Where.
+        client_timeout_s: How long a client may take over its headers, or read nothing.
+        drain_s: How long new requests are still taken after SIGTERM, while a load balancer
+            takes this process out. Ctrl-C or a second signal skips that.
+        on_drain: Is called when that time begins.
+    """
+
+    class Server(uvicorn.Server):
+        is_draining = False
+
+        def handle_exit(self, sig: int, frame: FrameType | None) -> None:
+            if sig != signal.SIGTERM or self.is_draining:
+                super().handle_exit(sig, frame)
+                return
+            self.is_draining = True
+            on_drain()
+            timer = threading.Timer(drain_s, super().handle_exit, (sig, None))
+            timer.daemon = True
+            timer.start()
+
     config = uvicorn.Config(
         app,
         http=_http_protocol(client_timeout_s),
@@ -57,21 +110,72 @@ def run_until_interrupted(app: ASGIApp, listener: socket.socket, client_timeout_
         access_log=False,
     )
     with suppress(KeyboardInterrupt):
-        uvicorn.Server(config).run([listener])
+        Server(config).run([listener])
 
 
-def _http_protocol(client_timeout_s: float) -> type[asyncio.Protocol] | Literal["auto"]:
-    """uvicorn's protocol, made to drop stalled clients; or its default, if that class has moved."""
+def _http_protocol(client_timeout_s: float) -> type[asyncio.Protocol] | Literal["h11"]:
+    """uvicorn's protocol, made to drop stalled clients; or a stock one, if that class has moved."""
     try:
-        from uvicorn.protocols.http.h11_impl import H11Protocol  # which it does not document
+        # uvicorn does not document this class.
+        from uvicorn.protocols.http.httptools_impl import HttpToolsProtocol
     except ImportError:
         _log.warning(Notice("stalled_clients_kept", version=uvicorn.__version__))
-        return "auto"
+        return "h11"
 
-    class Http(_DropsStalledClients, H11Protocol):
+    class Http(_DropsStalledClients, _DropsEndlessHeaders, HttpToolsProtocol):
         timeout_s = client_timeout_s
 
     return Http
+
+
+class _DropsEndlessHeaders(asyncio.Protocol):
+    """Resets a connection whose request's headers take too long, or are too large.
+
+    An app cannot do this, since it hears of a request only once those are whole. It is mixed into
+    the server's protocol, and uses only the callbacks of asyncio and httptools.
+    """
+
+    timeout_s: float
+    _connection: asyncio.Transport
+    _headers_timer: asyncio.TimerHandle | None = None
+    _header_bytes = 0
+
+    def connection_made(self, transport: Any) -> None:
+        super().connection_made(transport)
+        self._connection = transport
+        self._expect_headers()
+
+    def connection_lost(self, exc: Exception | None) -> None:
+        super().connection_lost(exc)
+        self._stop_expecting_headers()
+
+    def data_received(self, data: bytes) -> None:
+        super().data_received(data)
+        if self._headers_timer is not None:
+            self._header_bytes += len(data)
+            if self._header_bytes > _MOST_HEADER_BYTES:
+                self._connection.abort()
+
+    def on_message_begin(self) -> None:
+        """httptools has read the first byte of a request."""
+        super().on_message_begin()  # type: ignore[misc]
+        self._expect_headers()
+
+    def on_headers_complete(self) -> None:
+        """httptools has read the last of its headers."""
+        self._stop_expecting_headers()
+        super().on_headers_complete()  # type: ignore[misc]
+
+    def _expect_headers(self) -> None:
+        if self._headers_timer is None:
+            loop = asyncio.get_running_loop()
+            self._headers_timer = loop.call_later(self.timeout_s, self._connection.abort)
+
+    def _stop_expecting_headers(self) -> None:
+        if self._headers_timer is not None:
+            self._headers_timer.cancel()
+        self._headers_timer = None
+        self._header_bytes = 0
 
 
 class _DropsStalledClients(asyncio.Protocol):

@@ -450,6 +450,14 @@ _LOGGED = {
     "probes_without_logprobs": "The server gives no logprobs" + _CAPS_ALONE,
     # The proxy
     "upstream_failure": "{model}: upstream failure {failures}: {cause}",
+    "few_open_files": (
+        "This process may open {limit:,} files, and a full queue needs about {needed:,}; raise "
+        "its limit with ulimit -n, or lower `max_in_flight`."
+    ),
+    "out_of_files": (
+        "Requests fail because this process has too many open files; raise its limit with "
+        "ulimit -n, or lower `max_in_flight`."
+    ),
     "log_failing": "The request log is losing lines: {file}: {error}.",
     "log_recovered": "The request log is written again; {lost_lines} lines are lost.",
     "stalled_clients_kept": (

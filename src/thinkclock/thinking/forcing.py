@@ -3,7 +3,7 @@
 from dataclasses import dataclass, replace
 
 from thinkclock.core.budgets import LINE_PREFIX, Ending, brief_length
-from thinkclock.core.chat import Request
+from thinkclock.core.chat import LOGPROB_FIELDS, Request
 from thinkclock.core.probes import PROBE_TOKENS
 from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Call, Prefill
@@ -58,7 +58,9 @@ class Forcing:
     def probe(self, request: Request, thought: str) -> Call:
         """The call that asks what the model would answer now. It is greedy, and short."""
         brief = replace(self, ending=Ending.BRIEF, answer_tokens=PROBE_TOKENS)
-        return brief.call(replace(request, temperature=0), thought, spent_tokens=0)
+        # A server that refuses one caller's own logprobs must not seem to have none for probes.
+        extra = {name: value for name, value in request.extra.items() if name not in LOGPROB_FIELDS}
+        return brief.call(replace(request, temperature=0, extra=extra), thought, spent_tokens=0)
 
     @property
     def prefix_for_prose(self) -> str:

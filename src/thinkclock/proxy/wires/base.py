@@ -16,7 +16,14 @@ from thinkclock.core.notices import Notice
 from thinkclock.core.records import ABANDONED, INVALID
 from thinkclock.govern.outcome import DeadlineError, Outcome, OverloadedError, Status
 from thinkclock.models import signed_thinking
-from thinkclock.models.protocol import Answer, ModelError, Thinking, exceeds_context, is_bad_request
+from thinkclock.models.protocol import (
+    Answer,
+    ModelError,
+    OutOfFiles,
+    Thinking,
+    exceeds_context,
+    is_bad_request,
+)
 
 _CHARACTERS_A_TOKEN = 4
 _MOST_TOKENS = 2**63
@@ -98,6 +105,8 @@ def refusal_for(error: Exception) -> Refusal:
     """What the client is told when its request fails, whether in the proxy or upstream."""
     if isinstance(error, Refusal):
         return error
+    if isinstance(error, OutOfFiles):
+        return Refusal(503, "too_many_open_files", str(error), Status.ERROR)
     if isinstance(error, ModelError):
         return _upstream_refusal(error)
     if not isinstance(error, DeadlineError):
