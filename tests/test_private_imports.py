@@ -82,7 +82,7 @@ def test_the_scan_tells_them_apart(code, is_refused):
 
 def test_the_proxy_serves_when_uvicorn_has_moved_its_protocol(monkeypatch, caplog):
     importlib.import_module("uvicorn.protocols.http.auto")  # so that uvicorn itself still finds it
-    monkeypatch.delattr("uvicorn.protocols.http.h11_impl.H11Protocol")
+    monkeypatch.delattr("uvicorn.protocols.http.httptools_impl.HttpToolsProtocol")
     # No signal reaches a server in a thread, so it is told to end after one request.
     monkeypatch.setattr(uvicorn, "Config", partial(uvicorn.Config, limit_max_requests=1))
     app = Starlette(routes=[Route("/v1", PlainTextResponse("served"))])

@@ -18,7 +18,7 @@ from thinkclock.core.probes import StopRule
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import BatchSlowdown
 from thinkclock.govern.latency import RECENT, TAIL, LatencyModel, Window
-from thinkclock.govern.queue import DeadlineQueue
+from thinkclock.govern.load import DeadlineQueue
 from thinkclock.thinking.calls import ProbeCall
 
 _SLOWER = 1.1

@@ -21,8 +21,8 @@ from thinkclock.govern.attempt import Chunks, GovernedAttempt
 from thinkclock.govern.decide import Admission, Situation
 from thinkclock.govern.enforcement import Enforcement
 from thinkclock.govern.frontier import FrontierPosition, ProbeHealth
-from thinkclock.govern.lag import LoopLag
 from thinkclock.govern.latency import LatencyModel, LatencySample, Traffic
+from thinkclock.govern.load import DeadlineQueue, LoopLag, QueueEntry
 from thinkclock.govern.outcome import (
     DeadlineError,
     GovernedReply,
@@ -32,7 +32,6 @@ from thinkclock.govern.outcome import (
     Status,
 )
 from thinkclock.govern.promise import DEFAULT_ON_TIME, Cause, Promise
-from thinkclock.govern.queue import DeadlineQueue, QueueEntry
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, Control, Model, ModelError, Thinking
 from thinkclock.models.providers import ModelSpec
@@ -293,7 +292,8 @@ class AsyncGovernor:
                 admission.situation.history(decision.budget.ending, is_cut=decision.is_cut).add(
                     error
                 )
-            self._probe_health.saw_request(attempt.probes)
+            if self._makes_probes:
+                self._probe_health.saw_request(attempt.probes)
             self._watch_drift()
             self._watch_thinking(attempt.skipped_thinking)
 

@@ -12,8 +12,7 @@ from thinkclock.core import defaults
 from thinkclock.core.chat import LOGPROB_FIELDS, Json, Request
 from thinkclock.core.notices import Notice
 from thinkclock.models.answers import until_stop_sequence, with_tool_calls
-from thinkclock.models.chat_stream import ChunkReader
-from thinkclock.models.http import Client, Refused
+from thinkclock.models.chat_stream import ChunkReader, Client, Refused
 from thinkclock.models.keys import OPENAI_KEY, key_for
 from thinkclock.models.protocol import (
     Call,

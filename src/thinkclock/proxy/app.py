@@ -25,8 +25,7 @@ from thinkclock.formats.serve_config import MIB, ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Slo, Status, parse_calls_left
 from thinkclock.proxy.backends import STATUSES, Backend, backend_for
-from thinkclock.proxy.log import LogWriter
-from thinkclock.proxy.metrics import Metrics
+from thinkclock.proxy.telemetry import LogWriter, Metrics
 from thinkclock.proxy.wires import WIRES, wire_of
 from thinkclock.proxy.wires.base import (
     HttpOutcome,
