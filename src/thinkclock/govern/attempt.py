@@ -4,7 +4,6 @@ import asyncio
 import math
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
-from typing import TypeAlias
 
 from thinkclock.core.budgets import most_tokens
 from thinkclock.core.policy import Step, StopReason
@@ -21,9 +20,9 @@ from thinkclock.thinking.calls import Calls, ProbeCall, Transcript
 from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.probing import CurrentRule
 
-Chunks: TypeAlias = asyncio.Queue[Thinking | Answer | None]
-"""The chunks of a reply on their way to a caller that streams. None follows the last."""
-
+_THINKING_BATCH_S = 0.1
+"""Thinking goes to its caller in batches, ten a second, which still reads as a stream. A write for
+each token would be a third of the CPU that a token costs."""
 _BUDGET_SPENT = 0.95
 """A reply that used this share of a server's budget was stopped by it: servers count tags too."""
 
@@ -33,6 +32,50 @@ estimates downwards, so it counts as this many times that bound: three in a row 
 _LONG_THINKING = 100
 """The fewest tokens whose delay is put down wholly to their speed. In a shorter thought, one stall
 would pass for a server that is several times slower."""
+
+
+class Chunks:
+    """The chunks of a reply on their way to a caller that streams.
+
+    The first is handed over at once, and so is each of the answer, with any thinking that waits.
+    """
+
+    def __init__(self) -> None:
+        self._waiting: list[Thinking | Answer] = []
+        self._is_ready = asyncio.Event()
+        self._timer: asyncio.TimerHandle | None = None
+        self._is_first = True
+        self._has_ended = False
+
+    def put(self, chunk: Thinking | Answer) -> None:
+        """Add a chunk."""
+        self._waiting.append(chunk)
+        if self._is_first or isinstance(chunk, Answer):
+            self._is_first = False
+            self._flush()
+        elif self._timer is None:
+            self._timer = asyncio.get_running_loop().call_later(_THINKING_BATCH_S, self._flush)
+
+    def end(self) -> None:
+        """Say that no more will come."""
+        self._has_ended = True
+        self._flush()
+
+    async def take(self) -> list[Thinking | Answer]:
+        """All that is waiting, once some is due; nothing after the last."""
+        while not self._has_ended:
+            await self._is_ready.wait()
+            self._is_ready.clear()
+            if self._waiting:
+                break
+        batch, self._waiting = self._waiting, []
+        return batch
+
+    def _flush(self) -> None:
+        if self._timer is not None:
+            self._timer.cancel()
+            self._timer = None
+        self._is_ready.set()
 
 
 @dataclass(eq=False)
@@ -130,7 +173,7 @@ class GovernedAttempt:
         loop = ThinkingLoop(self._model, self._admission.request, settings)
         async with aclosing(loop.events()) as events:
             async for event in events:
-                if isinstance(event, Thinking | Answer):
+                if isinstance(event, (Thinking, Answer)):
                     self._pass_on(event, this)
                 else:
                     this.calls.add(event)
@@ -170,7 +213,7 @@ class GovernedAttempt:
         if self._outcome.first_token_s is None:
             self._outcome.first_token_s = self._outcome.first_answer_s or self._now()
         if self._chunks is not None:
-            self._chunks.put_nowait(chunk)
+            self._chunks.put(chunk)
 
     def _answer_began(self, winner: _Try) -> None:
         """Record the winner, cancel the other call, and lift the deadline's timeout."""

@@ -216,17 +216,12 @@ class AsyncGovernor:
         The request runs in a task of its own, so a slow reader holds no slot of the model.
         Closing this hangs up.
         """
-        chunks: Chunks = asyncio.Queue()
+        chunks = Chunks()
         answering = asyncio.create_task(self.answer(outcome, chunks))
-        answering.add_done_callback(lambda _: chunks.put_nowait(None))
+        answering.add_done_callback(lambda _: chunks.end())
         try:
-            has_ended = False
-            while not has_ended:
-                waiting = [await chunks.get()]
-                waiting += [chunks.get_nowait() for _ in range(chunks.qsize())]
-                has_ended = waiting[-1] is None
-                if batch := [chunk for chunk in waiting if chunk is not None]:
-                    yield batch
+            while batch := await chunks.take():
+                yield batch
             answering.result()  # raises what the request raised
         finally:
             answering.cancel()

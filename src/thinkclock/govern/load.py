@@ -25,8 +25,8 @@ time is lost to thinking."""
 
 _EVERY_S = 0.05
 """How often the lag is measured: a shortage then shows within a quarter of a second."""
-_MOST_LAG_S = 0.025
-"""Load is shed above this lag, at which streams no longer get their tokens as they are written."""
+_MOST_LAG_S = 0.1
+"""Load is shed above this lag, at which a request loses over half a second to it."""
 _UNSEEN_TURNS = 6
 """The turns of the event loop that a request spends before its arrival is noted and after its
 reply is, each as long as the lag: accept, read, start its task; wake it, write, flush."""

@@ -268,6 +268,10 @@ class ChunkReader:
         if chunk.get("usage"):
             self._take_usage(chunk["usage"])
         self._last_was_usage_alone = bool(chunk.get("usage")) and not choices
+        if self._has_thought and len(choices) == 1 and (text := _only_thinking(choices[0])):
+            # Nearly every chunk is of this kind, so it skips all that cannot apply to it.
+            tokens = self._thinking_among(self._new_tokens(chunk), chunk)
+            return [*self._thinking_events(text, tokens, chunk)]
         events: list[Event] = []
         for choice in choices:
             if choice.get("finish_reason"):
@@ -295,8 +299,8 @@ class ChunkReader:
 
     def _take_usage(self, usage: Json) -> None:
         # vLLM gives the cached tokens in its first and last chunks, and in none between.
-        details = usage.get(_PROMPT_DETAILS) or self._usage.get(_PROMPT_DETAILS)
-        self._usage = usage | {_PROMPT_DETAILS: details}
+        usage[_PROMPT_DETAILS] = usage.get(_PROMPT_DETAILS) or self._usage.get(_PROMPT_DETAILS)
+        self._usage = usage
 
     def _usage_so_far(self, chunk: Json) -> Json:
         """The running counts as of a chunk; empty if the server keeps none."""
@@ -440,6 +444,15 @@ class _Echo:
         if text.startswith(expected):
             return text.removeprefix(expected).lstrip("\n")
         return text
+
+
+def _only_thinking(choice: Json) -> str | None:
+    """The text of a choice that has thinking, and nothing else."""
+    delta = choice.get("delta")
+    if not delta or len(delta) != 1 or choice.get("finish_reason") or choice.get("logprobs"):
+        return None
+    text: str | None = delta.get("reasoning") or delta.get("reasoning_content")
+    return text
 
 
 def _thinking_and_content(delta: Json) -> tuple[str, str]:

@@ -1,14 +1,15 @@
 """The proxy's socket, and the server that runs on it."""
 
 import asyncio
+import gc
 import ipaddress
 import logging
 import signal
 import socket
 import sys
 import threading
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from types import FrameType
 from typing import Any, Literal
 
@@ -23,6 +24,7 @@ _BACKLOG = 2048
 _KEEP_ALIVE_S = 75
 """Longer than load balancers' idle timeouts, so that they never reuse a closing connection."""
 _MOST_HEADER_BYTES = 64 * 1024
+_OBJECTS_BETWEEN_COLLECTIONS = 20_000
 _FILES_A_REQUEST = 5
 """The sockets of a running request: its client, its call, two probes, and one that waits."""
 
@@ -109,8 +111,24 @@ def run_until_interrupted(
         log_level="warning",
         access_log=False,
     )
-    with suppress(KeyboardInterrupt):
+    with _rare_garbage_collection(), suppress(KeyboardInterrupt):
         Server(config).run([listener])
+
+
+@contextmanager
+def _rare_garbage_collection() -> Iterator[None]:
+    """Spare the collector all that was imported, and most of the tokens in flight.
+
+    Under load its full passes are otherwise frequent, and their pauses make requests late.
+    """
+    thresholds = gc.get_threshold()
+    gc.freeze()
+    gc.set_threshold(_OBJECTS_BETWEEN_COLLECTIONS)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
+        gc.unfreeze()
 
 
 def _http_protocol(client_timeout_s: float) -> type[asyncio.Protocol] | Literal["h11"]:

@@ -24,6 +24,8 @@ from thinkclock.models.protocol import Answer, Call, Event, Model, ModelError, T
 
 _CANCEL_AGAIN_S = 0.25
 """How long a cancelled call gets to close its connection before it is cancelled again."""
+_SAME_MOMENT_S = 0.001
+"""Event loops keep no finer time than this."""
 _CHUNKS_PER_TURN = 64
 """A replay yields to the event loop after this many chunks, so as not to delay timed calls."""
 
@@ -66,7 +68,9 @@ class LiveStream(Stream):
         self._event_loop = asyncio.get_running_loop()
         self._started_s = self._event_loop.time()
         self._arrivals: deque[Arrival] = deque()
-        self._wake = asyncio.Event()
+        self._waiter: asyncio.Future[None] | None = None
+        self._alarm: asyncio.TimerHandle | None = None
+        self._alarm_s = math.inf
         self._reader = asyncio.create_task(self._read(model, call))
         self._reader.add_done_callback(self._on_reader_done)
         self._next_cancel: asyncio.TimerHandle | None = None
@@ -86,6 +90,7 @@ class LiveStream(Stream):
         return None
 
     async def aclose(self) -> None:
+        self._set_alarm(math.inf)
         if self._next_cancel is None:
             self._cancel_reader()
         # An error that comes after the stream was closed is ignored.
@@ -97,21 +102,32 @@ class LiveStream(Stream):
             self._next_cancel = self._event_loop.call_later(_CANCEL_AGAIN_S, self._cancel_reader)
 
     def _on_reader_done(self, _: object) -> None:
-        self._wake.set()
+        self._wake()
         if self._next_cancel is not None:
             self._next_cancel.cancel()
 
     async def _wait(self, patience_s: float) -> None:
         """Sleep until an event arrives, the call fails, or the time is up."""
-        self._wake.clear()
-        if patience_s == math.inf:
-            await self._wake.wait()
-            return
-        timer = self._event_loop.call_later(patience_s, self._wake.set)
-        try:
-            await self._wake.wait()
-        finally:
-            timer.cancel()
+        wake_s = self._event_loop.time() + patience_s
+        # A cutoff asks for the same moment after every token, and setting a timer is costly.
+        if not math.isclose(wake_s, self._alarm_s, rel_tol=0, abs_tol=_SAME_MOMENT_S):
+            self._set_alarm(wake_s)
+        self._waiter = self._event_loop.create_future()
+        await self._waiter
+
+    def _set_alarm(self, wake_s: float) -> None:
+        if self._alarm is not None:
+            self._alarm.cancel()
+        self._alarm_s = wake_s
+        self._alarm = None if wake_s == math.inf else self._event_loop.call_at(wake_s, self._ring)
+
+    def _ring(self) -> None:
+        self._set_alarm(math.inf)
+        self._wake()
+
+    def _wake(self) -> None:
+        if self._waiter is not None and not self._waiter.done():
+            self._waiter.set_result(None)
 
     async def _read(self, model: Model, call: Call) -> None:
         """The background task: timestamp and queue the call's events, until it is cancelled."""
@@ -120,7 +136,7 @@ class LiveStream(Stream):
                 if self._next_cancel is not None:
                     return
                 self._arrivals.extend(_line_by_line(event, self.elapsed_s))
-                self._wake.set()
+                self._wake()
 
 
 class ReplayStream(Stream):

@@ -27,6 +27,7 @@ from thinkclock.models.protocol import (
 
 _CHARACTERS_A_TOKEN = 4
 _MOST_TOKENS = 2**63
+_ASCII_JSON = json.JSONEncoder(separators=(",", ":"))
 _TYPE_NAMES = {
     str: "a text",
     int: "a whole number",
@@ -217,8 +218,13 @@ def prompt_tokens(outcome: HttpOutcome) -> int:
 
 def server_sent(body: Json) -> bytes:
     """A JSON object as one server-sent event. If it has a `type`, the event is named so."""
-    name = f"event: {body['type']}\n" if "type" in body else ""
-    return f"{name}data: {json.dumps(body, separators=(',', ':'))}\n\n".encode()
+    name = f"event: {body['type']}\n".encode() if "type" in body else b""
+    return b"%sdata: %s\n\n" % (name, json_bytes(body))
+
+
+def json_bytes(value: object) -> bytes:
+    """Compact JSON. It is ASCII, since some clients split a stream's lines at U+2028 too."""
+    return _ASCII_JSON.encode(value).encode()
 
 
 def take(body: Json, name: str, *kinds: type) -> Any:

@@ -3,6 +3,7 @@
 import time
 import uuid
 from collections.abc import Sequence
+from functools import cached_property
 
 from thinkclock.core.chat import Json, Request
 from thinkclock.models.protocol import Answer, Thinking
@@ -13,6 +14,7 @@ from thinkclock.proxy.wires.base import (
     Writer,
     governor_facts,
     invalid,
+    json_bytes,
     prompt_tokens,
     request_of,
     server_sent,
@@ -79,6 +81,9 @@ class _ChatWriter(Writer):
         return body | {"usage": _usage(outcome), "thinkclock": governor_facts(outcome)}
 
     def chunk(self, event: Thinking | Answer) -> bytes:
+        if isinstance(event, Thinking) and self._role_sent:
+            before, after = self._around_thinking
+            return before + json_bytes(event.text) + after
         delta: Json = {}
         if isinstance(event, Thinking):
             delta["reasoning_content"] = event.text
@@ -97,6 +102,13 @@ class _ChatWriter(Writer):
 
     def failure(self, refusal: Refusal) -> bytes:
         return server_sent(error_body(refusal))
+
+    @cached_property
+    def _around_thinking(self) -> tuple[bytes, bytes]:
+        """The bytes of a chunk of thinking, before and after its text. All chunks share them."""
+        event = server_sent(self._chunk_body({"reasoning_content": ""}, finish=None))
+        before, _, after = event.rpartition(b'""')
+        return before, after
 
     def _chunk_body(self, delta: Json, finish: str | None) -> Json:
         """The body of a stream's chunk. The first one also carries the role."""
