@@ -3,15 +3,7 @@
 import time
 import uuid
 from itertools import count
-from typing import Literal
-
-from openai.types.responses import (
-    ResponseFunctionToolCallParam,
-    ResponseOutputMessageParam,
-    ResponseOutputRefusalParam,
-    ResponseOutputTextParam,
-    ResponseReasoningItemParam,
-)
+from typing import TYPE_CHECKING, Literal
 
 from thinkclock.core.budgets import EFFORT_FIELD
 from thinkclock.core.chat import Json, Request
@@ -41,6 +33,15 @@ from thinkclock.proxy.wires.segments import (
     open_envelope,
     seal_envelope,
 )
+
+if TYPE_CHECKING:  # importing the SDK takes a second
+    from openai.types.responses import (
+        ResponseFunctionToolCallParam,
+        ResponseOutputMessageParam,
+        ResponseOutputRefusalParam,
+        ResponseOutputTextParam,
+        ResponseReasoningItemParam,
+    )
 
 _NEED_STORAGE = ("previous_response_id", "conversation", "prompt", "background", "store")
 _NOT_OFFERED = ("context_management", "moderation", "top_logprobs")
@@ -312,25 +313,25 @@ class _ResponseWriter(SegmentWriter):
         """A segment as an output item: a function call, a message or reasoning."""
         item_id = self._item_id(segment)
         if segment.kind is Kind.CALL:
-            call = ResponseFunctionToolCallParam(
-                type="function_call",
-                id=item_id,
-                status=status,
-                call_id=segment.call_id,
-                name=segment.name,
-                arguments=segment.text or ("{}" if status == "completed" else ""),
-            )
+            call: ResponseFunctionToolCallParam = {
+                "type": "function_call",
+                "id": item_id,
+                "status": status,
+                "call_id": segment.call_id,
+                "name": segment.name,
+                "arguments": segment.text or ("{}" if status == "completed" else ""),
+            }
             return dict(call)
         if segment.kind in (Kind.TEXT, Kind.REFUSAL):
-            message = ResponseOutputMessageParam(
-                type="message",
-                id=item_id,
-                status=status,
-                role="assistant",
-                content=[_answer_part(segment)],
-            )
+            message: ResponseOutputMessageParam = {
+                "type": "message",
+                "id": item_id,
+                "status": status,
+                "role": "assistant",
+                "content": [_answer_part(segment)],
+            }
             return dict(message)
-        reasoning = ResponseReasoningItemParam(type="reasoning", id=item_id, summary=[])
+        reasoning: ResponseReasoningItemParam = {"type": "reasoning", "id": item_id, "summary": []}
         if segment.kind is Kind.THINKING:
             reasoning["content"] = [{"type": "reasoning_text", "text": segment.text}]
         if segment.signed:
@@ -362,10 +363,10 @@ class _ResponseWriter(SegmentWriter):
         return self._place(segment)
 
 
-def _answer_part(segment: Segment) -> ResponseOutputTextParam | ResponseOutputRefusalParam:
+def _answer_part(segment: Segment) -> "ResponseOutputTextParam | ResponseOutputRefusalParam":
     if segment.kind is Kind.REFUSAL:
-        return ResponseOutputRefusalParam(type="refusal", refusal=segment.text)
-    return ResponseOutputTextParam(type="output_text", text=segment.text, annotations=[])
+        return {"type": "refusal", "refusal": segment.text}
+    return {"type": "output_text", "text": segment.text, "annotations": []}
 
 
 def _usage(outcome: HttpOutcome) -> Json:
