@@ -380,6 +380,11 @@ def in_virtual_time(work):
         return runner.run(work)
 
 
+def spend_cpu(seconds):
+    """In virtual time: hold the loop up for so long, as work on the CPU would."""
+    asyncio.get_running_loop()._selector.now_s += seconds
+
+
 def eventually(holds, seconds=60):
     """Waits for another thread or process to make something true."""
     give_up = time.monotonic() + seconds

@@ -228,7 +228,8 @@ def test_a_failing_upstream_shows_in_health_and_the_log_until_it_recovers(proxy,
 def test_a_client_that_stalls_is_dropped_and_holds_neither_a_slot_nor_shutdown(script, policy):
     script.answer = lambda prompt, _: ("x" * 200_000 + " ") * 60 if "long" in prompt else "7"
     flags = ["--model", "vllm:m", "--base-url", script.url, "--policy", policy({0: 0})]
-    with serve_command(*flags, "--max-in-flight", 1, "--client-timeout", "1s") as (url, server):
+    flags += ["--max-in-flight", 1, "--client-timeout", "1s", "--drain", "0s"]
+    with serve_command(*flags) as (url, server):
         address = ("127.0.0.1", httpx.URL(url).port)
         body = json.dumps(body_for(Chat, "long", stream=True))
         head = f"POST {Chat.path} HTTP/1.1\r\nHost: x\r\nContent-Length: {len(body)}\r\n\r\n"

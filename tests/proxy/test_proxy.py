@@ -237,8 +237,7 @@ def test_shutdown_lets_a_request_finish_and_logs_no_prompt_or_key(script, policy
         script.url,
         "--policy",
         policy({0: 50}),
-        "--port",
-        "0",
+        *("--port", "0", "--drain", "0s"),
     ]
     with subprocess.Popen([*COMMAND, "serve", *flags], stderr=subprocess.PIPE, text=True) as server:
         try:

@@ -71,7 +71,7 @@ def body_for(api, prompt="need 10 say 1", model="m"):
 def running_proxy(*flags, environment=None):
     """Runs `thinkclock serve` on a free port, and gives a client of it."""
     command = [sys.executable, "-m", "thinkclock", "serve", *map(str, flags), "--port", "0"]
-    variables = os.environ | (environment or {})
+    variables = os.environ | {"THINKCLOCK_DRAIN": "0s"} | (environment or {})
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True, env=variables) as server:
         try:
             with httpx.Client(base_url=_announced_address(server), timeout=60) as client:
