@@ -27,7 +27,8 @@ REQUEST = Request.of_prompt("need 10 say 7")
 
 
 def served(noise, control, policy, requests, *, on_time=None, deadlines_s=noisy.DEADLINES_S):
-    server = NoisyServer(noise, control, chunk_tokens=32)
+    # Only a cut needs to see the thinking come.
+    server = NoisyServer(noise, control, 32 if control is Control.CUT else 10**6)
     governor = AsyncGovernor(server, policy, on_time=on_time)
     traffic = arrivals(noise, requests, seed=1, deadlines_s=deadlines_s)
     return in_virtual_time(score(server, traffic, through(governor)))
@@ -55,9 +56,11 @@ def codes(caplog):
 @pytest.mark.parametrize("control", Control)
 @pytest.mark.parametrize("name", ["answers", "stalls", "bursts", "all"])
 def test_the_default_promise_holds_under_noise_and_the_model_still_thinks(name, control):
-    result = served(NOISES[name], control, calm_policy(control), 600)
+    noise = NOISES[name]
+    # The requests of a burst miss together, so it takes more of them to show a rate.
+    result = served(noise, control, calm_policy(control), 600 if noise.burst == 1 else 1600)
     assert result.missed <= 1.5 * 0.05
-    assert result.right > (0.2 if name == "all" else 0.35)  # with no thinking, none is right
+    assert result.right > (0.35 if noise.burst == 1 else 0.2)  # with no thinking, none is right
 
 
 def plan_for(noise, **limits):
@@ -115,7 +118,7 @@ def test_the_users_promise_comes_before_the_policys(policy, own, stored, promise
 def test_a_budget_that_is_sent_keeps_a_margin(noise, deadline_s):
     policy = replace(calm_policy(Control.BUDGET), steps=(Step(0, Budget(400), 0, 0),))
     deadlines_s = (deadline_s, deadline_s)
-    result = served(noise, Control.BUDGET, policy, 1000, on_time=0.99, deadlines_s=deadlines_s)
+    result = served(noise, Control.BUDGET, policy, 2000, on_time=0.99, deadlines_s=deadlines_s)
     assert result.missed <= 0.015
 
 
@@ -180,6 +183,51 @@ def test_impossible_deadlines_are_not_held_against_the_promise(policy):
     governor = AsyncGovernor(Direct(Script(token_s=0.01)), read_policy(policy({0: 50})))
     assert in_virtual_time(send(governor, 60, 0.001, every_s=1)) == [None] * 60
     assert governor.promise.record()["recent_requests"] == 0
+
+
+def test_nor_do_they_make_it_forget_a_slow_server(policy):
+    model = Direct(Script(length=10**6, token_s=0.06), (Control.BUDGET,))
+    governor = AsyncGovernor(model, read_policy(policy({0: 200}, speed={"latency_s": 0.02})))
+
+    async def story():
+        await send(governor, 10, 4, every_s=5)
+        await send(governor, 30, 0.001, every_s=1)
+        return await send(governor, 5, 4, every_s=5)
+
+    assert share_on_time(in_virtual_time(story())) == 1
+
+
+def test_callers_that_give_up_at_the_deadline_do_not_hide_the_misses(policy):
+    lengths = random.Random(0)
+    script = Script(length=10**6, token_s=0.01, answer=lambda *_: "7")
+    rules = read_policy(policy({0: "unlimited"}, speed={"latency_s": 0.01}))
+    governor = AsyncGovernor(Direct(script), rules)
+
+    async def timeouts():
+        await send(governor, 30, 2, every_s=3)
+        script.answer = lambda *_: "word " * lengths.choice([3, 60])
+        asking = (asyncio.wait_for(governor.ask(REQUEST, 2), 2.01) for _ in range(120))
+        ends = [await asyncio.gather(each, return_exceptions=True) for each in asking]
+        return sum(isinstance(end, TimeoutError) for [end] in ends)
+
+    count = in_virtual_time(timeouts())
+    assert 0 < count <= 1.5 * 0.05 * 120
+    assert governor.promise.recent_on_time <= 1 - count / 150
+
+
+def test_the_lag_of_a_busy_spell_is_not_held_against_a_later_request(policy):
+    rules = read_policy(policy({0: 50}, speed={"latency_s": 0.01}))
+    governor = AsyncGovernor(Direct(Script(length=10**6, token_s=0.01)), rules)
+
+    async def story():
+        asking = asyncio.create_task(governor.ask(REQUEST, 5))
+        while not asking.done():
+            spend_cpu(0.045)
+            await asyncio.sleep(0)
+        await asyncio.sleep(60)
+        return await send(governor, 1, 0.4, every_s=0)
+
+    assert share_on_time(in_virtual_time(story())) == 1
 
 
 class Costly(Direct):

@@ -143,6 +143,16 @@ def test_a_refused_connection_is_a_retryable_error(provider):
     assert failure.value.passing
 
 
+def test_the_environments_headers_and_http_proxy_apply_as_in_openais_sdk(script, monkeypatch):
+    monkeypatch.setenv("OPENAI_CUSTOM_HEADERS", "X-Team: a:b\nAuthorization: Basic c")
+    monkeypatch.setenv("no_proxy", "")
+    model = scripted("vllm", script)
+    monkeypatch.setenv("http_proxy", script.url.split("/")[2])  # with no scheme
+    run(model, one_call(model, Request(PROMPT)))
+    assert script.headers[0]["x-team"] == "a:b"
+    assert script.headers[0].getlist("authorization") == ["Basic c"]
+
+
 @pytest.mark.parametrize("provider", ["vllm", "llamacpp"])
 def test_a_providers_own_key_wins_over_openais(provider, script, monkeypatch):
     variable = f"{provider.upper()}_API_KEY"

@@ -2,6 +2,7 @@
 
 import json
 
+import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
@@ -31,3 +32,8 @@ def test_the_events_are_the_same_however_the_bytes_are_cut(texts, newline, space
 def test_what_only_pythons_json_writes_is_read():
     event = {"logprob": float("-inf"), "content": "\ud83d"}
     assert EventReader().feed(f"data: {json.dumps(event)}\n\n".encode()) == [event]
+
+
+def test_an_event_that_never_ends_is_given_up():
+    with pytest.raises(ValueError, match="does not end"):
+        EventReader().feed(b"data: " + b"x" * 17_000_000)

@@ -49,6 +49,17 @@ def test_each_request_has_a_line_with_no_prompt_or_key(proxy, script, tmp_path):
     assert log.stat().st_mode & 0o077 == 0
 
 
+def test_no_part_of_a_key_is_left_in_a_scenario_that_is_cut_or_in_a_name(proxy, tmp_path):
+    log = tmp_path / "requests.jsonl"
+    url = root_of(proxy(log=log, log_bodies=True))
+    body = body_for(Chat, thinkclock={"scenario": "a" * (201 - len(KEY)) + KEY})
+    body["messages"][0][KEY] = 1
+    httpx.post(url + Chat.path, json=body)
+    [line] = lines_of(log, 1)
+    assert line["scenario"].endswith("a[key]")
+    assert KEY[:-1] not in log.read_text()
+
+
 def test_with_bodies_a_key_in_a_prompt_or_a_field_is_still_left_out(proxy, tmp_path):
     log = tmp_path / "requests.jsonl"
     url = root_of(proxy(log=log, log_bodies=True))

@@ -103,6 +103,19 @@ def test_a_connection_that_never_finishes_its_headers_is_dropped(flags):
         assert Chat(url).say("need 1 say 7").text == "7"
 
 
+def test_so_is_one_that_sends_stray_bytes_after_a_response(flags):
+    with (
+        serve_command(*flags, "--client-timeout", "0.3s") as (url, _),
+        socket.create_connection(("127.0.0.1", httpx.URL(url).port), timeout=30) as stray,
+    ):
+        stray.sendall(b"GET /ready HTTP/1.1\r\nHost: x\r\n\r\n")
+        while not stray.recv(1000).endswith(b"}"):
+            pass
+        stray.sendall(b"\r\n")
+        with suppress(ConnectionResetError):
+            assert stray.recv(100) == b""
+
+
 def test_too_few_files_get_a_warning_at_the_start_and_are_not_blamed_on_the_server(script, flags):
     def limit_files():
         resource.setrlimit(resource.RLIMIT_NOFILE, (64, 64))

@@ -10,11 +10,11 @@ from thinkclock.core.policy import Step, StopReason
 from thinkclock.core.reply import Reply
 from thinkclock.core.time import DeadlineFor, format_duration
 from thinkclock.govern import latency
-from thinkclock.govern.decide import Admission, DeadlineCutoff
+from thinkclock.govern.decide import DELIVERY_S, Admission, DeadlineCutoff
 from thinkclock.govern.frontier import FrontierPosition
 from thinkclock.govern.latency import Forecast, LatencySample
 from thinkclock.govern.outcome import DeadlineError, GovernedReply, Outcome
-from thinkclock.govern.promise import ForecastError
+from thinkclock.govern.promise import Residual
 from thinkclock.models.protocol import Answer, Model, Thinking
 from thinkclock.thinking.calls import Calls, ProbeCall, Transcript
 from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
@@ -130,6 +130,7 @@ class GovernedAttempt:
         self._hedge: _Try | None = None
         self._winner: _Try | None = None
         """The try, main or hedge, whose answer began first."""
+        self._is_finished = False
 
     async def run(self) -> GovernedReply:
         """The reply. Raises DeadlineError if no answer has begun by the deadline."""
@@ -153,7 +154,13 @@ class GovernedAttempt:
                 raise  # a user's own model or stop rule timed out, not our deadline
             within = format_duration(self._slo.deadline_s)
             raise DeadlineError(f"The model gave no answer within {within}.") from None
+        self._is_finished = True
         return self._governed(reply)
+
+    @property
+    def is_overdue(self) -> bool:
+        """Whether it is too late by now for its caller to get the reply in time."""
+        return self._timed_until_s() > self._slo.due_s - DELIVERY_S
 
     @property
     def probes(self) -> list[ProbeCall]:
@@ -248,6 +255,7 @@ class GovernedAttempt:
             main=self._main.calls,
             answer=None if self._winner is None else self._winner.calls.transcripts[-1],
             elapsed_s=self._timed_until_s() - self._started_s,
+            is_finished=self._is_finished,
         )
 
     def _stop_reason(self, thinking_tokens: int) -> StopReason:
@@ -321,6 +329,7 @@ class Observation:
         main: Its calls, apart from any hedge.
         answer: The call that gave its answer, if one did.
         elapsed_s: The time from its first call to the moment that is held against its deadline.
+        is_finished: Whether its answer came to an end.
     """
 
     admission: Admission
@@ -328,6 +337,7 @@ class Observation:
     main: Calls
     answer: Transcript | None
     elapsed_s: float
+    is_finished: bool
 
     def sample(self, streams: float) -> LatencySample:
         """The latency that it measured, while so many requests ran at once on average."""
@@ -351,7 +361,7 @@ class Observation:
             answer_tokens=None if self.answer is None else latency.answer_tokens(self.answer),
         )
 
-    def error(self) -> ForecastError[float] | None:
+    def error(self) -> Residual[float] | None:
         """How far it strayed from its forecast; None if a probe answered, which takes no time.
 
         A part that was forecast before it had ever been measured shows no error. That was a fault
@@ -385,7 +395,7 @@ class Observation:
             return self.elapsed_s
         return last.started_s + last.first_answer_s
 
-    def _error_after_cut(self) -> ForecastError[float]:
+    def _error_after_cut(self) -> Residual[float]:
         """The error in the time from the end of the thinking to the end of the answer."""
         forecast = self._forecast
         ended_s = self.cutoff.stopped_s
@@ -402,9 +412,9 @@ class Observation:
         if ended_s is not None and is_measured:
             waited_s = self._answer_began_s - ended_s
             extra_wait_s = waited_s * (1 if self._has_answered else _UNFINISHED) - forcing_s
-        return ForecastError(extra_wait_s, 1.0, self._answer_tokens(token_s))
+        return Residual(extra_wait_s, 1.0, self._answer_tokens(token_s))
 
-    def _error_of_whole_call(self) -> ForecastError[float]:
+    def _error_of_whole_call(self) -> Residual[float]:
         """The error in the time of a call whose budget was sent."""
         forecast = self._forecast
         call = self.main.transcripts[0]
@@ -428,7 +438,7 @@ class Observation:
         # Thinking that was quicker than forecast is no reason to give the next request more.
         ratio = 1 + max(0.0, taken - expected) / max(expected, _LONG_THINKING)
         unexplained = taken - ratio * expected
-        return ForecastError(extra_wait_s, ratio, unexplained + self._answer_tokens(token_s))
+        return Residual(extra_wait_s, ratio, unexplained + self._answer_tokens(token_s))
 
     @property
     def _was_forced(self) -> bool:
@@ -448,7 +458,8 @@ class Observation:
         if not self._has_answered:
             return self._forecast.answers[self.admission.decision.budget.ending].typical
         last = self.main.transcripts[-1]
-        return (last.started_s + last.latest_s - self._answer_began_s) / token_s
+        tokens = (last.started_s + last.latest_s - self._answer_began_s) / token_s
+        return tokens if self.is_finished else tokens * _UNFINISHED
 
     def _forcing_s(self) -> float | None:
         """The time to first token of its forced call, or else of its slowest probe."""

@@ -17,7 +17,7 @@ from thinkclock.core.time import TOLERANCE_S
 from thinkclock.govern.frontier import FrontierPosition
 from thinkclock.govern.latency import Forecast, Traffic, planned_answer_tokens
 from thinkclock.govern.outcome import Slo
-from thinkclock.govern.promise import Calibration, ErrorHistory, ForecastError, Number
+from thinkclock.govern.promise import Calibration, ErrorHistory, Number, Residual
 from thinkclock.models.protocol import Capabilities, Control, Prefill
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.rules import STOP, Cutoff
@@ -47,7 +47,7 @@ stream which slows fourfold meanwhile is still cut in time."""
 
 
 def affordable_tokens(
-    time_left_s: float, wait_s: float, token_s: float, error: ForecastError[Number]
+    time_left_s: float, wait_s: float, token_s: float, error: Residual[Number]
 ) -> Number:
     """The most thinking after which an answer is still on time; negative if even none is too much.
 
@@ -57,7 +57,7 @@ def affordable_tokens(
         token_s: The forecast time per token.
         error: How far the call is taken to stray from that forecast.
 
-    >>> round(affordable_tokens(3.04, 0.25, 0.01, ForecastError(0.25, 2.0, 50.0)))
+    >>> round(affordable_tokens(3.04, 0.25, 0.01, Residual(0.25, 2.0, 50.0)))
     100
     """
     writing_s = time_left_s - DELIVERY_S - wait_s - error.extra_wait_s
@@ -66,12 +66,12 @@ def affordable_tokens(
 
 def choose_margin(
     history: ErrorHistory,
-    prior: ForecastError[float],
+    prior: Residual[float],
     risk: float,
     time_left_s: float,
     forecast: Forecast,
     forcing_s: float = 0.0,
-) -> ForecastError[float]:
+) -> Residual[float]:
     """The past error that a request allows for, so that at most `risk` of them would make it late.
 
     Within that limit it takes only the risk that pays. Thinking has diminishing returns, taken as
@@ -103,7 +103,7 @@ def choose_margin(
     worst_first = candidates[np.argsort(tokens[candidates])]
     on_time = 1 - np.arange(len(worst_first)) / count
     chosen = worst_first[np.argmax(on_time * np.sqrt(tokens[worst_first].clip(0)))]
-    return ForecastError(*(float(part[chosen]) for part in errors))
+    return Residual(*(float(part[chosen]) for part in errors))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -121,7 +121,7 @@ class Decision:
 
     step: Step
     budget: Budget
-    margin: ForecastError[float]
+    margin: Residual[float]
     is_cut: bool
     is_lowered: bool
     avoids_second_call: bool = False
@@ -254,17 +254,17 @@ class Situation:
             return step.budget
         return above
 
-    def _in_one_call(self, step: Step) -> tuple[ForecastError[float], float]:
+    def _in_one_call(self, step: Step) -> tuple[Residual[float], float]:
         """The margin of a call that is not cut, and the thinking that it leaves time for."""
         margin = self._margin(step, is_cut=False)
         wait_s, token_s = self.forecast.first_token_s, self.forecast.token_s
         return margin, affordable_tokens(self.time_left_s, wait_s, token_s, margin)
 
-    def _margin(self, step: Step, *, is_cut: bool, forcing_s: float = 0.0) -> ForecastError[float]:
+    def _margin(self, step: Step, *, is_cut: bool, forcing_s: float = 0.0) -> Residual[float]:
         """`choose_margin` for this request. The prior is a long answer, after twice the wait."""
         ending = step.budget.ending
         long_answer = planned_answer_tokens(self.policy, ending)
-        prior = ForecastError(
+        prior = Residual(
             extra_wait_s=self.policy.speed.first_token_s if self.policy.speed else 0.0,
             thinking_ratio=1.0 if is_cut else _UNTRIED_THINKING_RATIO,
             answer_tokens=float(long_answer if self.times_whole_answer else 0),

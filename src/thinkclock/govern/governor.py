@@ -197,7 +197,7 @@ class AsyncGovernor:
             DeadlineError: The queue is full, or no answer came in time, or none could have.
             ModelError: The server failed, or gave an empty answer.
         """
-        outcome.slo = replace(outcome.slo, unseen_s=self.lag.unseen_s)
+        outcome.slo = replace(outcome.slo, lost_to_lag_s=self.lag.lost_to_lag_s)
         try:
             with self.lag.watching():
                 async with self._admitted(outcome) as admission:
@@ -239,7 +239,7 @@ class AsyncGovernor:
                 entry = await held.enter_async_context(self.queue.hold(slo.due_s))
                 self._refuse_if_hopeless(traffic, slo.due_s)
             except DeadlineError as error:
-                if not isinstance(error, OverloadedError):
+                if self._is_promised(slo) and not isinstance(error, OverloadedError):
                     self.latency.learn(traffic, LatencySample())
                 raise
             self._enforcement.start_check()
@@ -255,7 +255,7 @@ class AsyncGovernor:
     async def _run(
         self, admission: Admission, outcome: Outcome, chunks: Chunks | None
     ) -> GovernedReply:
-        """Make a request's calls, and learn from them unless they failed or their caller left."""
+        """Make a request's calls, and learn from them unless they failed or were left early."""
         if self.failure is not None:
             raise ModelError(self.failure, 502)
         attempt = GovernedAttempt(
@@ -283,10 +283,8 @@ class AsyncGovernor:
             outcome.sample = sample
             self.latency.learn(admission.traffic, sample)
             if error := observation.error():
-                decision = admission.decision
-                admission.situation.history(decision.budget.ending, is_cut=decision.is_cut).add(
-                    error
-                )
+                situation, decision = admission.situation, admission.decision
+                situation.history(decision.budget.ending, is_cut=decision.is_cut).add(error)
             if self._makes_probes:
                 self._probe_health.saw_request(attempt.probes)
             self._watch_drift()
@@ -296,6 +294,12 @@ class AsyncGovernor:
             reply = await attempt.run()
         except DeadlineError:
             learn()
+            raise
+        except asyncio.CancelledError:
+            # Otherwise callers that time out at their deadlines would hide every late answer.
+            if attempt.is_overdue:
+                outcome.was_given_up = True
+                learn()
             raise
         learn()
         _refuse_empty(reply, admission.forcing)
@@ -394,21 +398,23 @@ class AsyncGovernor:
     def _count(self, outcome: Outcome) -> None:
         """Count a request that has ended, and hold it against the promise if that covers it."""
         status = outcome.status
-        if status is None:
-            return
-        self.outcomes[status] += 1
-        # One caller's impossible deadlines must not cost the others their thinking.
-        is_possible = self.latency.planned_quickest_s <= outcome.slo.deadline_s < math.inf
-        if status is Status.ERROR or not is_possible:
+        if status is not None:
+            self.outcomes[status] += 1
+        was_left_early = status is None and not outcome.was_given_up
+        if was_left_early or status is Status.ERROR or not self._is_promised(outcome.slo):
             return
         cause = None if status is Status.ON_TIME else self._cause_of_miss(outcome)
         self.promise.count(outcome.slo.scenario, cause, steers=outcome.admitted_s is not None)
         outcome.missed_by = cause
         outcome.promise_broken_by = self.promise.broken_by
 
+    def _is_promised(self, slo: Slo) -> bool:
+        """Whether the promise covers a deadline. Impossible ones must not cost others thinking."""
+        return self.latency.planned_quickest_s <= slo.deadline_s < math.inf
+
     def _cause_of_miss(self, outcome: Outcome) -> Cause:
         """What is most to blame for a request that was not on time."""
-        if self.lag.is_short_of_cpu:
+        if self.lag.is_short_of_cpu or outcome.slo.lost_to_lag_s > outcome.slo.deadline_s / 2:
             return Cause.CPU
         assert outcome.ended_s is not None
         queued_s = (outcome.admitted_s or outcome.ended_s) - outcome.slo.arrived_s

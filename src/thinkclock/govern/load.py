@@ -116,13 +116,13 @@ class DeadlineQueue:
             (self._running if entry.has_slot.is_set() else self._waiting).remove(entry)
             self._fill_free_slots()
 
-    async def let_burst_arrive(self, due_s: float) -> None:
+    async def let_burst_arrive(self, aim_s: float) -> None:
         """Wait a moment for requests that were sent with this one, if that has happened lately."""
         await asyncio.sleep(0)  # for those that this turn of the event loop has already brought
         if self._arrivals_since_burst > _ARRIVALS_AFTER_BURST:
             return
         now = asyncio.get_running_loop().time
-        latest_s = now() + (due_s - now()) * _SHARE_FOR_GATHERING
+        latest_s = now() + (aim_s - now()) * _SHARE_FOR_GATHERING
         seen_s = None
         while seen_s != self._last_arrival_s:
             seen_s = self._last_arrival_s
@@ -191,7 +191,7 @@ class LoopLag:
         self._timer: asyncio.TimerHandle | None = None
 
     @property
-    def unseen_s(self) -> float:
+    def lost_to_lag_s(self) -> float:
         """An estimate of the time that a request loses in this process, outside the governor."""
         return _UNSEEN_TURNS * self.lag_s
 
@@ -230,3 +230,7 @@ class LoopLag:
         self._timer = None
         if self._requests or self.is_short_of_cpu:
             self._set_timer()
+        else:
+            # The next request may come much later, when this says nothing any more.
+            self._lags_s.extend([0.0] * RECENT)
+            self.lag_s = 0.0

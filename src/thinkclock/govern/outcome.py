@@ -103,19 +103,19 @@ class Slo:
         deadline_s: How long it may take from then; infinite if there is no deadline.
         scenario: The class of traffic whose steps apply.
         calls_left: How many calls the deadline has to cover, this one included.
-        unseen_s: The time that it loses, before and after the governor, to a process that lags.
+        lost_to_lag_s: The time that it loses, before and after the governor, to a busy event loop.
     """
 
     arrived_s: float
     deadline_s: float = math.inf
     scenario: str | None = None
     calls_left: int = 1
-    unseen_s: float = 0.0
+    lost_to_lag_s: float = 0.0
 
     @property
     def due_s(self) -> float:
         """When the governor has to be done, for the deadline to be met."""
-        return self.arrived_s + self.deadline_s - self.unseen_s
+        return self.arrived_s + self.deadline_s - self.lost_to_lag_s
 
     @property
     def share_s(self) -> float:
@@ -125,7 +125,7 @@ class Slo:
     @property
     def aim_s(self) -> float:
         """When this call's share ends. Thinking aims at it, but only `due_s` makes a call late."""
-        return self.arrived_s + self.share_s - self.unseen_s
+        return self.arrived_s + self.share_s - self.lost_to_lag_s
 
 
 def parse_calls_left(written: object, where: str) -> int:
@@ -173,6 +173,7 @@ class Outcome:
         sample: What it showed of the server's latency.
         reply: Its answer.
         error: Why it has none.
+        was_given_up: Whether its caller left once it was overdue, as one with a timeout does.
         missed_by: The cause, if the on-time promise covers it and it was not on time.
         promise_broken_by: The cause, if that promise stood broken when it ended.
     """
@@ -189,6 +190,7 @@ class Outcome:
     sample: LatencySample | None = None
     reply: GovernedReply | None = None
     error: Exception | None = None
+    was_given_up: bool = False
     missed_by: Cause | None = None
     promise_broken_by: Cause | None = None
 

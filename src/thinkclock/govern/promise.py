@@ -40,8 +40,8 @@ _STANDARD_ERRORS = 3
 _log = logging.getLogger("thinkclock")
 
 
-class ForecastError(NamedTuple, Generic[Number]):
-    """How a call strayed from its forecast; or with arrays, how each of many did.
+class Residual(NamedTuple, Generic[Number]):
+    """The error of a forecast: how a call strayed from it; or with arrays, how each of many did.
 
     It took `wait_s + extra_wait_s + token_s x (thinking x thinking_ratio + answer_tokens)`. The
     three parts are kept together, so that the margin is a quantile of their sum, and apart, so
@@ -62,23 +62,23 @@ class ErrorHistory:
     """The latest errors of one kind of call, in a ring buffer."""
 
     def __init__(self) -> None:
-        self._columns = np.empty((len(ForecastError._fields), HISTORY))
+        self._columns = np.empty((len(Residual._fields), HISTORY))
         self._added = 0
 
     def __len__(self) -> int:
         return min(self._added, HISTORY)
 
-    def add(self, error: ForecastError[float]) -> None:
+    def add(self, error: Residual[float]) -> None:
         """Keep an error, in place of the oldest if the buffer is full."""
         self._columns[:, self._added % HISTORY] = error
         self._added += 1
 
-    def errors(self, *extra: ForecastError[float]) -> ForecastError[Floats]:
+    def errors(self, *extra: Residual[float]) -> Residual[Floats]:
         """Those that are kept, in no order, and any extra ones."""
         columns = self._columns[:, : len(self)]
         if extra:
             columns = np.column_stack([columns, *extra])
-        return ForecastError(*columns)
+        return Residual(*columns)
 
 
 class Calibration:

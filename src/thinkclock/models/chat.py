@@ -54,8 +54,7 @@ _BUSY = (429, 503)
 """Transient statuses, which do not show whether the server has a route."""
 
 _OPENAI_URL = "https://api.openai.com/v1"
-_OPENAI_HEADERS = {"OpenAI-Organization": "OPENAI_ORG_ID", "OpenAI-Project": "OPENAI_PROJECT_ID"}
-"""The headers that OpenAI's SDK sets from these variables."""
+_OPENAI_HEADERS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 _CHAT = "/chat/completions"
 _RAW = "/completions"
 _THOUGHT_FIELDS = ("reasoning", "reasoning_content")
@@ -248,10 +247,7 @@ class OpenAIChat(Model):
         is_openai = url is None or "//api.openai.com" in url
         self._quirks = Quirks(is_openai=is_openai)
         key = key or key_for(self.key_variable, url)
-        headers = {"Authorization": f"Bearer {key or 'no-key'}"}
-        for header, variable in _OPENAI_HEADERS.items():
-            if variable in os.environ:
-                headers[header] = os.environ[variable]
+        headers = {"authorization": f"Bearer {key or 'no-key'}", **_headers_of_environment()}
         self._client = Client(url or _OPENAI_URL, headers, key)
 
         # OpenAI hides its thinking, so there is none to cut.
@@ -453,3 +449,17 @@ def _set_nested(body: Json, path: str, value: int) -> None:
         _set_nested(body[name], rest, value)
     else:
         body[name] = value
+
+
+def _headers_of_environment() -> dict[str, str]:
+    """The headers that OpenAI's SDK would take from the environment, with names in lower case."""
+    headers = {
+        header: os.environ[variable]
+        for header, variable in _OPENAI_HEADERS.items()
+        if variable in os.environ
+    }
+    for line in os.environ.get("OPENAI_CUSTOM_HEADERS", "").splitlines():
+        name, colon, value = line.partition(":")
+        if colon:
+            headers[name.strip().lower()] = value.strip()
+    return headers

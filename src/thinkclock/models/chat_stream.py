@@ -38,6 +38,8 @@ _KEEP_ALIVE_S = 4
 """Under uvicorn's 5 s, so that a connection is not reused just as vLLM closes it."""
 _LAST_BYTES_S = 0.02
 """How long the end of a response is waited for after `[DONE]`, which it follows at once."""
+_MOST_EVENT_BYTES = 16 * 1024 * 1024
+"""Far more than a whole reply in one event, and so a sign of something that is no stream."""
 _OUT_OF_FILES = (errno.EMFILE, errno.ENFILE)
 
 _READ_HERE = {"role", "content", "reasoning", "reasoning_content", signed_thinking.FIELD}
@@ -143,10 +145,13 @@ class Client:
         # aiohttp's own `trust_env` looks these up in a thread for every request.
         address = urlsplit(self.base_url)
         proxies = {} if proxy_bypass(address.netloc) else getproxies()
+        proxy = proxies.get(address.scheme) or proxies.get("all")
+        if proxy and "://" not in proxy:
+            proxy = f"http://{proxy}"
         return aiohttp.ClientSession(
             connector=aiohttp.TCPConnector(limit=0, keepalive_timeout=_KEEP_ALIVE_S, ssl=self._tls),
             headers=self._headers,
-            proxy=proxies.get(address.scheme) or proxies.get("all"),
+            proxy=proxy,
             timeout=aiohttp.ClientTimeout(sock_connect=TIMEOUT_S, sock_read=TIMEOUT_S),
             cookie_jar=aiohttp.DummyCookieJar(),
         )
@@ -190,6 +195,8 @@ class EventReader:
                     break
                 if data:
                     events.append(_parsed(data))
+        if len(self._unfinished_line) + len(self._data) > _MOST_EVENT_BYTES:
+            raise ValueError("An event does not end.")
         return events
 
 

@@ -150,13 +150,15 @@ class _DropsEndlessHeaders(asyncio.Protocol):
     """Resets a connection whose request's headers take too long, or are too large.
 
     An app cannot do this, since it hears of a request only once those are whole. It is mixed into
-    the server's protocol, and uses only the callbacks of asyncio and httptools.
+    the server's protocol, and uses only its callbacks.
     """
 
     timeout_s: float
     _connection: asyncio.Transport
     _headers_timer: asyncio.TimerHandle | None = None
-    _header_bytes = 0
+    _header_bytes: int | None = None
+    """Of the request whose headers are coming; None between those."""
+    _open_requests = 0
 
     def connection_made(self, transport: Any) -> None:
         super().connection_made(transport)
@@ -169,7 +171,10 @@ class _DropsEndlessHeaders(asyncio.Protocol):
 
     def data_received(self, data: bytes) -> None:
         super().data_received(data)
-        if self._headers_timer is not None:
+        if not self._open_requests:
+            # Any bytes stop uvicorn's idle timer, even those of a body that has been refused.
+            self._expect_headers()
+        if self._header_bytes is not None:
             self._header_bytes += len(data)
             if self._header_bytes > _MOST_HEADER_BYTES:
                 self._connection.abort()
@@ -177,12 +182,20 @@ class _DropsEndlessHeaders(asyncio.Protocol):
     def on_message_begin(self) -> None:
         """httptools has read the first byte of a request."""
         super().on_message_begin()  # type: ignore[misc]
+        self._stop_expecting_headers()
         self._expect_headers()
+        self._header_bytes = 0
 
     def on_headers_complete(self) -> None:
         """httptools has read the last of its headers."""
         self._stop_expecting_headers()
+        self._open_requests += 1
         super().on_headers_complete()  # type: ignore[misc]
+
+    def on_response_complete(self) -> None:
+        """The last byte of a response has been written."""
+        self._open_requests -= 1
+        super().on_response_complete()  # type: ignore[misc]
 
     def _expect_headers(self) -> None:
         if self._headers_timer is None:
@@ -193,7 +206,7 @@ class _DropsEndlessHeaders(asyncio.Protocol):
         if self._headers_timer is not None:
             self._headers_timer.cancel()
         self._headers_timer = None
-        self._header_bytes = 0
+        self._header_bytes = None
 
 
 class _DropsStalledClients(asyncio.Protocol):

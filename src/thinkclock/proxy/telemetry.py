@@ -76,12 +76,14 @@ class LogWriter:
         line = _line_of(outcome, with_bodies=self._with_bodies)
         for name in _CALLERS_TEXT:
             setattr(line, name, self._without_keys(getattr(line, name)))
+        # Only now, since the start of a key would not be found.
+        line.scenario = line.scenario and line.scenario[:LONGEST_SCENARIO]
         self.file.add(msgspec.json.encode(line))
 
     def _without_keys(self, value: object) -> object:
         """JSON with every known API key redacted, since one may be pasted into a prompt."""
         if isinstance(value, dict):
-            return {name: self._without_keys(each) for name, each in value.items()}
+            return {self._without_keys(name): self._without_keys(value[name]) for name in value}
         if isinstance(value, list):
             return [self._without_keys(each) for each in value]
         if isinstance(value, str):
@@ -98,7 +100,7 @@ def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
         trace_id=outcome.traceparent and outcome.traceparent.split("-")[1],
         api=outcome.api,
         model=outcome.model,
-        scenario=slo.scenario and slo.scenario[:LONGEST_SCENARIO],
+        scenario=slo.scenario,
         deadline_s=slo.deadline_s if slo.deadline_s < math.inf else None,
         calls_left=slo.calls_left,
         ceiling=None if outcome.ceiling is None else outcome.ceiling.value,
