@@ -110,6 +110,11 @@ def test_the_users_promise_comes_before_the_policys(policy, own, stored, promise
     assert AsyncGovernor(Direct(Script()), rules, on_time=own).promise.on_time == promised
 
 
+def test_a_promise_that_is_written_as_a_percentage_gets_a_hint(policy, script):
+    with pytest.raises(thinkclock.InputError, match="for 99% of replies, use `on_time=0"):
+        thinkclock.Governor("vllm:m", policy({0: 8}), base_url=script.url, on_time=99)
+
+
 @pytest.mark.parametrize(
     ("noise", "deadline_s"),
     [(Noise(first_token_sigma=0.3), 2), (Noise(burst=32), 8), (Noise(restarts=True), 8)],

@@ -82,6 +82,18 @@ def check_kind(where: str, value: object, kind: type | UnionType, wanted: str) -
         raise InputError(f"{where} is of the type {type(value).__name__}; give {wanted}.")
 
 
+def check_on_time(on_time: float | None) -> None:
+    """Refuse an on-time promise that is no share, with a hint for a percentage. None passes."""
+    check_kind("`on_time`", on_time, Real, "a number")
+    if on_time is not None and not 0 < on_time <= 1:
+        is_percent = 1 < on_time <= 100
+        meant = on_time / 100 if is_percent else 0.95
+        raise InputError(
+            f"`on_time` is {on_time:g}, but it is a share, above 0 and up to 1; for "
+            f"{meant * 100:g}% of replies, use `on_time={meant:g}`."
+        )
+
+
 def check_switch(where: str, value: object) -> None:
     """Refuse what is neither true nor false. A word such as "no" would count as true."""
     if not isinstance(value, bool):

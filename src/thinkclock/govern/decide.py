@@ -96,7 +96,7 @@ def choose_margin(
 
     late_anyway = np.count_nonzero(affordable_tokens(time_left_s, wait_s, token_s, errors) < 0)
     if late_anyway <= count / 2:
-        last_rank = max(last_rank, late_anyway + int(_RISK_KEPT_FOR_THINKING * risk * count))
+        last_rank = max(last_rank, int(late_anyway + _RISK_KEPT_FOR_THINKING * risk * count))
     last_rank = min(max(last_rank, 0), count - 1)
 
     candidates = np.argpartition(tokens, last_rank)[: last_rank + 1]

@@ -11,7 +11,7 @@ from numbers import Integral
 
 from thinkclock.core.budgets import Budget, most_tokens, take_ceiling
 from thinkclock.core.chat import Json, Request
-from thinkclock.core.errors import InputError, check_range
+from thinkclock.core.errors import InputError, check_on_time, check_range
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, StopReason
 from thinkclock.core.probes import StopRule, check_stop_rule
@@ -517,7 +517,7 @@ def open_governor(
         if count is not None and not isinstance(count, Integral):
             raise InputError(f"{name} is {count!r}; give a whole number, such as 4.")
         check_range(name, count, 1, _MOST_IN_FLIGHT)
-    check_range("`on_time`", on_time, 0, 1)
+    check_on_time(on_time)
     if stop_rule is not None:
         check_stop_rule(stop_rule, "`stop_rule`")
     checked_policy = policy_for(spec, policy)

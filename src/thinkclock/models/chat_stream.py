@@ -271,7 +271,7 @@ class ChunkReader:
 
     def read(self, chunk: Any) -> list[Event]:
         """The events in one chunk."""
-        choices = chunk.get("choices") or ()
+        choices = chunk.get("choices") or []
         if chunk.get("usage"):
             self._take_usage(chunk["usage"])
         self._last_was_usage_alone = bool(chunk.get("usage")) and not choices

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget
 from thinkclock.core.deadlines import Deadlines
-from thinkclock.core.errors import InputError, check_kind
+from thinkclock.core.errors import InputError, check_kind, check_on_time
 from thinkclock.core.notices import Note, Notice
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import Clock, DeadlineFor, ModelledWall, Paused
@@ -39,19 +39,12 @@ class Constraints:
 
     def __post_init__(self) -> None:
         check_kind("`max_cost`", self.max_cost, Real, "a number")
-        check_kind("`on_time`", self.on_time, Real, "a number")
         if self.max_cost is not None and not 0 < self.max_cost < math.inf:
             raise InputError(
                 f"`max_cost` is {self.max_cost:g}; give the mean dollars that a request may "
                 "cost, above 0, as in `max_cost=0.005`."
             )
-        if self.on_time is not None and not 0 < self.on_time <= 1:
-            is_percent = 1 < self.on_time <= 100
-            meant = self.on_time / 100 if is_percent else 0.95
-            raise InputError(
-                f"`on_time` is {self.on_time:g}, but it is a share, above 0 and up to 1; for "
-                f"{meant * 100:g}% of replies, use `on_time={meant:g}`."
-            )
+        check_on_time(self.on_time)
 
     def __bool__(self) -> bool:
         return self.max_cost is not None or self.on_time is not None
