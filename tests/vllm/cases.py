@@ -3,6 +3,7 @@
 import asyncio
 import json
 from dataclasses import dataclass, field, replace
+from itertools import accumulate
 
 import pytest
 
@@ -131,7 +132,7 @@ async def schema(session):
     reply = await session.cut(request, 8)
     assert json.loads(reply.answer) == {"a": 6, "b": 7}
     # With no parser, the grammar holds from the first token, and so leaves no room to think.
-    assert reply.usage.thinking_tokens == (8 if session.setup.has_parser else 0)
+    assert reply.usage.thinking_tokens == (8 if session.setup.has_parser else None)
 
 
 async def required_call(session):
@@ -152,7 +153,8 @@ async def empty_thinking(session):
     system["content"] += " /system_override"
     request = replace(session.request(max_tokens=12), messages=[system, says("user", QUESTION)])
     reply = await session.cut(request, 96)
-    assert (reply.thinking, reply.usage.thinking_tokens) == ("", 0)
+    assert reply.thinking == ""
+    assert reply.usage.thinking_tokens == (0 if session.setup.has_parser else None)
     assert session.replies[-1].transcripts[0].skipped_thinking
 
 
@@ -218,7 +220,9 @@ def assert_counts_are_the_servers(case, session, exchanges, tokenizer):
     def tokens_of(text):
         return len(tokenizer.encode(text, add_special_tokens=False).ids)
 
-    calls = [each for each in exchanges if "counted" in each and each["status"] == 200]
+    # vLLM refuses some requests with an event, after a status of 200.
+    answered = [each for each in exchanges if "counted" in each and each["status"] == 200]
+    calls = [each for each in answered if "error" not in each["reply"][0]]
     transcripts = [each for reply in session.replies for each in reply.transcripts if each.latest_s]
     if case in (brief_ending, probe):
         _assert_thought_was_cached(session.setup, *calls)
@@ -240,7 +244,15 @@ def assert_counts_are_the_servers(case, session, exchanges, tokenizer):
             )
         if not transcript.call.may_think and not transcript.field_deltas:
             written = "".join(transcript.answer_parts).removeprefix(transcript.call.answer_prefix)
+            if transcript.call.is_brief:
+                written = _up_to_the_chunk_that_ends(written, call["reply"])
             assert transcript.answer_tokens == tokens_of(written)
+
+
+def _up_to_the_chunk_that_ends(answer, chunks):
+    """A brief answer may end amid a chunk, all of whose tokens have been written and count."""
+    texts = accumulate(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    return next(text for text in texts if answer in text)
 
 
 def _assert_thought_was_cached(setup, thinking, forced):
