@@ -106,8 +106,9 @@ async def probe(session):
 async def own_budget(session):
     asking = session.reply(session.request(max_tokens=20), LoopSettings(server_budget=Budget(8)))
     if not session.setup.has_parser:
-        with pytest.raises(ModelError, match="reasoning"):
+        with pytest.raises(ModelError, match="reasoning") as refusal:
             await asking
+        assert not refusal.value.retryable
         return
     reply = await asking
     assert 6 <= reply.usage.thinking_tokens <= 8

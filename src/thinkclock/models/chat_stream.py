@@ -159,7 +159,10 @@ class Client:
     def _error_amid_stream(self, event: Json) -> ModelError:
         error = _error_in(event)
         message = str(error.get("message") or "An error occurred during streaming")
-        return server_error(message, self._key, None, {}, error.get("code"))
+        code = error.get("code")
+        # vLLM refuses some requests only once its stream has begun. Trying again would not help.
+        status = 400 if code == 400 else None
+        return server_error(message, self._key, status, {}, code)
 
 
 class EventReader:

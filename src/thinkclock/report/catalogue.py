@@ -348,7 +348,7 @@ _RUNS = {
     ),
     "context_exceeded": (
         "[{trials:#trial}][{episodes:#episode}] ended in an error ({error}); a new run needs "
-        "less in `budgets`, `answer_tokens` or `max_thinking`."
+        "shorter prompts, or less in `budgets`, `answer_tokens` or `max_thinking`."
     ),
     "grader_failed": (
         "{trials:#trial} ended in an error ({error}); thinkclock grade runs them again."

@@ -153,7 +153,7 @@ def _facts(trial: TrialRecord, seconds: float) -> str:
     if trial.thinking_estimated:
         facts.append("estimated")
     if trial.forced:
-        facts.append("cut short")
+        facts.append("answer forced")
     facts.append(format_duration(seconds))
     if trial.composed:
         facts.append("composed")

@@ -80,9 +80,11 @@ class Check:
                 can_probe = self.wants_probes and await checker.can_probe(control)
             except ModelError as error:
                 cause = f"answered HTTP {error.status}" if error.status else "did not answer"
+                advice = "check `model`, `base_url`, `control` and `budgets`"
+                if exceeds_context(error):
+                    advice = "it tries the first task, so shorten that one or leave it out"
                 raise InputError(
-                    f"The check before the run failed: the server {cause} ({error}); check "
-                    "`model`, `base_url` and `budgets`."
+                    f"The check before the run failed: the server {cause} ({error}); {advice}."
                 ) from None
         keeps_prefix = self.has_brief_answers or self.had_endings
         yield CheckRecord(
