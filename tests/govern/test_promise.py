@@ -63,6 +63,14 @@ def test_the_default_promise_holds_under_noise_and_the_model_still_thinks(name, 
     assert result.right > (0.35 if noise.burst == 1 else 0.2)  # with no thinking, none is right
 
 
+def test_a_promise_is_spent_where_a_wider_margin_would_cost_a_whole_label():
+    strict, loose = (
+        served(NOISES["calm"], Control.EFFORT, calm_policy(Control.EFFORT), 600, on_time=on_time)
+        for on_time in (0.99, 0.95)
+    )
+    assert loose.right > strict.right + 0.05
+
+
 def plan_for(noise, **limits):
     """A plan for 8 s, on trials whose times are drawn as the noisy server's are."""
     rng = random.Random(0)

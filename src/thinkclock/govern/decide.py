@@ -4,7 +4,7 @@ Both come from `affordable_tokens`, under the one forecast error that `choose_ma
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -71,6 +71,7 @@ def choose_margin(
     time_left_s: float,
     forecast: Forecast,
     forcing_s: float = 0.0,
+    label_tokens: Sequence[float] = (),
 ) -> Residual[float]:
     """The past error that a request allows for, so that at most `risk` of them would make it late.
 
@@ -85,6 +86,7 @@ def choose_margin(
         time_left_s: The time until the deadline.
         forecast: The latency that the request can expect.
         forcing_s: The time to first token of a second call, if it makes one.
+        label_tokens: The usual thinking of each effort label, if it has only those to choose from.
     """
     # The conformal rank, counted from the worst: a new error exceeds the k-th worst of n with
     # probability k / (n + 1).
@@ -102,7 +104,10 @@ def choose_margin(
     candidates = np.argpartition(tokens, last_rank)[: last_rank + 1]
     worst_first = candidates[np.argsort(tokens[candidates])]
     on_time = 1 - np.arange(len(worst_first)) / count
-    chosen = worst_first[np.argmax(on_time * np.sqrt(tokens[worst_first].clip(0)))]
+    thinking = tokens[worst_first].clip(0)
+    if label_tokens:  # a few tokens of margin may then cost a whole step
+        thinking = np.max([each * (each <= thinking) for each in label_tokens], axis=0)
+    chosen = worst_first[np.argmax(on_time * np.sqrt(thinking))]
     return Residual(*(float(part[chosen]) for part in errors))
 
 
@@ -195,8 +200,10 @@ class Situation:
 
     def _by_label(self, planned: Step) -> Decision:
         """The highest step up to the planned one whose usual thinking fits; or else the first."""
-        margin, tokens = self._in_one_call(planned)
         steps = self.policy.steps_of(self.scenario)
+        steps = steps[: steps.index(planned) + 1]
+        label_tokens = [self.forecast.thinking_tokens_of(each) for each in steps]
+        margin, tokens = self._in_one_call(planned, label_tokens)
         step = planned
         while step != steps[0] and self.forecast.thinking_tokens_of(step) > tokens:
             step = steps[steps.index(step) - 1]
@@ -254,13 +261,22 @@ class Situation:
             return step.budget
         return above
 
-    def _in_one_call(self, step: Step) -> tuple[Residual[float], float]:
+    def _in_one_call(
+        self, step: Step, label_tokens: Sequence[float] = ()
+    ) -> tuple[Residual[float], float]:
         """The margin of a call that is not cut, and the thinking that it leaves time for."""
-        margin = self._margin(step, is_cut=False)
+        margin = self._margin(step, is_cut=False, label_tokens=label_tokens)
         wait_s, token_s = self.forecast.first_token_s, self.forecast.token_s
         return margin, affordable_tokens(self.time_left_s, wait_s, token_s, margin)
 
-    def _margin(self, step: Step, *, is_cut: bool, forcing_s: float = 0.0) -> Residual[float]:
+    def _margin(
+        self,
+        step: Step,
+        *,
+        is_cut: bool,
+        forcing_s: float = 0.0,
+        label_tokens: Sequence[float] = (),
+    ) -> Residual[float]:
         """`choose_margin` for this request. The prior is a long answer, after twice the wait."""
         ending = step.budget.ending
         long_answer = planned_answer_tokens(self.policy, ending)
@@ -271,7 +287,9 @@ class Situation:
         )
         history = self.history(ending, is_cut=is_cut)
         risk = self.calibration.risk
-        return choose_margin(history, prior, risk, self.time_left_s, self.forecast, forcing_s)
+        return choose_margin(
+            history, prior, risk, self.time_left_s, self.forecast, forcing_s, label_tokens
+        )
 
     def _forcing_is_too_slow(self, step: Step) -> bool:
         """Whether a forced call's prefill would cost much thinking, as with no prefix cache."""
