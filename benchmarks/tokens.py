@@ -6,6 +6,7 @@ The upstream sends one token a chunk, as vLLM does. CPU is that of the proxy's o
 
 import asyncio
 import json
+import math
 import os
 import sys
 import tempfile
@@ -25,8 +26,9 @@ from benchmarks.relay import ANSWER_TOKENS
 TOKEN_S = 0.02
 THINKING = 400
 DEADLINE_S = 4
-STREAMS = (50, 100, 150, 200, 300, 400, 500, 650, 800, 1000)
+STREAMS = (25, 50, 100, 200, 300, 400, 600, 800)
 ROUND_S = 16
+"""Each load has two rounds. In the first it comes all at once, on a proxy that has just started."""
 REQUESTS = 100_000
 
 
@@ -85,11 +87,11 @@ async def cpu_per_token(process, url, streams):
 
 
 async def carried(url, streams):
-    """Tokens a second and the share on time, by the client's clock, with so many endless thinkers.
+    """Each round's tokens a second and share on time, by the client's clock.
 
-    Requests come evenly, whatever happens to earlier ones.
+    Requests for endless thinking come evenly, whatever happens to earlier ones.
     """
-    counts = Counter()
+    rounds = [Counter(), Counter()]
 
     async def one(at_s):
         await asyncio.sleep(at_s)
@@ -98,24 +100,26 @@ async def carried(url, streams):
             tokens, is_whole = await stream(session, 10**6, DEADLINE_S)
         except aiohttp.ClientError:
             tokens, is_whole = 0, False
-        if at_s >= DEADLINE_S:  # the load has built up by then
-            is_on_time = is_whole and time.monotonic() - sent_s <= DEADLINE_S
-            counts.update(requests=1, on_time=is_on_time, tokens=tokens)
+        is_on_time = is_whole and time.monotonic() - sent_s <= DEADLINE_S
+        rounds[at_s >= ROUND_S].update(requests=1, on_time=is_on_time, tokens=tokens)
 
-    count = round(streams / DEADLINE_S * (ROUND_S + DEADLINE_S))
+    count = round(streams / DEADLINE_S * ROUND_S * len(rounds))
     async with client(url) as session:
         await asyncio.gather(*(one(number * DEADLINE_S / streams) for number in range(count)))
-    return counts["tokens"] / ROUND_S, counts["on_time"] / counts["requests"]
+    return [(each["tokens"] / ROUND_S, each["on_time"] / each["requests"]) for each in rounds]
 
 
 def capacity(name, upstream_url, folder, source=None):
-    """The most tokens a second with 95% on time. It stops after two loads that gain nothing."""
+    """The most tokens a second with 95% on time in a second round, until two loads gain nothing."""
     best = 0.0
     setbacks = 0
     for streams in STREAMS:
         with ours(upstream_url, folder, source) as (_, url):
-            tokens_per_s, on_time = uvloop.run(carried(url, streams))
-        print(f"{name}, {streams} streams: {tokens_per_s:,.0f} tokens/s, {on_time:.1%} on time")
+            (_, on_time_at_first), (tokens_per_s, on_time) = uvloop.run(carried(url, streams))
+        print(
+            f"{name}, {streams} streams: {on_time_at_first:.1%} on time at first; "
+            f"then {tokens_per_s:,.0f} tokens/s, {on_time:.1%} on time"
+        )
         if on_time >= 0.95 and tokens_per_s > best:
             best = tokens_per_s
         elif (setbacks := setbacks + 1) == 2:
@@ -179,7 +183,7 @@ if __name__ == "__main__":
             figure("tokens a second, on time", most)
             if baseline:
                 before = capacity("baseline", upstream_url, folder, baseline)
-                figure("  over the baseline", most / before, at_least=5)
+                figure("  over the baseline", most / before if before else math.inf, at_least=5)
         with upstream(0.001) as (_, upstream_url), ours(upstream_url, folder) as (process, url):
             early, late = uvloop.run(memory_mb(process, url))
         print(f"Memory: {early:.0f} MB after {REQUESTS // 10:,} requests, {late:.0f} MB at the end")
