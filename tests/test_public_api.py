@@ -56,5 +56,5 @@ def test_errors_name_settings_that_the_command_line_can_spell_and_no_flags():
     assert [each for each in texts if flags & set(re.findall(r"--[\w-]+", each[1]))] == []
     settings = {name for _, text in texts for name in re.findall(r"`(\w+)[`=]", text)}
     assert len(settings) > 20
-    only_in_python = {"stop_rule"}
+    only_in_python = {"api_key", "messages", "stop_rule"}
     assert {name for name in settings if flag_of(name) not in flags} == only_in_python

@@ -16,6 +16,7 @@ from thinkclock.core.chat import Request
 from thinkclock.formats.runs.folder import read_run
 from thinkclock.models.protocol import ModelError, exceeds_context
 from thinkclock.models.providers import ModelSpec
+from thinkclock.tasks.chains import chains
 
 
 @pytest.fixture(scope="module")
@@ -32,7 +33,10 @@ def ollama_server(small_gguf, tmp_path_factory):
 )
 def test_what_is_measured_is_what_the_proxy_serves(model, server, request, write, tmp_path):
     url = request.getfixturevalue(server)
-    tasks = write(json.dumps({"messages": CHAIN, "answer": "7"}), "tasks.jsonl")
+    # With all its worked examples, each token is the clear favourite. After only one, two tokens
+    # tie, and what the server has in its cache decides between them.
+    messages = chains(1, 0, recheck=False)[0].request.messages
+    tasks = write(json.dumps({"messages": messages, "answer": "7"}), "tasks.jsonl")
     flags = {"tasks": tasks, "attempts": 1, "temperature": 0, "out": tmp_path / "run"}
     flags |= {"answer_prefix": "The answer is", "answer_tokens": 8, "probes": True}
     measured = thinkclock.measure(model, base_url=url, budgets=[6], endings="brief", **flags)
@@ -48,7 +52,7 @@ def test_what_is_measured_is_what_the_proxy_serves(model, server, request, write
     thinkclock.plan(measured, deadline="10m").save_policy(tmp_path / "policy.json")
     with proxy(model, url, tmp_path / "policy.json") as client:
         reply = client.chat.completions.create(
-            model="m", messages=CHAIN, temperature=0, max_tokens=trial["output_tokens"] + 8
+            model="m", messages=messages, temperature=0, max_tokens=trial["output_tokens"] + 8
         )
     message = reply.choices[0].message
     assert message.reasoning_content == trial["thinking"]
