@@ -1,6 +1,8 @@
 """The governor from Python: streams, coroutines, options and a stop rule of one's own."""
 
 import asyncio
+import gc
+import weakref
 from contextlib import aclosing
 
 import pytest
@@ -151,3 +153,21 @@ def test_no_call_runs_on_whenever_it_is_hung_up_on(script):
 
     asyncio.run(hang_up_at_every_turn())
     eventually(lambda: script.open == 0, 10)
+
+
+def test_a_stream_that_was_cut_is_freed_without_the_garbage_collector(script):
+    """The proxy collects rarely, so a cycle for each cut would pile up."""
+    script.token_s = 0.05
+
+    async def cut():
+        async with aclosing(ModelSpec("vllm:m", script.url).open()) as model:
+            stream = LiveStream(model, Call(Request.of_prompt(PROMPT)))
+            await stream.next()
+            await stream.aclose()
+            return weakref.ref(stream)
+
+    gc.disable()
+    try:
+        assert asyncio.run(cut())() is None
+    finally:
+        gc.enable()

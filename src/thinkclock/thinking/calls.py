@@ -131,12 +131,18 @@ class LiveStream(Stream):
 
     async def _read(self, model: Model, call: Call) -> None:
         """The background task: timestamp and queue the call's events, until it is cancelled."""
-        async with aclosing(model.stream(call)) as events:
-            async for event in events:
-                if self._next_cancel is not None:
-                    return
-                self._arrivals.extend(_line_by_line(event, self.elapsed_s))
-                self._wake()
+        try:
+            async with aclosing(model.stream(call)) as events:
+                async for event in events:
+                    if self._next_cancel is not None:
+                        return
+                    self._arrivals.extend(_line_by_line(event, self.elapsed_s))
+                    self._wake()
+        except asyncio.CancelledError:
+            # Our own cancel ends here. The task would keep the error, whose traceback leads back
+            # to this stream, and that cycle would hold its memory until a full collection.
+            if self._next_cancel is None:
+                raise
 
 
 class ReplayStream(Stream):
