@@ -57,7 +57,7 @@ def test_a_policy_of_format_version_1_opens():
 @pytest.mark.parametrize(
     ("steps", "fields", "phrase"),
     [
-        ({0: 1}, {"version": 99}, "upgrade"),
+        ({0: 1}, {"version": 4}, "upgrade"),
         ({2: 1, 1: 2}, {}, "rising order"),
         ({0: -1}, {}, "budget"),
     ],
