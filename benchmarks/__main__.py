@@ -18,6 +18,7 @@ ALL = [
         "peers",
         "fitting",
         "stopping",
+        "tuning",
         "load",
         "noise",
         "tokens",
@@ -28,6 +29,7 @@ ALL = [
         "live",
         "live_stopping",
         "live_vllm",
+        "live_forms",
     ),
 ]
 

@@ -35,6 +35,7 @@ class Row(NamedTuple):
     correct: bool
     answer_tokens: int
     confidence: float = 0.0
+    answer: str = ""
 
 
 @dataclass
@@ -43,6 +44,8 @@ class Recording:
 
     cuts: dict = field(default_factory=dict)
     steps: dict = field(default_factory=dict)
+    reply_tokens: int = FINAL_ANSWER_TOKENS
+    """The length of the model's own reply."""
 
     @property
     def length(self):
@@ -74,13 +77,15 @@ def recordings_of(rows):
         recording = recordings[f"{row['task']} {row['attempt']}"]
         tokens = int(row["thinking_tokens"])
         correct = int(row["correct"]) == 1
+        answer = row["answer"] or ""
         if int(row["finished"]):
-            recording.cuts[tokens] = Row(correct, FINAL_ANSWER_TOKENS)
+            recording.cuts[tokens] = Row(correct, FINAL_ANSWER_TOKENS, answer=answer)
+            recording.reply_tokens = int(row["answer_tokens"])
         elif row["confidence"] in ("", None):
-            recording.cuts[tokens] = Row(correct, int(row["answer_tokens"]))
+            recording.cuts[tokens] = Row(correct, int(row["answer_tokens"]), answer=answer)
         else:
             confidence = float(row["confidence"]) if row["answer"] else 0.0
-            recording.steps[tokens] = Row(correct, int(row["answer_tokens"]), confidence)
+            recording.steps[tokens] = Row(correct, int(row["answer_tokens"]), confidence, answer)
     return dict(recordings)
 
 
@@ -188,7 +193,7 @@ class Replaying(Model):
         # The check of forcing asks a question of its own.
         recording = self.recordings.get(call.request.prompt) or Recording({16: Row(True, 2)})
         if call.thought is not None:
-            yield from self._answer(recording.answer_after(call.thought.count("w")), 0)
+            yield from self._answer(call, recording.answer_after(call.thought.count("w")), 0)
             return
         length = recording.length
         if call.budget.tokens is not None:
@@ -199,9 +204,9 @@ class Replaying(Model):
             ending = "\n\n" if edge in recording.steps else ""
             yield Thinking("w " * (edge - sent) + ending, edge - sent)
             sent = edge
-        yield from self._answer(recording.cut_after(length), length)
+        yield from self._answer(call, recording.cut_after(length), length)
 
-    def _answer(self, row, thinking_tokens):
+    def _answer(self, call, row, thinking_tokens):
         tokens = max(1, row.answer_tokens)
         logprobs = (math.log(max(row.confidence, 1e-9)),) * tokens if self.gives_logprobs else ()
         end = End(

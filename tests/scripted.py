@@ -375,6 +375,11 @@ def in_virtual_time(work):
             return super().select(0)
 
     loop = asyncio.SelectorEventLoop(jump := Jump())
+
+    async def at_once(executor, work, *arguments):
+        return work(*arguments)
+
+    loop.run_in_executor = at_once  # the clock would jump while a thread worked
     loop.time = lambda: jump.now_s
     with asyncio.Runner(loop_factory=lambda: loop) as runner:
         return runner.run(work)

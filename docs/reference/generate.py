@@ -25,7 +25,7 @@ from thinkclock.cli.app import app
 from thinkclock.core import records
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.reply import End, Reply, Sequel
-from thinkclock.formats import policies
+from thinkclock.formats import policies, state
 from thinkclock.report import catalogue
 
 FOLDER = Path(__file__).parent
@@ -194,6 +194,10 @@ def formats() -> Iterator[str]:
     )
     yield from record_sections(policies.StoredPolicy, described)
 
+    yield "## A state file"
+    yield paragraph("[Self-tuning](../tuning.md#the-state-file) keeps one JSON document.")
+    yield from record_sections(state.StoredState, described)
+
     yield "## A request log"
     yield paragraph("[The request log](../request-log.md) has one JSON line for each request.")
     yield from record_sections(records.LoggedRequest, described)
@@ -240,6 +244,10 @@ def json_type(kind: msgspec.inspect.Type, inner: list[type]) -> str:
             return f"list of {json_type(item, inner)}"
         case types.TupleType(item_types=items):
             return f"({', '.join(json_type(item, inner) for item in items)})"
+        case types.EnumType():
+            return "string"
+        case types.DictType(value_type=types.StructType() as value):
+            return f"object of {json_type(value, inner)}"
         case types.NamedTupleType(fields=fields):
             return f"({', '.join(field.name for field in fields)})"
     return {

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from thinkclock.core.episodes import Observation
     from thinkclock.core.policy import Policy
     from thinkclock.core.probes import Probe, StopRule
+    from thinkclock.core.records import Tuning
     from thinkclock.core.reply import End, Usage
     from thinkclock.core.tasks import Task
     from thinkclock.govern.outcome import DeadlineError, GovernedReply
@@ -68,6 +69,7 @@ __all__ = [
     "Thinking",
     "ToolCall",
     "TraceResult",
+    "Tuning",
     "Usage",
     "World",
     "check_model",
@@ -103,6 +105,7 @@ _HOMES = {
     "core.chat": ["Request", "ToolCall"],
     "core.policy": ["Policy"],
     "core.probes": ["Probe", "StopRule"],
+    "core.records": ["Tuning"],
     "core.tasks": ["Task"],
     "core.reply": ["End", "Usage"],
     "govern.outcome": ["DeadlineError", "GovernedReply"],

@@ -135,7 +135,7 @@ def test_a_command_runs_though_python_has_dropped_the_docstrings(monkeypatch, tm
 def test_fallback_is_another_name_for_hedge(cli, monkeypatch, flags, variable, hedges):
     opened = []
 
-    def open_backend(served):
+    def open_backend(served, *_):
         opened.append(served)
         raise thinkclock.InputError("far enough")
 

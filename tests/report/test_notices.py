@@ -13,6 +13,7 @@ from tests.conftest import DATA
 from thinkclock.cli.app import known_flags
 from thinkclock.cli.options import flag_of
 from thinkclock.core.notices import Notice
+from thinkclock.core.policy import Unprobed
 from thinkclock.govern.promise import Cause
 from thinkclock.report.catalogue import NOTES, TEMPLATES, WARNINGS
 from thinkclock.report.notices import sentence
@@ -33,7 +34,10 @@ def notices_made():
         is_notice = isinstance(node, ast.Call) and getattr(node.func, "id", "") == "Notice"
         if is_notice and isinstance(node.args[0], ast.Constant):
             yield node.args[0].value, {keyword.arg for keyword in node.keywords}
-    for cause in Cause:  # the one code that is put together
+    # These codes are put together.
+    for reason in Unprobed:
+        yield f"unprobed_for_{reason}", {"model", "form", "requests"}
+    for cause in Cause:
         yield f"promise_broken_by_{cause}", {"on_time", "share", "requests"}
 
 

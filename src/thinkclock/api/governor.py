@@ -3,6 +3,7 @@
 import asyncio
 import json
 import math
+import os
 import queue
 import time
 import weakref
@@ -10,6 +11,7 @@ from collections.abc import AsyncGenerator, Callable, Generator, Mapping, Sequen
 from concurrent.futures import Future, wait
 from contextlib import ExitStack, aclosing, suppress
 from numbers import Real
+from pathlib import Path
 from typing import Any, Self, TypeAlias
 
 from anyio.from_thread import start_blocking_portal
@@ -19,11 +21,12 @@ from thinkclock.core.concurrency import is_event_loop_running
 from thinkclock.core.errors import InputError, check_kind, quoted, suggestion
 from thinkclock.core.probes import StopRule
 from thinkclock.core.time import parse_duration
-from thinkclock.formats.policies import PolicyLike
-from thinkclock.govern.governor import AsyncGovernor, open_governor
+from thinkclock.formats.policies import PolicyLike, write_policy
+from thinkclock.formats.serve_config import ServedModel
+from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import GovernedReply, Outcome, Slo, parse_calls_left
-from thinkclock.models.protocol import Answer, Model, Thinking, parse_control
-from thinkclock.models.providers import ModelSpec
+from thinkclock.govern.settings import open_governor, open_state, with_models_found
+from thinkclock.models.protocol import Answer, Model, Thinking
 
 _Batch: TypeAlias = list[Thinking | Answer]
 """Chunks on their way to a caller that streams. An empty one follows the last."""
@@ -34,7 +37,7 @@ _OPTIONS = {
 }
 _SETTINGS = {
     *("policy", "control", "hedge", "fallback"),
-    *("slots", "max_in_flight", "stop_rule", "on_time"),
+    *("slots", "max_in_flight", "stop_rule", "on_time", "max_changed", "audit", "state"),
 }
 """These hold for a whole governor, and are easily given to one request by mistake."""
 _NEAR_MISS = 0.85
@@ -52,8 +55,10 @@ class Governor:
 
     Args:
         model: `PROVIDER:NAME`, as for `measure`; or an object that follows `Model`. Its stream
-            runs on the governor's own event loop, in another thread.
+            runs on the governor's own event loop, in another thread. By default, the model that
+            the server at `base_url` has.
         policy: The file that `plan` saved, the same as a dict, a `Policy`, or the result of `plan`.
+            With none, each request thinks until its deadline, and is then made to answer.
         base_url: The server's address, if not the provider's usual one.
         control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
             as in the policy's trials.
@@ -69,19 +74,25 @@ class Governor:
             the policy's threshold. The policy's budgets and the deadline still hold.
         on_time: The share of requests that is promised to be on time, such as 0.99. By default
             the policy's, or else 0.95.
+        max_changed: Stop thinking when the model is sure, with no gold answers. It promises, with
+            95% confidence, that at most this share of answers, such as 0.05, differ from those that
+            thinking on would have given. Until audits have shown that, nothing stops early.
+        audit: The share of requests that still think on, as audits, once that is learnt. By
+            default 0.05.
+        state: A file that keeps what the audits have shown, across restarts.
 
     Raises:
         InputError: A setting or the policy is bad, or the model cannot take its budgets.
 
     Example:
-        with thinkclock.Governor("vllm:qwen3", "policy.json") as governor:
+        with thinkclock.Governor("vllm:qwen3") as governor:
             print(governor.ask("What is 17 * 23?", "2.5s").answer)
     """
 
     def __init__(
         self,
-        model: str | Model,
-        policy: PolicyLike,
+        model: str | Model | None = None,
+        policy: PolicyLike | None = None,
         *,
         base_url: str | None = None,
         control: str | None = None,
@@ -93,17 +104,27 @@ class Governor:
         max_in_flight: int | None = None,
         stop_rule: StopRule | None = None,
         on_time: float | None = None,
+        max_changed: float | None = None,
+        audit: float | None = None,
+        state: str | os.PathLike[str] | None = None,
     ) -> None:
-        self._governor = open_governor(
-            ModelSpec.of(model, base_url, budget_field, precision),
-            policy,
-            parse_control(control),
+        settings = ServedModel(
+            model=model,
+            policy=policy,
+            base_url=base_url,
+            control=control,
+            budget_field=budget_field,
+            precision=precision,
             hedge=hedge or fallback,
             slots=slots,
             max_in_flight=max_in_flight,
             stop_rule=stop_rule,
             on_time=on_time,
+            max_changed=max_changed,
+            audit=audit,
         )
+        [settings] = with_models_found(settings, only_one=True)
+        self._governor = open_governor(settings, open_state(state, [settings]))
         self._running: set[Future[GovernedReply]] = set()
 
         # The model's connections belong to one event loop, so all callers share one of its own.
@@ -214,6 +235,18 @@ class Governor:
             yield future.result()
         finally:
             future.cancel()
+
+    def save_policy(self, path: str | os.PathLike[str]) -> None:
+        """Save what has been learnt as a policy: the thresholds in force, and the server's speed.
+
+        Under that policy, requests stop at those thresholds with no audits. So nothing then checks
+        that the promise still holds.
+
+        Args:
+            path: The file to write.
+        """
+        learn = self._governor.learnt_policy
+        write_policy(Path(path), self._portal.call(learn) if self._release.alive else learn())
 
     def close(self) -> None:
         """Wait for the requests that are running, and release the connections."""

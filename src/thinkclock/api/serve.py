@@ -21,8 +21,8 @@ from thinkclock.core.probes import StopRule
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.policies import PolicyLike
 from thinkclock.formats.serve_config import MIB, ProxySettings, ServedModel, read_config
+from thinkclock.govern.settings import open_state, spec_of
 from thinkclock.models.protocol import Model
-from thinkclock.models.providers import ModelSpec
 
 if TYPE_CHECKING:
     from thinkclock.proxy.app import ProxyApp
@@ -60,6 +60,9 @@ def serve(
     port: int = 8400,
     deadline: str | None = None,
     on_time: float | None = None,
+    max_changed: float | None = None,
+    audit: float | None = None,
+    state: str | os.PathLike[str] | None = None,
     api_key: str | None = None,
     api_key_env: str | None = None,
     control: str | None = None,
@@ -78,14 +81,15 @@ def serve(
 ) -> None:
     """Hold requests to their deadlines, as a proxy that runs until it is interrupted.
 
-    It serves OpenAI's Chat Completions and Responses APIs, and Anthropic's Messages API.
+    It serves OpenAI's Chat Completions and Responses APIs, and Anthropic's Messages API. All that
+    it needs is `base_url`: each request then thinks until its deadline, and is made to answer.
 
     Args:
         model: The upstream model, as `PROVIDER:NAME`. The providers are local, ollama, llamacpp,
             vllm, openai, anthropic and gemini. All requests go to it, whatever they name.
-            In Python, also a `Model`.
-        policy: The file that `plan` saved. A change to it is taken up while the proxy runs.
-            In Python, also the result of `plan`, a `Policy`, or a dict as in that file.
+            By default, the models that the server at `base_url` has. In Python, also a `Model`.
+        policy: The file that `plan` saved, if there is one. A change to it is taken up while the
+            proxy runs. In Python, also the result of `plan`, a `Policy`, or a dict as in that file.
         config: In place of `model` and `policy`, a TOML file with a table `[models.NAME]` for
             each model. The settings that are for one model are then the defaults of every table.
         base_url: The upstream server's address, such as `http://HOST/v1`, if not the provider's
@@ -93,9 +97,16 @@ def serve(
         host: The address to listen on. Any but loopback needs a key for clients to send, in
             THINKCLOCK_API_KEY. In Python, `api_key` may give it instead.
         port: The port to listen on; 0 picks a free one.
-        deadline: The deadline of requests that name none, such as `5s`.
+        deadline: The deadline of requests that name none, such as `5s`. By default, the timeout
+            that a client's SDK declares, unless it streams.
         on_time: The share of requests that is promised to be on time, such as 0.99. By default
             the policy's, or else 0.95.
+        max_changed: Stop thinking when the model is sure, with no gold answers. It promises, with
+            95% confidence, that at most this share of answers, such as 0.05, differ from those that
+            thinking on would have given. Until audits have shown that, nothing stops early.
+        audit: The share of requests that still think on, as audits, once that is learnt. By
+            default 0.05.
+        state: A file that keeps what the audits have shown, across restarts.
         api_key: In Python, the key that clients have to send. By default THINKCLOCK_API_KEY, if it
             is set.
         api_key_env: The variable with the upstream's key, if not the provider's usual one.
@@ -122,20 +133,24 @@ def serve(
         InputError: A setting or a policy is bad, or the address cannot be listened on.
 
     Example:
-        thinkclock.serve("vllm:qwen3", "policy.json", deadline="5s", log="requests.jsonl")
+        thinkclock.serve(base_url="http://127.0.0.1:8000", deadline="5s", max_changed=0.05)
     """
-    served, settings = _checked(dict(locals()))
+    arguments = dict(locals())
     check_range("`port`", port, 0, 65_535)
     drain_s = parse_duration(drain, "`drain`", allow_zero=True)
+    served, settings = _checked(arguments)
     with needs_extra("serve"):
         from thinkclock.proxy import server
+        from thinkclock.proxy.backends import welcome
 
     # The socket comes first, so that a port that is taken is known before any weights are loaded.
     with server.listen(host, port, settings.api_key) as listener:
         app = _app(served, settings)
-        names = ", ".join(each.name or ModelSpec.of(each.model).model for each in served)
-        _log.info("Serving %s at %s", names, server.url_of(host, listener))
-        server.raise_file_limit(sum(each.max_in_flight for each in served))
+        names = ", ".join(each.name or spec_of(each).model for each in served)
+        url = server.url_of(host, listener)
+        _log.info("Serving %s at %s", names, url)
+        _log.info(welcome(app.backends[0], url, needs_key=bool(settings.api_key)))
+        server.raise_file_limit(sum(each.max_in_flight or 0 for each in served))
         server.run_until_interrupted(app, listener, settings.client_timeout_s, drain_s, app.drain)
 
 
@@ -178,7 +193,8 @@ def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
     with needs_extra("serve"):
         from thinkclock.proxy.app import ProxyApp
         from thinkclock.proxy.backends import open_backend
-    return ProxyApp([open_backend(each) for each in served], settings)
+    state = open_state(settings.state, served)
+    return ProxyApp([open_backend(each, state, settings.api_key) for each in served], settings)
 
 
 def _checked(arguments: dict[str, Any]) -> tuple[list[ServedModel], ProxySettings]:
@@ -195,16 +211,17 @@ def _checked(arguments: dict[str, Any]) -> tuple[list[ServedModel], ProxySetting
         client_timeout_s=parse_duration(arguments["client_timeout"], "`client_timeout`"),
         log=None if log is None else Path(log),
         log_bodies=arguments["log_bodies"],
+        state=arguments["state"],
     )
 
     names = {field.name for field in fields(ServedModel)} & arguments.keys()
     served = ServedModel(**{name: arguments[name] for name in names})
     served = replace(served, hedge=served.hedge or arguments["fallback"])
-    given = [arguments["model"] is not None, arguments["policy"] is not None]
+    models = [served]
     if arguments["config"] is not None:
-        if any(given):
+        if served.model is not None or served.policy is not None:
             raise InputError("`config` names each model and policy; drop `model` and `policy`.")
-        return read_config(Path(arguments["config"]), served), settings
-    if not all(given):
-        raise InputError('Give `model` and `policy`; or for several models, `config="serve.toml"`.')
-    return [served], settings
+        models = read_config(Path(arguments["config"]), served)
+    with needs_extra("serve"):
+        from thinkclock.proxy.backends import find_models
+    return find_models(models), settings

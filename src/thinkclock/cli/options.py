@@ -85,6 +85,7 @@ GROUPS: dict[str, dict[str, str | None]] = {
         "speed": "BENCH.json",
     },
     "Reliability": {"k": "N", "on_time": "SHARE", "require": "RATE", "steps": "N"},
+    "Self-tuning": {"max_changed": "SHARE", "audit": "SHARE", "state": "STATE.json"},
     "Cost": {"price": "IN,OUT", "max_cost": "DOLLARS", "mean_tokens": "N"},
     "Listening": {
         "host": "ADDRESS",

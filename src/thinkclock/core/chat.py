@@ -4,6 +4,7 @@ import json
 from base64 import b64encode
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from enum import StrEnum
 from functools import cached_property
 from typing import Any, NoReturn, TypeAlias
 
@@ -219,6 +220,16 @@ class _WrittenMessages(list[Json]):
         return tuple(messages)
 
 
+class Form(StrEnum):
+    """The kind of answer that a request asks for. Confidence means something else in each."""
+
+    PROSE = "prose"
+    SCHEMA = "schema"
+    """JSON, by a `response_format`."""
+    TOOLS = "tools"
+    """It offers tools, so the answer may be a call."""
+
+
 @dataclass(frozen=True)
 class Request:
     """What a caller sends, in the terms of Chat Completions. It says nothing of thinking.
@@ -300,9 +311,16 @@ class Request:
         return {name: value for name, value in fields.items() if value is not None}
 
     @property
+    def form(self) -> Form:
+        """The kind of answer that it asks for."""
+        if self.tools:
+            return Form.TOOLS
+        return Form.SCHEMA if self.is_constrained else Form.PROSE
+
+    @property
     def is_structured(self) -> bool:
         """Whether the answer may be a tool call or has to be JSON, so that no words may open it."""
-        return bool(self.tools) or self.is_constrained
+        return self.form is not Form.PROSE
 
     @property
     def is_constrained(self) -> bool:

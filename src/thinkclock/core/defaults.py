@@ -26,5 +26,7 @@ TOLERANCE: Final = 0.05
 
 # Serving
 MAX_IN_FLIGHT: Final = 256
+AUDIT: Final = 0.05
+"""The share of requests that are audits once self-tuning has settled."""
 MAX_BODY_MIB: Final = 4
 CLIENT_TIMEOUT_S: Final = 30

@@ -1,11 +1,12 @@
 """A policy: from time left and scenario to a budget, with any fitted stop rules."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import StrEnum
+from typing import NamedTuple
 
 from thinkclock.core.budgets import LINE_PREFIX, Budget, Ending
-from thinkclock.core.probes import Probe
+from thinkclock.core.chat import Form
 from thinkclock.core.time import TOLERANCE_S, DeadlineFor, ModelledWall
 
 UNNAMED_SCENARIO = "(none)"
@@ -29,14 +30,32 @@ class FittedRule:
     success: float
     mean_tokens: float
 
-    def is_sure(self, probes: Sequence[Probe], /) -> bool:
-        """As a StopRule: whether the last probe's confidence is above the threshold."""
-        return self.threshold is not None and probes[-1].confidence > self.threshold
-
     def __str__(self) -> str:
         if self.threshold is None:
             return f"a cap of {self.cap:,} tokens"
         return f"a confidence above {self.threshold:g}, or {self.cap:,} tokens"
+
+
+class Segment(NamedTuple):
+    """The requests that share a threshold: those of one scenario, with one kind of answer."""
+
+    scenario: str | None
+    form: Form
+
+
+class Unprobed(StrEnum):
+    """Why self-tuning makes no probes for some requests."""
+
+    NO_GAIN = "no_gain"
+    """They saved nothing, as on open prose."""
+    NO_LOGPROBS = "no_logprobs"
+    """They failed, or came with no confidence."""
+    NO_PREFIX_CACHE = "no_prefix_cache"
+    """Each read the prompt and the thinking anew."""
+    NO_FORCING = "no_forcing"
+    """No answer can be forced on this server."""
+    TOO_MANY_SCENARIOS = "too_many_scenarios"
+    """There is no room for their scenario."""
 
 
 class StopReason(StrEnum):
@@ -97,6 +116,9 @@ class Policy:
         has_switch: Whether the model's own switch turned its thinking off, under an ending.
         frontier: Stop rules that were fitted to probes, cheapest first. An idle server follows
             the last, and a busy one an earlier one. Each holds beside the step's own budget.
+        probed_forms: The kinds of answer that those rules were fitted to. No other is probed.
+        thresholds: The confidence above which thinking stops, for each scenario and kind of answer
+            that has learnt one from audits. These take the place of the frontier's.
         on_time: The share of requests that it was planned to have on time, if it was.
     """
 
@@ -115,6 +137,8 @@ class Policy:
     has_switch: bool = False
     frontier: tuple[FittedRule, ...] = ()
     on_time: float | None = None
+    probed_forms: frozenset[Form] = frozenset({Form.PROSE})
+    thresholds: Mapping[Segment, float] = field(default_factory=dict)
 
     def steps_of(self, scenario: str | None) -> tuple[Step, ...]:
         """A scenario's own steps, or else those for any request."""
@@ -141,7 +165,7 @@ class Policy:
     @property
     def stops_when_sure(self) -> bool:
         """Whether any of its rules makes probes."""
-        return any(rule.threshold is not None for rule in self.frontier)
+        return bool(self.thresholds) or any(rule.threshold is not None for rule in self.frontier)
 
     @property
     def has_brief_prefix(self) -> bool:

@@ -5,16 +5,21 @@ Measuring, fitting and serving all share this module's probe schedule and confid
 
 import inspect
 import math
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from statistics import fmean
 from typing import Protocol
 
+from thinkclock.core.chat import Request, ToolCall, calls_text
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.reply import Chunk
 
 PROBE_TOKENS = 24
 """The cap on a probe's output tokens. A probe that hits it gets a confidence of 0."""
+STRUCTURED_PROBE_TOKENS = 128
+"""The same for a probe that is a whole tool call or JSON answer."""
 LEAST_SPACING = 64
 """Probes are at least this many tokens of thinking apart, and the first comes no sooner."""
 SPACING_SHARE = 1 / 8
@@ -23,6 +28,16 @@ SPACING_SHARE = 1 / 8
 _ROUNDING = 1e-3
 """The tolerance for a logprob that rounding has put just above 0."""
 _BLANK_LINE = "\n\n"
+_STRUCTURE_OR_VALUE = re.compile(
+    r"""
+    "(?:[^"\\]|\\.)*+"\s*:         # a key
+    | <[^<>]*>                     # a tag, such as <tool_call>
+    | ```\w*                       # a code fence
+    | "(?P<text>(?:[^"\\]|\\.)*+)"
+    | (?P<word>[^\s{}\[\],:"<>`]+)  # a number, true, false or null
+    """,
+    re.VERBOSE | re.DOTALL,
+)
 
 
 @dataclass(frozen=True)
@@ -31,8 +46,10 @@ class Probe:
 
     Attributes:
         thinking_tokens: How much it had thought by then.
-        answer: Its brief answer, without the words around it: `42`, and not `\\boxed{42}`.
+        answer: Its brief answer, without the words around it: `42`, and not `\\boxed{42}`. For a
+            schema it is the JSON, and for a tool call `name(arguments)`.
         confidence: The mean probability of that answer's tokens; 0 if it is empty or unfinished.
+            In JSON or a tool call, only the values count.
     """
 
     thinking_tokens: int
@@ -54,6 +71,16 @@ class StopRule(Protocol):
             probes: The request's probes so far, in order. There is at least one.
         """
         ...
+
+
+@dataclass(frozen=True)
+class Above:
+    """The stop rule that is sure of a probe whose confidence is above a threshold."""
+
+    threshold: float
+
+    def __call__(self, probes: Sequence[Probe], /) -> bool:
+        return probes[-1].confidence > self.threshold
 
 
 def says_stop(rule: StopRule, probes: Sequence[Probe]) -> bool:
@@ -85,12 +112,22 @@ def _is_plain_function_of_one_argument(rule: object) -> bool:
     return True
 
 
-def bare_answer(brief_answer: str, prefix: str) -> str:
-    r"""A brief answer without its prefix, and without the closing brace or code fence.
+def most_probe_tokens(request: Request) -> int:
+    """The cap on each of a request's probes."""
+    if not request.is_structured:
+        return PROBE_TOKENS
+    # Such a probe may become the reply, so the caller's own cap holds for it.
+    return min(STRUCTURED_PROBE_TOKENS, request.max_tokens or STRUCTURED_PROBE_TOKENS)
+
+
+def bare_answer(brief_answer: str, prefix: str, calls: Sequence[ToolCall] = ()) -> str:
+    r"""A probe's tool calls; or else its text, without the prefix and what closes that.
 
     >>> bare_answer(r"The answer is \boxed{\frac{1}{2}}", r"The answer is \boxed{")
     '\\frac{1}{2}'
     """
+    if calls:
+        return calls_text(calls)
     written = brief_answer.removeprefix(prefix).strip()
     if prefix.count("{") > prefix.count("}"):
         written = written.removesuffix("}")
@@ -150,3 +187,25 @@ def confidence_of(logprobs: Sequence[float], finish: str) -> float | None:
     if finish == "length":
         return 0.0
     return min(1.0, fmean(math.exp(each) for each in logprobs))
+
+
+def logprobs_of_values(logprobs: Sequence[float], token_texts: Sequence[str]) -> list[float]:
+    """The logprobs of the tokens that spell the values in some JSON or a tool call.
+
+    Keys and braces follow from the schema, and say nothing of how sure the model is. A tool's
+    name is a value.
+
+    >>> logprobs_of_values([-0.1, -0.2, -0.3, -0.4, -0.5], ['{"', 'total', '":', ' 18', '}'])
+    [-0.4]
+    """
+    is_value = bytearray(sum(map(len, token_texts)))
+    for match in _STRUCTURE_OR_VALUE.finditer("".join(token_texts)):
+        if match.lastgroup is not None:
+            start, end = match.span(match.lastgroup)
+            is_value[start:end] = [True] * (end - start)
+    spans = pairwise(accumulate(map(len, token_texts), initial=0))
+    return [
+        logprob
+        for logprob, (start, end) in zip(logprobs, spans, strict=True)
+        if any(is_value[start:end])
+    ]

@@ -371,9 +371,11 @@ class ProbeRecord(TrialRecord, kw_only=True, tag="probe"):
 
     Attributes:
         confidence: How sure the model was of it, if the server said.
+        form: `prose`; or `schema` or `tools`, for which it is the whole JSON or tool call.
     """
 
     confidence: float | None = None
+    form: str = "prose"
 
     @property
     def key(self) -> TrialKey:
@@ -546,6 +548,34 @@ class LoggedSpeed(Struct, kw_only=True):
     streams: float
 
 
+class Tuning(Struct, kw_only=True, frozen=True):
+    """Where self-tuning stands, for the requests of one scenario with one kind of answer.
+
+    Attributes:
+        learning: Whether it has yet to show that any threshold keeps the promise and saves tokens.
+            Until then, nothing stops early.
+        audit: Whether this request was an audit, and so thought on.
+        threshold: The confidence above which thinking stops, if it does.
+        audits: The audits that have been counted since it last began to learn.
+        changed: The share of their answers that the threshold would have changed. While it is
+            learning, that of the strictest threshold.
+        changed_bound: An upper bound on that share, with 95% confidence.
+        tokens_saved: The output tokens saved so far, net of probes and audits, so at first below 0.
+            It is an estimate: each stop is credited with what a stop saves in the audits.
+        unprobed: Why no probes are made, if none are: `no_gain`, `no_logprobs`, `no_prefix_cache`,
+            `no_forcing` or `too_many_scenarios`.
+    """
+
+    learning: bool
+    audit: bool = False
+    threshold: float | None = None
+    audits: int = 0
+    changed: float | None = None
+    changed_bound: float | None = None
+    tokens_saved: int = 0
+    unprobed: str | None = None
+
+
 class LoggedRequest(Struct, kw_only=True):
     """One request to the proxy. What is not known, or did not come about, is null.
 
@@ -574,6 +604,7 @@ class LoggedRequest(Struct, kw_only=True):
         first_answer_s: The time from its arrival to the first token of the answer.
         seconds: The time from its arrival to its end.
         speed: What its first call showed of the server's speed.
+        tuning: Under `max_changed`, where that stood when it ended.
         outcome: `on_time`; `late`; `missed`, with no answer in time; `refused`, for its deadline
             or a full queue; an upstream `error`; `invalid`; or `abandoned` by its client.
         missed_by: Why it was not on time: `answers`, `server`, `queue`, or the proxy's own `cpu`.
@@ -609,6 +640,7 @@ class LoggedRequest(Struct, kw_only=True):
     first_answer_s: float | None = None
     seconds: float
     speed: LoggedSpeed | None = None
+    tuning: Tuning | None = None
     outcome: str
     missed_by: str | None = None
     promise_broken_by: str | None = None

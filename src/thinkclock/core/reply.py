@@ -12,6 +12,7 @@ from thinkclock.core.chat import Json, ToolCall, tool_calls_of
 
 Floats: TypeAlias = NDArray[np.float64]
 
+_LONGEST_NAME = 200
 _LINE_START = re.compile(r"(?<=\n)(?=[^\n])")
 _LIKELY_TOKEN = re.compile(r" ?[A-Za-z]+|\d{1,3}| ?[^\w\s]+\n*|\s+|.")
 """Approximates GPT-4's pre-tokenizer. Most of its matches are one token each."""
@@ -55,6 +56,26 @@ class PromptCounts:
     cached_tokens: int | None = None
 
 
+class Identity(NamedTuple):
+    """What a server calls the model that wrote a reply. It changes when that is upgraded.
+
+    Attributes:
+        model: The reply's `model`.
+        fingerprint: Its `system_fingerprint`. vLLM gives that only in a call's last chunk.
+    """
+
+    model: str | None = None
+    fingerprint: str | None = None
+
+    def updated(self, model: object, fingerprint: object) -> "Identity":
+        """With each part that a server has just given. Anything but a text is ignored."""
+        return Identity(_name_in(model) or self.model, _name_in(fingerprint) or self.fingerprint)
+
+
+def _name_in(value: object) -> str | None:
+    return value[:_LONGEST_NAME] if isinstance(value, str) else None
+
+
 @dataclass(frozen=True, slots=True, kw_only=True)
 class End:
     """The last event of a call: why it ended, and the server's counts. An unknown count is None.
@@ -66,6 +87,9 @@ class End:
         thinking_tokens: The tokens of thinking.
         output_tokens: The tokens written, thinking included.
         logprobs: The natural logarithm of each written token's probability; empty if not asked for.
+        token_texts: The text of each of those tokens. Without them, a tool call or a JSON answer
+            has no confidence.
+        identity: The server's own `model` and `system_fingerprint`.
     """
 
     finish: str = "stop"
@@ -74,6 +98,8 @@ class End:
     thinking_tokens: int | None = None
     output_tokens: int | None = None
     logprobs: tuple[float, ...] = ()
+    token_texts: tuple[str, ...] = ()
+    identity: Identity = field(default_factory=Identity)
 
 
 @dataclass(frozen=True)

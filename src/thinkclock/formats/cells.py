@@ -68,7 +68,7 @@ class Table:
     other_cells: pl.DataFrame = field(default_factory=lambda: pl.DataFrame(schema=_OTHER_CELLS))
     rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     suite: str | None = None
-    settings: dict[str, str | bool] = field(default_factory=dict)
+    settings: Mapping[str, object] = field(default_factory=dict)
     dropped: list[tuple[str, int | str]] = field(default_factory=list)
     episodes: list[StoredEpisode] = field(default_factory=list)
     batching: list[Batching] = field(default_factory=list)

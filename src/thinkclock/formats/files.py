@@ -18,6 +18,7 @@ from thinkclock.core.errors import InputError
 
 _MIB = 1024**2
 MAX_BYTES = 1024 * _MIB
+OWNER_ONLY = 0o600
 _GZIP = ".gz"
 _FILE_NAME = re.compile(r"\S*\w\.[a-z]{2,6}")
 
@@ -190,13 +191,18 @@ def laid_out_as(kind: str, path: Path) -> Iterator[None]:
         ) from None
 
 
-def write_file(path: Path, content: str | bytes) -> None:
-    """Write a whole file, and its folder. A failed write leaves the old file as it was."""
+def write_file(path: Path, content: str | bytes, *, private: bool = False) -> None:
+    """Write a whole file, and its folder. A failed write leaves the old file as it was.
+
+    Only its owner can read a file that is `private`.
+    """
     if isinstance(content, str):
         content = content.encode()
     draft = path.with_name(f".{path.name}.part")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
+        if private:
+            draft.touch(OWNER_ONLY)
         draft.write_bytes(content)
         draft.replace(path)
     except OSError as error:

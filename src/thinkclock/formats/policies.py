@@ -17,10 +17,10 @@ import msgspec
 from msgspec import Meta, Struct
 
 from thinkclock.core.budgets import LINE_PREFIX, MAX_BUDGET, Budget, Ending
-from thinkclock.core.chat import Json
+from thinkclock.core.chat import Form, Json
 from thinkclock.core.errors import InputError, closest
 from thinkclock.core.notices import Notice
-from thinkclock.core.policy import FittedRule, Policy, Step
+from thinkclock.core.policy import FittedRule, Policy, Segment, Step
 from thinkclock.core.time import DeadlineFor, ModelledWall
 from thinkclock.formats.files import check_version, read_versioned, write_file
 
@@ -72,6 +72,20 @@ class StoredRule(Struct, kw_only=True, forbid_unknown_fields=True):
     mean_tokens: _Amount = 0.0
 
 
+class StoredThreshold(Struct, kw_only=True, forbid_unknown_fields=True):
+    """A threshold that was learnt from audits.
+
+    Attributes:
+        scenario: The scenario that it is for; null for requests that name none.
+        form: The kind of answer that it is for: `prose`, `schema` or `tools`.
+        threshold: Thinking stops at the first probe whose confidence is above this.
+    """
+
+    scenario: str | None = None
+    form: Form = Form.PROSE
+    threshold: _Share
+
+
 class StoredSpeed(Struct, kw_only=True):
     """A serving speed.
 
@@ -89,8 +103,8 @@ class StoredPolicy(Struct, kw_only=True):
 
     Attributes:
         format: Always `thinkclock.policy`. A file has to state it.
-        version: 3 if it has `on_time`; 2 if it has endings, a `frontier` or a `deadline_for`; and
-            else 1. A file has to state it.
+        version: 3 if it has `on_time`, `probed_forms` or `thresholds`; 2 if it has endings, a
+            `frontier` or a `deadline_for`; and else 1. A file has to state it.
     """
 
     format: str = FORMAT
@@ -110,6 +124,8 @@ class StoredPolicy(Struct, kw_only=True):
     has_switch: bool = False
     frontier: list[StoredRule] = msgspec.field(default_factory=list)
     on_time: _Share | None = None
+    probed_forms: list[Form] = msgspec.field(default_factory=lambda: [Form.PROSE])
+    thresholds: list[StoredThreshold] = msgspec.field(default_factory=list)
 
 
 def policy_document(policy: Policy) -> Json:
@@ -144,6 +160,11 @@ def policy_document(policy: Policy) -> Json:
             for rule in policy.frontier
         ],
         on_time=policy.on_time,
+        probed_forms=sorted(policy.probed_forms),
+        thresholds=[
+            StoredThreshold(scenario=scenario, form=form, threshold=threshold)
+            for (scenario, form), threshold in policy.thresholds.items()
+        ],
     )
     document: Json = msgspec.to_builtins(stored)
     # An agent's run stores this document, and is resumed only under an equal one.
@@ -157,22 +178,35 @@ def policy_document(policy: Policy) -> Json:
         del document["deadline_for"]
     if not policy.frontier:
         del document["frontier"]
+    if not _probes_more_than_prose(policy):
+        del document["probed_forms"]
+    if not policy.thresholds:
+        del document["thresholds"]
     if not policy.has_brief_prefix:
         del document["brief_prefix"], document["has_switch"]
     return document
 
 
+def _probes_more_than_prose(policy: Policy) -> bool:
+    return bool(policy.frontier) and policy.probed_forms != {Form.PROSE}
+
+
 def _oldest_version_for(policy: Policy) -> int:
-    if policy.on_time is not None:
+    if policy.on_time is not None or policy.thresholds or _probes_more_than_prose(policy):
         return 3
     if policy.has_endings or policy.frontier or policy.deadline_for is not DeadlineFor.LAST_TOKEN:
         return 2
     return 1
 
 
+def policy_text(policy: Policy) -> str:
+    """A policy's file, laid out for a person to read and edit."""
+    return json.dumps(policy_document(policy), indent=2) + "\n"
+
+
 def write_policy(path: Path, policy: Policy) -> None:
-    """Save a policy, laid out for a person to read and edit."""
-    write_file(path, json.dumps(policy_document(policy), indent=2) + "\n")
+    """Save a policy."""
+    write_file(path, policy_text(policy))
 
 
 def policy_of(given: PolicyLike) -> Policy:
@@ -240,6 +274,10 @@ def _parse_policy(document: Json, where: str) -> Policy:
         has_switch=stored.has_switch,
         frontier=_frontier(stored.frontier, where),
         on_time=stored.on_time,
+        probed_forms=frozenset(stored.probed_forms),
+        thresholds={
+            Segment(each.scenario, each.form): each.threshold for each in stored.thresholds
+        },
     )
 
 

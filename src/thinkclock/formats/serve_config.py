@@ -1,5 +1,6 @@
 """The proxy's settings, those of each of its models, and the config file that names several."""
 
+import os
 import tomllib
 from dataclasses import dataclass, field, replace
 from pathlib import Path
@@ -24,6 +25,7 @@ class ProxySettings:
         client_timeout_s: How long a client may send nothing of a body, or read nothing of a reply.
         log: The request log, if one is kept.
         log_bodies: Whether that holds prompts and replies.
+        state: The file that keeps what self-tuning has learnt, if one does.
     """
 
     api_key: str | None = field(default=None, repr=False)
@@ -31,6 +33,7 @@ class ProxySettings:
     client_timeout_s: float = defaults.CLIENT_TIMEOUT_S
     log: Path | None = None
     log_bodies: bool = False
+    state: str | os.PathLike[str] | None = None
 
 
 if TYPE_CHECKING:
@@ -41,27 +44,32 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True, kw_only=True)
 class ServedModel:
-    """One table of a config file, or the arguments of `serve`, which documents the others.
+    """One table of a config file, or the arguments of `serve`, which documents them.
 
     Attributes:
         name: What requests call it. None for a proxy's only model, which takes any name.
         place: The file and the table that it came from, for an error.
+        is_one_of_many: Whether it was merely found among a server's models. It is then not called
+            until a request names it, since Ollama would load each model that is.
     """
 
     name: str | None = None
     place: str | None = None
-    model: "str | Model" = ""
-    policy: "PolicyLike" = Path()
+    is_one_of_many: bool = False
+    model: "str | Model | None" = None
+    policy: "PolicyLike | None" = None
     base_url: str | None = None
     deadline: str | None = None
     on_time: float | None = None
+    max_changed: float | None = None
+    audit: float | None = None
     api_key_env: str | None = None
     control: str | None = None
     budget_field: str | None = None
     precision: str | None = None
     hedge: bool = False
     slots: int | None = None
-    max_in_flight: int = defaults.MAX_IN_FLIGHT
+    max_in_flight: int | None = defaults.MAX_IN_FLIGHT
     stop_rule: "StopRule | None" = None
 
 
@@ -71,6 +79,8 @@ _KINDS: dict[str, tuple[type, str]] = {
     "policy": (str, 'a text, such as "policy.json"'),
     "deadline": (str, 'a text with its unit, such as "5s"'),
     "on_time": (float, "a share, such as 0.99"),
+    "max_changed": (float, "a share, such as 0.05"),
+    "audit": (float, "a share, such as 0.05"),
     "api_key_env": (str, "the name of a variable"),
     "control": (str, '"cut", "budget" or "effort"'),
     "budget_field": (str, 'a text, such as "reasoning.max_tokens"'),
@@ -80,7 +90,6 @@ _KINDS: dict[str, tuple[type, str]] = {
     "max_in_flight": (int, "a whole number"),
 }
 """Each key that a model's table may have, with its type, and that type in words."""
-_REQUIRED = ("model", "policy")
 _ALIASES = {"fallback": "hedge"}
 
 
@@ -115,12 +124,12 @@ def _model(name: str, table: Any, path: Path, defaults: ServedModel) -> ServedMo
         if key in settings:
             raise InputError(f'{place}: "{key}" is given twice; keep one.')
         settings[key] = _checked(key, value, name, place)
-    for key in _REQUIRED:
-        if not settings.get(key):
-            raise InputError(f'{place}: "{key}" is missing; add it, as {_KINDS[key][1]}.')
+    if not settings.get("model") and not settings.get("base_url"):
+        raise InputError(f'{place}: "model" is missing; add it, as {_KINDS["model"][1]}.')
 
-    settings["policy"] = path.parent / Path(settings["policy"]).expanduser()
-    provider, _, folder = settings["model"].partition(":")
+    if "policy" in settings:
+        settings["policy"] = path.parent / Path(settings["policy"]).expanduser()
+    provider, _, folder = settings.get("model", "").partition(":")
     if provider == "local" and (path.parent / folder).is_dir():
         settings["model"] = f"local:{path.parent / folder}"
     return replace(defaults, name=name, place=place, **settings)

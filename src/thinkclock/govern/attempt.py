@@ -16,7 +16,7 @@ from thinkclock.govern.latency import Forecast, LatencySample
 from thinkclock.govern.outcome import DeadlineError, GovernedReply, Outcome
 from thinkclock.govern.promise import Residual
 from thinkclock.models.protocol import Answer, Model, Thinking
-from thinkclock.thinking.calls import Calls, ProbeCall, Transcript
+from thinkclock.thinking.calls import SAME_MOMENT_S, Calls, Transcript
 from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.probing import CurrentRule
 
@@ -99,7 +99,7 @@ class GovernedAttempt:
     Args:
         model: The model to call.
         admission: The request, with its budget and deadline.
-        outcome: Gets the moments of its first token and of its answer.
+        outcome: Gets its calls, and the moments of its first token and of its answer.
         position: The rule that the load calls for, if the policy has a frontier.
         stop_rule: Gives the rule for its probes, if it is probed.
         chunks: Gets each chunk of the reply, for a caller that streams.
@@ -126,7 +126,7 @@ class GovernedAttempt:
         self._slo = admission.slo
         self._has_deadline = self._slo.due_s < math.inf
         self._timeout = asyncio.timeout_at(self._slo.due_s if self._has_deadline else None)
-        self._main = _Try()
+        self._main = _Try(calls=outcome.calls)
         self._hedge: _Try | None = None
         self._winner: _Try | None = None
         """The try, main or hedge, whose answer began first."""
@@ -135,9 +135,12 @@ class GovernedAttempt:
     async def run(self) -> GovernedReply:
         """The reply. Raises DeadlineError if no answer has begun by the deadline."""
         admission = self._admission
-        settings = LoopSettings(server_budget=admission.decision.budget)
-        if admission.decision.is_cut:
-            settings = LoopSettings(
+        settings = LoopSettings(end_by_s=self._slo.due_s if self._slo.is_timeout else math.inf)
+        if not admission.decision.is_cut:
+            settings = replace(settings, server_budget=admission.decision.budget)
+        else:
+            settings = replace(
+                settings,
                 cutoff=self._cutoff,
                 forcing=admission.forcing,
                 stop_rule=self._stop_rule,
@@ -154,18 +157,13 @@ class GovernedAttempt:
                 raise  # a user's own model or stop rule timed out, not our deadline
             within = format_duration(self._slo.deadline_s)
             raise DeadlineError(f"The model gave no answer within {within}.") from None
-        self._is_finished = True
+        self._is_finished = not self._is_cut_off(reply)
         return self._governed(reply)
 
     @property
     def is_overdue(self) -> bool:
         """Whether it is too late by now for its caller to get the reply in time."""
         return self._timed_until_s() > self._slo.due_s - DELIVERY_S
-
-    @property
-    def probes(self) -> list[ProbeCall]:
-        """The probes that the request has made."""
-        return self._main.calls.probes
 
     @property
     def skipped_thinking(self) -> bool | None:
@@ -200,7 +198,7 @@ class GovernedAttempt:
             finished, _ = await asyncio.wait(tasks, timeout=head_start_s)
             if not finished and self._winner is None:
                 self._hedge = _Try(started_s=self._now() - self._started_s)
-                hedging = self._follow(self._hedge, LoopSettings(server_budget=cheaper.budget))
+                hedging = self._follow(self._hedge, replace(settings, server_budget=cheaper.budget))
                 self._hedge.task = asyncio.create_task(hedging)
                 tasks.append(self._hedge.task)
             await asyncio.wait(tasks)
@@ -237,13 +235,16 @@ class GovernedAttempt:
     def _hedge_won(self) -> bool:
         return self._winner is not None and self._winner is self._hedge
 
+    def _is_cut_off(self, reply: Reply) -> bool:
+        """Whether an answer was ended by its client's timeout."""
+        is_due = self._now() >= self._slo.due_s - SAME_MOMENT_S
+        return self._slo.is_timeout and is_due and reply.finish == "length"
+
     def _timed_until_s(self) -> float:
         """The moment that is held against the deadline: the answer's start, or else now."""
         first_answer_s = self._outcome.first_answer_s
-        if (
-            self._admission.situation.policy.deadline_for is DeadlineFor.FIRST_ANSWER
-            and first_answer_s is not None
-        ):
+        is_for_start = self._admission.situation.policy.deadline_for is DeadlineFor.FIRST_ANSWER
+        if is_for_start and not self._slo.is_timeout and first_answer_s is not None:
             return first_answer_s
         return self._now()
 
@@ -298,7 +299,7 @@ class GovernedAttempt:
             budget=budget.value,
             forced=reply.forced,
             fallback=self._hedge_won,
-            late=time_left_s < 0,
+            late=time_left_s < 0 or not self._is_finished,
             seconds=self._now() - self._slo.arrived_s,
             time_left_s=time_left_s if self._has_deadline else None,
             calls=len(calls.every_call),
@@ -313,7 +314,7 @@ class GovernedAttempt:
             ending=budget.ending_name,
             stopped_by=self._stop_reason(usage.thinking_tokens or 0).value,
             probes=len(calls.probes),
-            probe_tokens=sum(probe.transcript.output_tokens for probe in calls.probes),
+            probe_tokens=calls.probe_tokens,
             confidence=None if calls.stop is None else calls.stop.probe.confidence,
             ceiling=None if ceiling is None else ceiling.value,
         )

@@ -31,6 +31,11 @@ _RISK_KEPT_FOR_THINKING = 0.25
 """Where requests would be late even with no thinking, thinking may still add this share of the
 allowed misses. Otherwise one outage would stop all thinking for as long as it is remembered."""
 
+_SHARE_FOR_FIRST_ANSWER = 1 / 3
+"""With no policy, and no answer seen, this share of the time is kept for the answer."""
+_SHARE_FOR_EARLY_ANSWERS = 0.5
+"""After that, it is the time of twice the longest answer so far, up to this share."""
+
 _LEAST_ANSWER_SHARE = 0.25
 """The part of a caller's `max_tokens` that is kept for the answer, which else might be cut off."""
 _FEW_TOKENS = 16
@@ -138,6 +143,7 @@ class Situation:
 
     Attributes:
         policy: The policy.
+        has_policy: Whether a user gave that. If not, nothing is known of answers but those seen.
         scenario: The request's scenario.
         calibration: That scenario's forecast errors, and the risk that it may take.
         capabilities: What the model can do.
@@ -152,6 +158,7 @@ class Situation:
     """
 
     policy: Policy
+    has_policy: bool = True
     scenario: str | None
     calibration: Calibration
     capabilities: Capabilities
@@ -277,19 +284,31 @@ class Situation:
         forcing_s: float = 0.0,
         label_tokens: Sequence[float] = (),
     ) -> Residual[float]:
-        """`choose_margin` for this request. The prior is a long answer, after twice the wait."""
+        """`choose_margin` for this request."""
         ending = step.budget.ending
-        long_answer = planned_answer_tokens(self.policy, ending)
-        prior = Residual(
-            extra_wait_s=self.policy.speed.first_token_s if self.policy.speed else 0.0,
-            thinking_ratio=1.0 if is_cut else _UNTRIED_THINKING_RATIO,
-            answer_tokens=float(long_answer if self.times_whole_answer else 0),
-        )
         history = self.history(ending, is_cut=is_cut)
+        ratio = 1.0 if is_cut else _UNTRIED_THINKING_RATIO
+        prior = self._planned_error(ending) if self.has_policy else self._guessed_error(history)
+        prior = prior._replace(thinking_ratio=ratio)
         risk = self.calibration.risk
         return choose_margin(
             history, prior, risk, self.time_left_s, self.forecast, forcing_s, label_tokens
         )
+
+    def _planned_error(self, ending: Ending | None) -> Residual[float]:
+        """The prior of the margin, by the policy: a long answer, after twice the wait."""
+        wait_s = self.policy.speed.first_token_s if self.policy.speed else 0.0
+        long_answer = planned_answer_tokens(self.policy, ending) if self.times_whole_answer else 0
+        return Residual(wait_s, 1.0, float(long_answer))
+
+    def _guessed_error(self, history: ErrorHistory) -> Residual[float]:
+        """The same with no policy. It is a time, since the speed is a guess too."""
+        if self.time_left_s == math.inf:
+            return Residual(0.0, 1.0, 0.0)
+        if not history:
+            return Residual(_SHARE_FOR_FIRST_ANSWER * self.time_left_s, 1.0, 0.0)
+        long_answer_s = 2 * self.forecast.answers[None].long * self.forecast.token_s
+        return Residual(min(long_answer_s, _SHARE_FOR_EARLY_ANSWERS * self.time_left_s), 1.0, 0.0)
 
     def _forcing_is_too_slow(self, step: Step) -> bool:
         """Whether a forced call's prefill would cost much thinking, as with no prefix cache."""

@@ -38,6 +38,7 @@ class Enforcement:
         policy: Its policy.
         asked: The control that the user insists on, if any.
         limits: A run's own settings, for an agent. The run has made its own check.
+        tunes: Whether probes are made, whatever the policy says.
 
     Raises:
         InputError: The model cannot be held to the policy's budgets.
@@ -48,20 +49,27 @@ class Enforcement:
     """
 
     def __init__(
-        self, model: Model, policy: Policy, asked: Control | None, limits: Limits | None
+        self,
+        model: Model,
+        policy: Policy,
+        asked: Control | None,
+        limits: Limits | None,
+        *,
+        tunes: bool = False,
     ) -> None:
         self._model = model
         self._policy = policy
         self._asked = asked
         self._limits = limits
+        self._tunes = tunes
         self.control = _choose_control(model, policy, asked)
         self.failure: str | None = None
-        self._check = ForcingCheck(model, policy, self._take_finding)
+        self._check = self._new_check()
         self._recheck_at_s = math.inf
 
     def for_policy(self, policy: Policy) -> "Enforcement":
         """The enforcement of a new policy on the same server. Findings that still hold are kept."""
-        successor = Enforcement(self._model, policy, self._asked, self._limits)
+        successor = Enforcement(self._model, policy, self._asked, self._limits, tunes=self._tunes)
         successor._check.learn_from(self._check)
         return successor
 
@@ -74,7 +82,7 @@ class Enforcement:
         now_s = asyncio.get_running_loop().time()
         if self.failure is not None and self._check.is_settled and now_s >= self._recheck_at_s:
             self._recheck_at_s = now_s + _RECHECK_S
-            self._check = ForcingCheck(self._model, self._policy, self._take_finding)
+            self._check = self._new_check()
         if self._needs_check:
             self._check.start()
 
@@ -116,6 +124,13 @@ class Enforcement:
             prefill=self._check.prefill,
             server_may_stop=not measured_by_forcing,
         )
+
+    def _new_check(self) -> "ForcingCheck":
+        policy = self._policy
+        prefixes = [policy.answer_prefix]
+        if policy.has_brief_prefix or self._tunes:
+            prefixes.append(policy.brief_prefix)
+        return ForcingCheck(self._model, policy, prefixes, self._take_finding)
 
     def _take_finding(self, failure: str | None) -> None:
         """The forcing check's callback: clear the failure, or fall back to another control."""
@@ -168,6 +183,7 @@ class ForcingCheck:
     Args:
         model: The model that is served.
         policy: Its policy, whose own prefill is tried first, and used until the check has ended.
+        prefixes: The answer prefixes that a prefill has to work with.
         on_finding: Is told why no prefill works; or None, if one does.
 
     Attributes:
@@ -177,10 +193,15 @@ class ForcingCheck:
     """
 
     def __init__(
-        self, model: Model, policy: Policy, on_finding: Callable[[str | None], None]
+        self,
+        model: Model,
+        policy: Policy,
+        prefixes: list[str],
+        on_finding: Callable[[str | None], None],
     ) -> None:
         self._model = model
         self._policy = policy
+        self._prefixes = prefixes
         self._on_finding = on_finding
         prefills = model.capabilities.prefills
         self._measured = next((each for each in prefills if each == policy.prefill), None)
@@ -206,14 +227,6 @@ class ForcingCheck:
     def _question(self) -> tuple[object, ...]:
         """The check's inputs, apart from the server. Equal inputs can share a result."""
         return self._prefixes, self._measured, self._policy.has_switch
-
-    @property
-    def _prefixes(self) -> list[str]:
-        """The answer prefixes that a prefill has to work with."""
-        prefixes = [self._policy.answer_prefix]
-        if self._policy.has_brief_prefix:
-            prefixes.append(self._policy.brief_prefix)
-        return prefixes
 
     def start(self) -> None:
         """Run the check in the background, unless it is running or has a result."""

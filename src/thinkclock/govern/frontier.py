@@ -14,7 +14,7 @@ import numpy as np
 
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import FittedRule
-from thinkclock.core.probes import StopRule
+from thinkclock.core.probes import Above, StopRule
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import BatchSlowdown
 from thinkclock.govern.latency import RECENT, TAIL, LatencyModel, Window
@@ -117,8 +117,8 @@ class FrontierPosition:
 
     def stop_rule(self) -> StopRule | None:
         """The stop rule for the present load; None if that rule makes no probes."""
-        rule = self.rule()
-        return None if rule.threshold is None else rule.is_sure
+        threshold = self.rule().threshold
+        return None if threshold is None else Above(threshold)
 
 
 class ProbeHealth:

@@ -3,20 +3,20 @@
 import asyncio
 import logging
 import math
-from collections import Counter, deque
+from collections import Counter, defaultdict, deque
 from collections.abc import AsyncGenerator, AsyncIterator
 from contextlib import AsyncExitStack, asynccontextmanager
 from dataclasses import replace
-from numbers import Integral
+from typing import TYPE_CHECKING
 
-from thinkclock.core.budgets import Budget, most_tokens, take_ceiling
-from thinkclock.core.chat import Json, Request
-from thinkclock.core.errors import InputError, check_on_time, check_range
+from thinkclock.core.budgets import BOXED_PREFIX, Budget, most_tokens, take_ceiling
+from thinkclock.core.chat import Form, Json, Request
+from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
-from thinkclock.core.policy import Policy, StopReason
-from thinkclock.core.probes import StopRule, check_stop_rule
+from thinkclock.core.policy import Policy, Segment, Step, StopReason
+from thinkclock.core.probes import Above, StopRule
+from thinkclock.core.tasks import FinalAnswer
 from thinkclock.core.time import DeadlineFor, format_duration
-from thinkclock.formats.policies import PolicyLike, policy_of
 from thinkclock.govern.attempt import Chunks, GovernedAttempt
 from thinkclock.govern.decide import Admission, Situation
 from thinkclock.govern.enforcement import Enforcement
@@ -34,11 +34,15 @@ from thinkclock.govern.outcome import (
 from thinkclock.govern.promise import DEFAULT_ON_TIME, Cause, Promise
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, Control, Model, ModelError, Thinking
-from thinkclock.models.providers import ModelSpec
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import Limits
 from thinkclock.thinking.probing import CurrentRule
 
+if TYPE_CHECKING:
+    from thinkclock.govern.tuning import SelfTuning
+
+NO_POLICY = Policy(steps=(Step(0.0, Budget(), 0.0, 0.0),), probed_forms=frozenset(Form))
+"""What is followed if a user gives no policy: think until the deadline."""
 DRIFT = 1.5
 """A server this many times slower or faster than the policy's trials has drifted: budgets are
 usually measured in doublings, so it would then often call for another step."""
@@ -48,8 +52,6 @@ _WAIT_FOR_NEW_POLICY_S = 3.0
 """A new policy waits this long for its forcing check, which then continues in the background."""
 _LATEST_THOUGHTS = 10
 """A warning is logged if the model skips its thinking in over half of this many requests."""
-_MOST_IN_FLIGHT = 1000
-"""More streams than this are beyond one process, and call for replicas."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -59,7 +61,7 @@ class AsyncGovernor:
 
     Args:
         model: The model to call.
-        policy: The budgets to give it.
+        policy: The budgets to give it. With None, it thinks until each deadline.
         control: How to enforce them, if not as the policy's trials did.
         hedge: Whether to race a cheaper call against one that cannot be cut and may be late.
         limits: A run's own caps and answer prefix, for an agent that plays under this governor.
@@ -67,12 +69,13 @@ class AsyncGovernor:
         max_in_flight: How many requests may run at once. As many more may wait.
         stop_rule: A user's own, which takes the place of the policy's threshold.
         on_time: The share of requests that is promised to be on time, if not the policy's.
+        tuning: What learns when to stop early, in place of the policy's thresholds.
     """
 
     def __init__(
         self,
         model: Model,
-        policy: Policy,
+        policy: Policy | None,
         control: Control | None = None,
         hedge: bool = False,
         limits: Limits | None = None,
@@ -81,14 +84,17 @@ class AsyncGovernor:
         max_in_flight: int | None = None,
         stop_rule: StopRule | None = None,
         on_time: float | None = None,
+        tuning: "SelfTuning | None" = None,
     ) -> None:
         self.model = model
-        self.policy = policy
+        self.tuning = tuning
+        self._has_policy = policy is not None
+        self.policy = policy = self._with_probe_prefix(policy or NO_POLICY)
         self.latency = LatencyModel(policy)
         self.lag = LoopLag()
         self._own_on_time = on_time
         self.promise = Promise(self._on_time)
-        self._enforcement = Enforcement(model, policy, control, limits)
+        self._enforcement = Enforcement(model, policy, control, limits, tunes=tuning is not None)
         if stop_rule is not None:
             if self.control is not Control.CUT:
                 raise InputError(
@@ -96,7 +102,7 @@ class AsyncGovernor:
                 )
             self._enforcement.keep_control()
         self._own_stop_rule = stop_rule
-        self._probe_health = ProbeHealth()
+        self._probe_health: defaultdict[Form, ProbeHealth] = defaultdict(ProbeHealth)
         self._slots = slots
         self._max_in_flight = max_in_flight
         most_present = None if max_in_flight is None else 2 * max_in_flight
@@ -110,6 +116,7 @@ class AsyncGovernor:
         self._limits = limits
         self._skipped_thinking: deque[bool] = deque(maxlen=_LATEST_THOUGHTS)
         self._has_warned_of_no_thinking = False
+        self._tune_under_policy()
 
     def start(self) -> None:
         """Start, in the background, the check that answers can be forced."""
@@ -125,6 +132,7 @@ class AsyncGovernor:
         Raises:
             InputError: The server cannot be held to its budgets. Nothing has changed then.
         """
+        policy = self._with_probe_prefix(policy)
         earlier = self._enforcement
         successor = earlier.for_policy(policy)
         await successor.wait_for_check(_WAIT_FOR_NEW_POLICY_S)
@@ -140,11 +148,14 @@ class AsyncGovernor:
         self.drifted = False
         self._position = self._position_on_frontier()
         self.queue.resize(self._most_running())
+        self._tune_under_policy()
         await earlier.aclose()
 
     async def aclose(self) -> None:
         """Release the model."""
         await self._enforcement.aclose()
+        if self.tuning is not None:
+            await self.tuning.aclose()
         self.lag.close()
         await self.model.aclose()
 
@@ -181,6 +192,13 @@ class AsyncGovernor:
             "rule": None if rule is None else {"cap": rule.cap, "threshold": rule.threshold}
         }
 
+    def learnt_policy(self) -> Policy:
+        """The policy, with all that has been learnt, for a governor that is to learn no more."""
+        policy = self.latency.as_prior_of(self.policy)
+        if self.tuning is not None:
+            policy = replace(policy, thresholds=self.tuning.thresholds())
+        return policy
+
     async def ask(
         self, request: Request, deadline_s: float, scenario: str | None = None, calls_left: int = 1
     ) -> GovernedReply:
@@ -201,7 +219,7 @@ class AsyncGovernor:
         try:
             with self.lag.watching():
                 async with self._admitted(outcome) as admission:
-                    outcome.reply = await self._run(admission, outcome, chunks)
+                    outcome.reply = await self._run_tuned(admission, outcome, chunks)
             return outcome.reply
         except Exception as error:  # a user's own model or stop rule may raise anything
             outcome.error = error
@@ -252,8 +270,27 @@ class AsyncGovernor:
             outcome.ceiling = admission.situation.ceiling
             yield admission
 
-    async def _run(
+    async def _run_tuned(
         self, admission: Admission, outcome: Outcome, chunks: Chunks | None
+    ) -> GovernedReply:
+        """Run a request under the stop rule that self-tuning gives it, or else a fixed one."""
+        if self.tuning is None:
+            return await self._run(admission, outcome, chunks, self._fixed_stop_rule(admission))
+        tuned = self.tuning.begin(admission, outcome.calls)
+        answer = None
+        try:
+            reply = await self._run(admission, outcome, chunks, tuned.stop_rule)
+            answer = FinalAnswer(reply.answer, reply.tool_calls, reply.finish == "length")
+        finally:
+            outcome.tuning = self.tuning.end(tuned, answer)
+        return replace(reply, tuning=outcome.tuning)
+
+    async def _run(
+        self,
+        admission: Admission,
+        outcome: Outcome,
+        chunks: Chunks | None,
+        stop_rule: CurrentRule | None,
     ) -> GovernedReply:
         """Make a request's calls, and learn from them unless they failed or were left early."""
         if self.failure is not None:
@@ -263,7 +300,7 @@ class AsyncGovernor:
             admission,
             outcome,
             position=self._position,
-            stop_rule=self._stop_rule(),
+            stop_rule=stop_rule,
             chunks=chunks,
         )
         policy = self.policy
@@ -285,8 +322,8 @@ class AsyncGovernor:
             if error := observation.error():
                 situation, decision = admission.situation, admission.decision
                 situation.history(decision.budget.ending, is_cut=decision.is_cut).add(error)
-            if self._makes_probes:
-                self._probe_health.saw_request(attempt.probes)
+            if self._makes_probes and self.tuning is None:
+                self._probe_health[admission.request.form].saw_request(outcome.calls.probes)
             self._watch_drift()
             self._watch_thinking(attempt.skipped_thinking)
 
@@ -305,9 +342,15 @@ class AsyncGovernor:
         _refuse_empty(reply, admission.forcing)
         return reply
 
-    def _stop_rule(self) -> CurrentRule | None:
+    def _fixed_stop_rule(self, admission: Admission) -> CurrentRule | None:
         """What gives the rule for a request's probes: the user's own, or else the policy's."""
-        if not self._makes_probes or not self._probe_health.can_probe:
+        form = admission.request.form
+        if not self._makes_probes or not self._probe_health[form].can_probe:
+            return None
+        if self._own_stop_rule is None and self.policy.thresholds:
+            threshold = self.policy.thresholds.get(Segment(admission.slo.scenario, form))
+            return None if threshold is None else lambda: Above(threshold)
+        if form not in self.policy.probed_forms:
             return None
         if self._own_stop_rule is None and self._position is not None:
             return self._position.stop_rule
@@ -315,7 +358,20 @@ class AsyncGovernor:
 
     @property
     def _makes_probes(self) -> bool:
-        return self.policy.stops_when_sure or self._own_stop_rule is not None
+        has_own_rule = self._own_stop_rule is not None or self.tuning is not None
+        return has_own_rule or self.policy.stops_when_sure
+
+    def _with_probe_prefix(self, policy: Policy) -> Policy:
+        """A policy whose probes open a box, if no measurement has said how to word them.
+
+        A box ends a short answer of any kind sharply, and leaves no doubt about its form.
+        """
+        is_unworded = not policy.has_brief_prefix and (self.tuning or not self._has_policy)
+        return replace(policy, brief_prefix=BOXED_PREFIX) if is_unworded else policy
+
+    def _tune_under_policy(self) -> None:
+        if self.tuning is not None:
+            self.tuning.follow(self.policy, None if self._slots is None else self._spare_slots)
 
     @property
     def _on_time(self) -> float:
@@ -378,10 +434,12 @@ class AsyncGovernor:
             load_cap = self._position.rule().cap
         # A user who gives the slots says that the server can run that many.
         guesses_load = self._must_foresee_load and self._slots is None
-        # An agent's next call cannot start until this answer has ended.
-        is_whole = self.policy.deadline_for is DeadlineFor.LAST_TOKEN or slo.calls_left > 1
+        # An agent's next call cannot start until this answer has ended, nor does a timeout wait.
+        needs_end = slo.calls_left > 1 or slo.is_timeout
+        is_whole = needs_end or self.policy.deadline_for is DeadlineFor.LAST_TOKEN
         return Situation(
             policy=self.policy,
+            has_policy=self._has_policy,
             scenario=traffic.scenario,
             calibration=self.promise.calibration(traffic.scenario),
             capabilities=self.model.capabilities,
@@ -433,11 +491,16 @@ class AsyncGovernor:
 
     def _most_running(self) -> int | None:
         """The limit on running requests. It keeps them out of the server's own, hidden queue."""
-        slots = self._slots
-        if slots is not None and slots > 1 and self._makes_probes:
-            slots -= math.ceil(slots * _SLOTS_FOR_PROBES)
+        slots = None if self._slots is None else self._slots - self._spare_slots
         limits = [limit for limit in (slots, self._max_in_flight) if limit is not None]
         return min(limits, default=None)
+
+    @property
+    def _spare_slots(self) -> int:
+        """The server's slots that are kept free for probes."""
+        if self._slots is None or self._slots == 1 or not self._makes_probes:
+            return 0
+        return math.ceil(self._slots * _SLOTS_FOR_PROBES)
 
     def _position_on_frontier(self) -> FrontierPosition | None:
         if not self.policy.frontier:
@@ -499,46 +562,3 @@ def _refuse_empty(reply: GovernedReply, forcing: Forcing) -> None:
     if reply.finish == "length" and not reply.forced:
         raise ModelError("The model gave an empty answer: it spent max_tokens on thinking.", 400)
     raise ModelError("The model gave an empty answer.", 502)
-
-
-def open_governor(
-    spec: ModelSpec,
-    policy: PolicyLike,
-    control: Control | None,
-    *,
-    hedge: bool,
-    slots: int | None,
-    max_in_flight: int | None,
-    stop_rule: StopRule | None,
-    on_time: float | None,
-) -> AsyncGovernor:
-    """Check a user's settings, and open the model. `AsyncGovernor` describes the arguments."""
-    for name, count in (("`slots`", slots), ("`max_in_flight`", max_in_flight)):
-        if count is not None and not isinstance(count, Integral):
-            raise InputError(f"{name} is {count!r}; give a whole number, such as 4.")
-        check_range(name, count, 1, _MOST_IN_FLIGHT)
-    check_on_time(on_time)
-    if stop_rule is not None:
-        check_stop_rule(stop_rule, "`stop_rule`")
-    checked_policy = policy_for(spec, policy)
-    return AsyncGovernor(
-        spec.open(),
-        checked_policy,
-        control,
-        hedge,
-        slots=slots,
-        max_in_flight=max_in_flight,
-        stop_rule=stop_rule,
-        on_time=on_time,
-    )
-
-
-def policy_for(spec: ModelSpec, given: PolicyLike) -> Policy:
-    """The policy that a user gives, with a warning if it was fitted to another model."""
-    policy = policy_of(given)
-    # The provider may differ: a policy measured on one server can be served from another.
-    if policy.model and not policy.model.endswith(spec.name):
-        _log.warning(Notice("policy_of_other_model", fitted_to=policy.model, model=spec.model))
-    if (policy.model or "").startswith("local:") and not spec.embedded:
-        _log.warning(Notice("policy_of_embedded_model"))
-    return policy

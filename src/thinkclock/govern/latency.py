@@ -8,7 +8,7 @@ Every prediction is a median. How far calls stray from it is the subject of `gov
 import math
 from collections import defaultdict, deque
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from statistics import median
 from typing import Generic, NamedTuple, TypeVar
 
@@ -336,6 +336,16 @@ class LatencyModel:
         if len(waits_s) < _MAJORITY:
             waits_s.append(self._policy_speed.first_token_s)
         return min(waits_s) + min(self._levels) * self._shape.alone_s
+
+    def as_prior_of(self, policy: Policy) -> Policy:
+        """A policy with the speed and the answers' length that have been seen, if it lacks them."""
+        if policy.speed is None and self._token_s.values:
+            speed = ModelledWall(self.batch_slowdown.alone_s, self._first_token_s_at(_SHORT_PROMPT))
+            policy = replace(policy, speed=speed)
+        lengths = [each["answer_tokens"] for each in self.estimates()["scenarios"]]
+        if policy.answer_tokens is None and lengths:
+            policy = replace(policy, answer_tokens=max(lengths))
+        return policy
 
     def estimates(self) -> Json:
         """The figures that budgets rest on now, for a person to read."""

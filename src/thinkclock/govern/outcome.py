@@ -10,11 +10,15 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request, ToolCall
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Step
+from thinkclock.core.records import Tuning
 from thinkclock.core.reply import Usage
 from thinkclock.govern.latency import LatencySample
 from thinkclock.govern.promise import Cause
+from thinkclock.thinking.calls import Calls
 
 MOST_CALLS_LEFT = 1000
+_BEFORE_TIMEOUT_S = 0.1
+"""A client's timeout also runs while its request and its reply are on their way."""
 
 
 class DeadlineError(Exception):
@@ -67,6 +71,7 @@ class GovernedReply:
         probe_tokens: The tokens that those wrote.
         confidence: That of the probe which stopped the thinking, if one did.
         ceiling: The caller's own limit on thinking, such as a `reasoning_effort`, if it set one.
+        tuning: Under `max_changed`, what has been learnt of requests like this one.
     """
 
     answer: str
@@ -92,6 +97,7 @@ class GovernedReply:
     probe_tokens: int = 0
     confidence: float | None = None
     ceiling: int | str | None = None
+    tuning: Tuning | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -104,6 +110,8 @@ class Slo:
         scenario: The class of traffic whose steps apply.
         calls_left: How many calls the deadline has to cover, this one included.
         lost_to_lag_s: The time that it loses, before and after the governor, to a busy event loop.
+        is_timeout: Whether the deadline is the client's own timeout, so that nobody would read a
+            late answer. One that is still going on then is cut off.
     """
 
     arrived_s: float
@@ -111,11 +119,12 @@ class Slo:
     scenario: str | None = None
     calls_left: int = 1
     lost_to_lag_s: float = 0.0
+    is_timeout: bool = False
 
     @property
     def due_s(self) -> float:
         """When the governor has to be done, for the deadline to be met."""
-        return self.arrived_s + self.deadline_s - self.lost_to_lag_s
+        return self.arrived_s + self.deadline_s - self._lost_s
 
     @property
     def share_s(self) -> float:
@@ -125,7 +134,11 @@ class Slo:
     @property
     def aim_s(self) -> float:
         """When this call's share ends. Thinking aims at it, but only `due_s` makes a call late."""
-        return self.arrived_s + self.share_s - self.lost_to_lag_s
+        return self.arrived_s + self.share_s - self._lost_s
+
+    @property
+    def _lost_s(self) -> float:
+        return self.lost_to_lag_s + (_BEFORE_TIMEOUT_S if self.is_timeout else 0.0)
 
 
 def parse_calls_left(written: object, where: str) -> int:
@@ -167,10 +180,12 @@ class Outcome:
         budget: That step's budget, fitted to the live speed and the caller's own limit.
         ceiling: That limit.
         admitted_s: When it got its budget.
+        calls: The calls that it has made, apart from any hedge.
         first_token_s: When its first token came.
         first_answer_s: When its answer began.
         ended_s: When its answer ended, or it failed.
         sample: What it showed of the server's latency.
+        tuning: Where self-tuning stood when it ended.
         reply: Its answer.
         error: Why it has none.
         was_given_up: Whether its caller left once it was overdue, as one with a timeout does.
@@ -184,10 +199,12 @@ class Outcome:
     budget: Budget | None = None
     ceiling: Budget | None = None
     admitted_s: float | None = None
+    calls: Calls = field(default_factory=Calls)
     first_token_s: float | None = None
     first_answer_s: float | None = None
     ended_s: float | None = None
     sample: LatencySample | None = None
+    tuning: Tuning | None = None
     reply: GovernedReply | None = None
     error: Exception | None = None
     was_given_up: bool = False

@@ -111,7 +111,7 @@ class CallReader:
     def read(self, chunk: Answer) -> list[Answer]:
         """The events for a chunk. There is always one, so that its tokens and time are counted."""
         self._held += chunk.text
-        events = [Answer(self._take_text(), chunk.tokens)]
+        events = [replace(chunk, text=self._take_text(), fields=None)]
         while self._held.startswith(CALL_TAGS.open) and CALL_TAGS.close in self._held:
             block, closing_tag, self._held = self._held.partition(CALL_TAGS.close)
             events.append(self._call_or_text(block + closing_tag))

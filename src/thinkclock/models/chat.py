@@ -9,7 +9,7 @@ from contextlib import aclosing, contextmanager
 from aiohttp import ClientResponse
 
 from thinkclock.core import defaults
-from thinkclock.core.chat import LOGPROB_FIELDS, Json, Request
+from thinkclock.core.chat import LOGPROB_FIELDS, Form, Json, Request
 from thinkclock.core.notices import Notice
 from thinkclock.models.answers import until_stop_sequence, with_tool_calls
 from thinkclock.models.chat_stream import ChunkReader, Client, Refused
@@ -83,7 +83,8 @@ class Quirks:
         self._cap_name = "max_completion_tokens" if is_openai else "max_tokens"
         self._takes_running_count = not is_openai
         self._takes_seed = True
-        self._gives_logprobs = True
+        self._forms_with_logprobs = set(Form)
+        """llama.cpp refuses them beside tools, and gives them for any other stream."""
         self.no_cap: int | None = None
         self._takes_late_system: bool | None = True if is_openai else None
         """Whether its template reads a system message that is not first; None until tried."""
@@ -131,7 +132,7 @@ class Quirks:
             fields[self._cap_name] = request.max_tokens
         if request.seed is not None and self._takes_seed:
             fields["seed"] = request.seed
-        if call.is_brief and self._gives_logprobs:
+        if call.is_brief and request.form in self._forms_with_logprobs:
             fields["logprobs"] = True
         return fields
 
@@ -150,8 +151,8 @@ class Quirks:
             if self._takes_seed:
                 _log.warning(Notice("seed_refused"))
             self._takes_seed = False
-        elif asks_logprobs and self._gives_logprobs and _names(refusal, "logprobs"):
-            self._gives_logprobs = False
+        elif asks_logprobs and "logprobs" in body and _names(refusal, "logprobs"):
+            self._forms_with_logprobs.discard(call.request.form)
         else:
             return self.learn_from_template(refusal, body)
         return True

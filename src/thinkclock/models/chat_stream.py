@@ -10,6 +10,7 @@ import json
 from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
+from itertools import repeat
 from typing import Any
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
@@ -19,7 +20,7 @@ import httpx2
 import msgspec
 
 from thinkclock.core.chat import Json
-from thinkclock.core.reply import End, PromptCounts, whole_output
+from thinkclock.core.reply import End, Identity, PromptCounts, whole_output
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import (
     TIMEOUT_S,
@@ -255,7 +256,8 @@ class ChunkReader:
         self._is_brief = is_brief
         self._may_hang_up = may_hang_up or is_brief
         self._passes_logprobs = passes_logprobs
-        self._logprobs: list[float] = []
+        self._logprobs: list[tuple[float, str]] = []
+        self._identity = Identity()
         self._needs_finish_reason = needs_finish_reason
         self._echo = _Echo(prefill)
         self._splitter = Splitter()
@@ -282,6 +284,7 @@ class ChunkReader:
             # Nearly every chunk is of this kind, so it skips all that cannot apply to it.
             tokens = self._thinking_among(self._new_tokens(chunk), chunk)
             return [*self._thinking_events(text, tokens, chunk)]
+        self._identity = self._identity.updated(chunk.get("model"), chunk.get("system_fingerprint"))
         events: list[Event] = []
         for choice in choices:
             if choice.get("finish_reason"):
@@ -321,7 +324,12 @@ class ChunkReader:
         if end.thinking_tokens and end.thinking_tokens == self._padding_tokens:
             # vLLM counts the blank line in an empty thinking block as thinking.
             end = replace(end, thinking_tokens=0)
-        return replace(end, logprobs=tuple(self._logprobs))
+        return replace(
+            end,
+            logprobs=tuple(logprob for logprob, _ in self._logprobs),
+            token_texts=tuple(text for _, text in self._logprobs),
+            identity=self._identity,
+        )
 
     def _is_whole(self) -> bool:
         """Whether the stream ended properly, rather than being cut off."""
@@ -481,12 +489,13 @@ def _text_in(parts: str | list[Json]) -> str:
     return parts if isinstance(parts, str) else "".join(part.get("text", "") for part in parts)
 
 
-def _logprobs_of(choice: Json) -> list[float]:
-    """The logprobs of a chunk's tokens. Raw completions and chats use different keys."""
+def _logprobs_of(choice: Json) -> list[tuple[float, str]]:
+    """The logprob and text of a chunk's tokens. Raw completions and chats use different keys."""
     logprobs = choice.get("logprobs") or {}
     if "token_logprobs" in logprobs:
-        return list(logprobs["token_logprobs"])
-    return [token["logprob"] for token in logprobs.get("content") or ()]
+        texts = logprobs.get("tokens") or repeat("")
+        return list(zip(logprobs["token_logprobs"], texts, strict=False))
+    return [(token["logprob"], token.get("token") or "") for token in logprobs.get("content") or ()]
 
 
 def _usage_in_timings(chunk: Json) -> Json:

@@ -1,8 +1,9 @@
-"""Which key goes to a server."""
+"""Which key goes to a server, and keeping keys out of what is saved."""
 
 import ipaddress
 import logging
 import os
+from collections.abc import Iterable
 from functools import cache
 from urllib.parse import urlsplit
 
@@ -10,6 +11,11 @@ from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 
 OPENAI_KEY = "OPENAI_API_KEY"
+
+_KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
+"""The suffixes of the environment variables that hold API keys."""
+_SHORTEST_KEY = 8
+"""A shorter key is a placeholder such as "none", and redacting it would mangle other text."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -48,3 +54,30 @@ def _is_loopback(host: str) -> bool:
 @cache
 def _warn_once(variable: str, host: str) -> None:
     _log.warning(Notice("key_lent", lent=OPENAI_KEY, host=host, variable=variable))
+
+
+class Redactor:
+    """Blots API keys out of callers' text, into which one may have been pasted.
+
+    Args:
+        keys: Those to blot out, beside the ones in the environment.
+    """
+
+    def __init__(self, keys: Iterable[str | None] = ()) -> None:
+        from_environment = [key for name, key in os.environ.items() if name.endswith(_KEY_NAMES)]
+        stripped = [key.strip() for key in (*keys, *from_environment) if key]
+        self._keys = [key for key in stripped if len(key) >= _SHORTEST_KEY]
+
+    def text(self, text: str) -> str:
+        """A text without the keys."""
+        for key in self._keys:
+            text = text.replace(key, "[key]")
+        return text
+
+    def json(self, value: object) -> object:
+        """JSON without the keys, in its names or its values."""
+        if isinstance(value, dict):
+            return {self.json(name): self.json(value[name]) for name in value}
+        if isinstance(value, list):
+            return [self.json(each) for each in value]
+        return self.text(value) if isinstance(value, str) else value

@@ -12,7 +12,7 @@ from contextlib import contextmanager
 import httpx2
 
 from thinkclock.core.chat import Json, Picture, ToolCall
-from thinkclock.core.reply import End
+from thinkclock.core.reply import End, Identity
 from thinkclock.models.answers import (
     tool_call_delta,
     until_stop_sequence,
@@ -185,6 +185,7 @@ class _LineReader:
         self._splitter = Splitter()  # for a model whose thinking Ollama does not take apart
         self._calls = 0
         self._logprobs: list[float] = []
+        self._token_texts: list[str] = []
 
     def read(self, line: Json) -> list[Event]:
         """The events in one line."""
@@ -202,6 +203,7 @@ class _LineReader:
             events.append(self._call_event(written))
         if line.get("logprobs"):
             self._logprobs += [token["logprob"] for token in line["logprobs"]]
+            self._token_texts += [token.get("token", "") for token in line["logprobs"]]
             so_far = End(output_tokens=len(self._logprobs), logprobs=tuple(self._logprobs))
             events = with_counts(events, so_far)
         if line.get("done"):
@@ -223,6 +225,8 @@ class _LineReader:
             prompt_tokens=line.get("prompt_eval_count"),
             output_tokens=line.get("eval_count"),
             logprobs=tuple(self._logprobs),
+            token_texts=tuple(self._token_texts),
+            identity=Identity().updated(line.get("model"), None),
         )
 
 

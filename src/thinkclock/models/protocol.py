@@ -184,8 +184,8 @@ class Call:
             on to the answer. This is how an answer is forced.
         answer_prefix: The words with which a forced answer starts. The stream leaves them out.
         prefill: How the thought is handed over, where the model has several ways.
-        is_brief: Whether its reader will hang up once the answer closes. Each Answer then has
-            `so_far`, with the tokens' probabilities.
+        is_brief: Whether it is a probe or a brief answer, whose reader may hang up once that
+            closes. Each Answer then has `so_far`, with the tokens' probabilities.
         stoppable: Whether `Model.stop_thinking` may follow.
         default_thinking: Whether to say nothing of thinking, which suits a model that has none.
     """
@@ -298,7 +298,8 @@ class Model(Protocol):
     has a blank line, while that stream runs on, so calls have to be able to overlap. And when
     `call.is_brief`, each Answer has to carry `so_far=End(logprobs=...)`, with the natural
     logarithm of the probability of each token of the answer so far. The reader hangs up once the
-    answer closes, so the last End, which needs them too, may never be read.
+    answer closes, so the last End, which needs them too, may never be read. To probe a tool call
+    or a JSON answer, that End needs `token_texts` as well.
 
     Give each chunk its `tokens` if you know them. If not, they are estimated.
 

@@ -62,7 +62,7 @@ class ModelSpec:
                 f"{listed(PROVIDERS)}.{suggestion(self.provider, PROVIDERS)}"
             )
         if self.base_url:
-            _check_url(self.base_url)
+            check_url(self.base_url)
         if self.precision is not None and self.precision not in PRECISIONS:
             raise InputError(f"`precision` is {quoted(self.precision)}; use {listed(PRECISIONS)}.")
 
@@ -104,7 +104,8 @@ class ModelSpec:
         return PROVIDERS[self.provider](self)
 
 
-def _check_url(base_url: str) -> None:
+def check_url(base_url: str) -> None:
+    """Refuse an address that is no HTTP URL, or that may hold a secret."""
     check_kind("`base_url`", base_url, str, "a text")
     if not base_url.startswith(("http://", "https://")):
         raise InputError("`base_url` must start with http:// or https://.")

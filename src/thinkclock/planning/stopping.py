@@ -247,7 +247,8 @@ class Stopping:
         last = replace(last, cap=max(last.cap, MAX_BUDGET if largest is None else largest))
         if not self.probes.settings and not policy.has_endings:
             policy = replace(policy, brief_prefix=_brief_prefix(self.probes))
-        return replace(policy, frontier=(*cheaper, last))
+        forms = self.probes.settings.get("probed_forms", policy.probed_forms)
+        return replace(policy, frontier=(*cheaper, last), probed_forms=forms)
 
     def prefix_warnings(self, policy: Policy) -> Iterator[Notice]:
         """A warning if a policy's brief answers may not be worded as the table's probes were."""

@@ -2,6 +2,7 @@
 
 import asyncio
 import hmac
+import math
 import re
 import uuid
 from collections.abc import AsyncIterator, Container, Coroutine, Mapping, Sequence
@@ -21,6 +22,7 @@ from thinkclock.core import defaults
 from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.time import format_duration, parse_duration
+from thinkclock.formats.policies import policy_text
 from thinkclock.formats.serve_config import MIB, ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Slo, Status, parse_calls_left
@@ -46,6 +48,14 @@ _FORWARDED = {
 """The headers that go on to the upstream server, if they have these forms."""
 _HEADERS = {"deadline": "X-Deadline", "scenario": "X-Scenario", "calls_left": "X-Calls-Left"}
 """Each key of a body's `thinkclock` object, and the header that says the same."""
+_TIMEOUT_HEADERS = {
+    "x-stainless-read-timeout": 1.0,
+    "x-stainless-timeout": 1.0,
+    "x-envoy-expected-rq-timeout-ms": 0.001,
+}
+"""Where the SDKs of OpenAI and Anthropic, and Envoy, say how long they wait; and the unit."""
+_SDK_DEFAULT_TIMEOUT_S = 600
+"""Those SDKs declare this when their user has set nothing, so it is no deadline."""
 _BYTES_A_VALUE = 32
 """A body may hold one JSON value for so many bytes of its limit. Each value takes a microsecond,
 in which no other request is served, and real conversations have far fewer."""
@@ -57,10 +67,13 @@ class ProxyApp:
 
     It starts its background work with its lifespan; or, since a mounted app is given none, with
     its first request.
+
+    Attributes:
+        backends: Its models.
     """
 
     def __init__(self, backends: Sequence[Backend], settings: ProxySettings) -> None:
-        self._backends = backends
+        self.backends = backends
         self._api_key = settings.api_key
         self._handler = Handler(backends, settings)
         self._watching: list[asyncio.Task[None]] | None = None
@@ -71,6 +84,7 @@ class ProxyApp:
             Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
+            Route("/policy", self._policy),
             Route("/metrics", self._metrics),
             Route("/health", self._health),
             Route("/ready", self._ready),
@@ -105,8 +119,9 @@ class ProxyApp:
         if self._watching is not None:
             return
         self._watching = []
-        for backend in self._backends:
-            backend.governor.start()
+        for backend in self.backends:
+            if not backend.starts_on_demand:
+                backend.governor.start()
             if backend.watch is not None:
                 watching = backend.watch.run(backend.name, backend.governor)
                 self._watching.append(asyncio.create_task(watching))
@@ -119,17 +134,17 @@ class ProxyApp:
         await asyncio.gather(*watching, return_exceptions=True)
         if self._handler.log is not None:
             self._handler.log.file.close()
-        for backend in self._backends:
+        for backend in self.backends:
             await backend.governor.aclose()
 
     async def _models(self, http: Request) -> Response:
         check_key(http.headers, self._api_key)
         wire = wire_of(http.url.path, http.headers)
-        return JSONResponse(wire.model_list([backend.name for backend in self._backends]))
+        return JSONResponse(wire.model_list([backend.name for backend in self.backends]))
 
     async def _model(self, http: Request) -> Response:
         check_key(http.headers, self._api_key)
-        backend = backend_for(http.path_params["name"], self._backends)
+        backend = backend_for(http.path_params["name"], self.backends)
         [model] = wire_of(http.url.path, http.headers).model_list([backend.name])["data"]
         return JSONResponse(model)
 
@@ -138,19 +153,27 @@ class ProxyApp:
         check_key(http.headers, self._api_key)
         raise nothing_is_stored("a request about an earlier response")
 
+    async def _policy(self, http: Request) -> Response:
+        """A model's policy with all that has been learnt, as a file that `policy` takes."""
+        check_key(http.headers, self._api_key)
+        backend = backend_for(http.query_params.get("model"), self.backends)
+        return Response(
+            policy_text(backend.governor.learnt_policy()), media_type="application/json"
+        )
+
     async def _metrics(self, http: Request) -> Response:
         check_key(http.headers, self._api_key)
         return Response(self._handler.metrics.text(), media_type=CONTENT_TYPE_LATEST)
 
     async def _health(self, http: Request) -> Response:
         records = {}
-        for backend in self._backends:
+        for backend in self.backends:
             # Callers may put private text in a scenario, and this route needs no key.
             named: Container[str] | None = backend.governor.policy.scenarios
             if self._api_key:
                 named = None if _has_key(http.headers, self._api_key) else ()
             records[backend.name] = backend.record(named)
-        return JSONResponse(_health(self._backends, records, self._handler.log))
+        return JSONResponse(_health(self.backends, records, self._handler.log))
 
     async def _ready(self, _: Request) -> Response:
         return JSONResponse({"ready": not self._is_draining}, 503 if self._is_draining else 200)
@@ -172,7 +195,8 @@ def _health(backends: Sequence[Backend], models: dict[str, Json], log: LogWriter
     for count in ("refused", "running", "waiting", "upstream_failures"):
         whole[count] = sum(model[count] for model in models.values())
     if len(backends) == 1:
-        whole["estimates"] = models[backends[0].name]["estimates"]
+        only = models[backends[0].name]
+        whole |= {"estimates": only["estimates"], "tuning": only["tuning"]}
     return whole | {"models": models}
 
 
@@ -248,6 +272,8 @@ class Handler:
         if outcome.slo.scenario is not None:
             outcome.scenario_known = outcome.slo.scenario in backend.governor.policy.scenarios
         is_streamed = take(body, "stream", bool)
+        if not is_streamed:
+            outcome.slo = _or_declared_timeout(outcome.slo, http.headers)
         request, writer = wire.read(body, backend.name)
         outcome.request = replace(request, headers=forwarded)
 
@@ -429,6 +455,21 @@ def _take_slo(
     return Slo(
         arrived_s=arrived_s, deadline_s=deadline_s, scenario=scenario or None, calls_left=calls_left
     )
+
+
+def _or_declared_timeout(slo: Slo, headers: Mapping[str, str]) -> Slo:
+    """An SLO; if it has no deadline, with the shortest timeout that its client has declared.
+
+    This is for whole replies. In a stream, an SDK's timeout starts anew with each chunk.
+    """
+    timeouts_s = []
+    for name, unit_s in _TIMEOUT_HEADERS.items():
+        with suppress(ValueError):  # these headers are others', who may write anything
+            timeouts_s.append(float(headers.get(name, "")) * unit_s)
+    chosen_s = [each for each in timeouts_s if 0 < each < _SDK_DEFAULT_TIMEOUT_S]
+    if slo.deadline_s < math.inf or not chosen_s:
+        return slo
+    return replace(slo, deadline_s=min(chosen_s), calls_left=1, is_timeout=True)
 
 
 async def _receive(http: Request, settings: ProxySettings) -> bytes:

@@ -1,10 +1,12 @@
 """The models behind the proxy: each one's governor, its upstream's health and its policy file."""
 
 import asyncio
+import json
 import logging
 import math
 import os
 import re
+import shlex
 import time
 from collections import deque
 from collections.abc import Container, Iterator, Sequence
@@ -12,16 +14,21 @@ from contextlib import contextmanager
 from dataclasses import dataclass, field
 from pathlib import Path
 
+import msgspec
+
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Notice
+from thinkclock.core.policy import Unprobed
 from thinkclock.core.records import INVALID
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.serve_config import ServedModel
-from thinkclock.govern.governor import AsyncGovernor, open_governor, policy_for
+from thinkclock.formats.state import StateFile
+from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Status
 from thinkclock.govern.promise import Cause
-from thinkclock.models.protocol import ModelError, OutOfFiles, parse_control
+from thinkclock.govern.settings import open_governor, policy_for, spec_of, with_models_found
+from thinkclock.models.protocol import Control, ModelError, OutOfFiles
 from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.wires.base import HttpOutcome, Refusal
 
@@ -181,6 +188,7 @@ class Backend:
         takes_any_name: Whether it is the only model, so that a request's `model` is ignored.
         watch: What takes up changes to its policy, if that is in a file.
         key: Its server's key, if the user named a variable for it.
+        starts_on_demand: Whether its server is left alone until a request names it.
     """
 
     name: str
@@ -189,6 +197,7 @@ class Backend:
     takes_any_name: bool = True
     watch: PolicyWatch | None = None
     key: str | None = field(default=None, repr=False)
+    starts_on_demand: bool = False
 
     def __post_init__(self) -> None:
         self.health = UpstreamHealth(self.name)
@@ -207,7 +216,8 @@ class Backend:
         """Its part of /health. Only the scenarios in `named` are shown by name; with None, all."""
         governor = self.governor
         estimates = governor.estimates()
-        for each in estimates["scenarios"]:
+        tuning = self._tuning_record()
+        for each in (*estimates["scenarios"], *(tuning["segments"] if tuning else ())):
             if named is not None and each["scenario"] is not None and each["scenario"] not in named:
                 each["scenario"] = _HIDDEN_SCENARIO
         return {
@@ -224,29 +234,52 @@ class Backend:
             "waiting": governor.queue.waiting,
             "policy": None if self.watch is None else self.watch.record(),
             "estimates": estimates,
+            "tuning": tuning,
+        }
+
+    def _tuning_record(self) -> Json | None:
+        """Where self-tuning stands, over all and in each segment; None if it is off."""
+        tuning = self.governor.tuning
+        if tuning is None:
+            return None
+        segments = [
+            segment._asdict() | msgspec.to_builtins(status)
+            for segment, status in tuning.statuses().items()
+        ]
+        for each in segments:
+            del each["audit"]  # that is said of a request
+        can_force = self.governor.control is Control.CUT
+        is_learning = not segments or any(each["learning"] for each in segments)
+        return {
+            "max_changed": tuning.max_changed,
+            "learning": can_force and is_learning,
+            "unprobed": None if can_force else Unprobed.NO_FORCING,
+            "audits": sum(each["audits"] for each in segments),
+            "tokens_saved": sum(each["tokens_saved"] for each in segments),
+            "segments": segments,
         }
 
 
-def open_backend(served: ServedModel) -> Backend:
-    """Check a model's settings, read its policy and open it. No call is made yet."""
+def find_models(served: Sequence[ServedModel]) -> list[ServedModel]:
+    """The settings of each model, once any server that stands in for a name has been asked."""
+    found = []
+    for each in served:
+        with _naming_the_table(each):
+            found += with_models_found(each, only_one=each.name is not None)
+    return found
+
+
+def open_backend(
+    served: ServedModel, state: StateFile | None = None, proxy_key: str | None = None
+) -> Backend:
+    """A model behind the proxy. The arguments are those of `open_governor`."""
     with _naming_the_table(served):
-        spec = ModelSpec.of(
-            served.model, served.base_url, served.budget_field, served.precision, served.api_key_env
-        )
+        spec = spec_of(served)
         deadline_s = parse_duration(served.deadline, "`deadline`") if served.deadline else math.inf
         watch = None
         if isinstance(served.policy, str | os.PathLike):
             watch = PolicyWatch(Path(served.policy), spec)
-        governor = open_governor(
-            spec,
-            served.policy,
-            parse_control(served.control),
-            hedge=served.hedge,
-            stop_rule=served.stop_rule,
-            on_time=served.on_time,
-            slots=served.slots,
-            max_in_flight=served.max_in_flight,
-        )
+        governor = open_governor(served, state, proxy_key)
         return Backend(
             name=governor.model.name if served.name is None else served.name,
             governor=governor,
@@ -254,7 +287,24 @@ def open_backend(served: ServedModel) -> Backend:
             takes_any_name=served.name is None,
             watch=watch,
             key=spec.key,
+            starts_on_demand=served.is_one_of_many,
         )
+
+
+def welcome(backend: Backend, url: str, *, needs_key: bool) -> Notice:
+    """What a proxy says as it starts: its promises, and a request to try on one of its models."""
+    governor = backend.governor
+    body = {"model": backend.name, "messages": [{"role": "user", "content": "What is 17 * 23?"}]}
+    command = f"curl {shlex.quote(url)}/chat/completions -H 'X-Deadline: 20s'"
+    if needs_key:
+        command += ' -H "Authorization: Bearer $THINKCLOCK_API_KEY"'
+    command += f" \\\n    -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    return Notice(
+        "welcome",
+        on_time=governor.promise.on_time,
+        max_changed=governor.tuning and governor.tuning.max_changed,
+        command=command,
+    )
 
 
 def backend_for(name: str | None, backends: Sequence[Backend]) -> Backend:

@@ -10,7 +10,8 @@ import math
 import os
 import queue
 import threading
-from collections.abc import Iterable, Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -21,26 +22,23 @@ from prometheus_client.registry import Collector
 
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
-from thinkclock.core.records import LoggedRequest, LoggedSpeed
+from thinkclock.core.records import LoggedRequest, LoggedSpeed, Tuning
+from thinkclock.formats.files import OWNER_ONLY
 from thinkclock.govern.latency import LONGEST_SCENARIO, LatencySample
 from thinkclock.govern.outcome import Status
 from thinkclock.govern.promise import Cause
+from thinkclock.models.keys import Redactor
 from thinkclock.models.protocol import ModelError
 from thinkclock.proxy.backends import Backend, without_quotes
 from thinkclock.proxy.wires.base import HttpOutcome
 
-_KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
-"""The suffixes of the environment variables that hold API keys."""
 _CALLERS_TEXT = ("id", "scenario", "upstream_error", "request", "reply")
 """The log fields that can hold a caller's text, and so have keys redacted."""
-_SHORTEST_KEY = 8
-"""A shorter key is a placeholder such as "none", and redacting it would mangle other text."""
 
 _MOST_WAITING_BYTES = 64 * 1024**2
 _GATHER_S = 0.05
 """Lines are batched for this long, so that the writer seldom competes with the event loop."""
 _LONGEST_CLOSE_S = 3.0
-_OWNER_ONLY = 0o600
 
 
 _TOKEN_BUCKETS = [0, *(2**power for power in range(4, 17))]
@@ -48,6 +46,16 @@ _TOKEN_BUCKETS = [0, *(2**power for power in range(4, 17))]
 _SECONDS_BUCKETS = [0.05, 0.1, 0.25, 0.5, 0.75, 1, 1.5, 2, 3, 5, 7.5, 10, 15, 20, 30, 60, 120, 300]
 _UNKNOWN_SCENARIO = "(unknown)"
 """The label of every scenario that the policy has no steps for."""
+_TUNING_GAUGES: dict[str, tuple[str, Callable[[list[Any]], float]]] = {
+    "learning": ("1 until a threshold is shown to keep the promise.", max),
+    "threshold": ("The confidence above which thinking stops.", min),
+    "audits": ("Counted since it began to learn.", sum),
+    "changed": ("The share of the audits that stopping would have changed.", max),
+    "changed_bound": ("An upper bound on that, with 95% confidence.", max),
+    "tokens_saved": ("An estimate, net of probes and audits.", sum),
+    "unprobed": ("How many scenarios make no probes, since those do not pay.", len),
+}
+"""For each field of `Tuning`, its help, and how the values of several scenarios are combined."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -67,29 +75,16 @@ class LogWriter:
     def __init__(self, path: Path, keys: Iterable[str | None], *, with_bodies: bool) -> None:
         self.file = LogFile(path)
         self._with_bodies = with_bodies
-        from_environment = [key for name, key in os.environ.items() if name.endswith(_KEY_NAMES)]
-        stripped = [key.strip() for key in (*keys, *from_environment) if key]
-        self._keys = [key for key in stripped if len(key) >= _SHORTEST_KEY]
+        self._redactor = Redactor(keys)
 
     def add(self, outcome: HttpOutcome) -> None:
         """Queue the log line of a finished request."""
         line = _line_of(outcome, with_bodies=self._with_bodies)
         for name in _CALLERS_TEXT:
-            setattr(line, name, self._without_keys(getattr(line, name)))
+            setattr(line, name, self._redactor.json(getattr(line, name)))
         # Only now, since the start of a key would not be found.
         line.scenario = line.scenario and line.scenario[:LONGEST_SCENARIO]
         self.file.add(msgspec.json.encode(line))
-
-    def _without_keys(self, value: object) -> object:
-        """JSON with every known API key redacted, since one may be pasted into a prompt."""
-        if isinstance(value, dict):
-            return {self._without_keys(name): self._without_keys(value[name]) for name in value}
-        if isinstance(value, list):
-            return [self._without_keys(each) for each in value]
-        if isinstance(value, str):
-            for key in self._keys:
-                value = value.replace(key, "[key]")
-        return value
 
 
 def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
@@ -111,6 +106,7 @@ def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
         first_answer_s=outcome.since_arrival(outcome.first_answer_s),
         seconds=outcome.since_arrival(outcome.ended_s) or 0.0,
         speed=_speed_of(outcome.sample),
+        tuning=outcome.tuning,
         outcome=outcome.label,
         missed_by=outcome.missed_by,
         promise_broken_by=outcome.promise_broken_by,
@@ -230,7 +226,7 @@ class LogFile:
 
     def _append(self, content: bytes) -> None:
         def private(path: str, flags: int) -> int:
-            return os.open(path, flags, _OWNER_ONLY)
+            return os.open(path, flags, OWNER_ONLY)
 
         with open(self._path, "ab", opener=private) as file:
             file.write(content)
@@ -307,6 +303,7 @@ class Metrics(Collector):
         lag_s = max(each.lag.lag_s for each in governors)
         yield GaugeMetricFamily("thinkclock_lag_seconds", "How late the event loop runs.", lag_s)
         yield from self._promises()
+        yield from self._tuning()
         if self._log is not None:
             lost = self._log.lost_lines
             yield CounterMetricFamily("thinkclock_log_lines_lost", "Not written.", lost)
@@ -323,6 +320,24 @@ class Metrics(Collector):
                 broken.add_metric([backend.name, cause.value], promise.broken_by is cause)
         yield promised
         yield broken
+
+    def _tuning(self) -> Iterator[Metric]:
+        """Gauges, since learning anew sets them back. Segments that share labels are combined."""
+        shared: defaultdict[tuple[str, str, str], list[Tuning]] = defaultdict(list)
+        for backend in self._backends:
+            tuning = backend.governor.tuning
+            for (scenario, form), status in tuning.statuses().items() if tuning else ():
+                is_known = scenario is None or scenario in backend.governor.policy.scenarios
+                label = (scenario or "") if is_known else _UNKNOWN_SCENARIO
+                shared[backend.name, label, form.value].append(status)
+        for field, (meaning, combine) in _TUNING_GAUGES.items() if shared else ():
+            name = f"thinkclock_tuning_{field}"
+            gauge = GaugeMetricFamily(name, meaning, labels=["model", "scenario", "form"])
+            for labels, statuses in shared.items():
+                values = [getattr(each, field) for each in statuses]
+                if known := [value for value in values if value is not None]:
+                    gauge.add_metric(labels, combine(known))
+            yield gauge
 
     def text(self) -> bytes:
         """All the metrics, as Prometheus scrapes them."""

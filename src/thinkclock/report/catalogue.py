@@ -8,6 +8,7 @@ A template is a format string over the notice's figures, with these additions:
     {names:all}     a list in quotes, never cut short
     {names:is}      "is" or "are", to agree with a list
     {wait_s:time}   seconds as a duration, such as "300 ms"
+    {rate:percent}  a share, with no more digits than it has: "95%", "99.9%"
     {cost:dollars}  an amount of money
     [ and {x}]      left out if any figure in it is None or an empty list
 
@@ -40,6 +41,9 @@ _CAPS_ALONE = (
     ", so thinking cannot stop when the model is sure. For now the policy's caps hold alone, and "
     "spend more than was planned."
 )
+_SEGMENT = "{model}, {form}[ in {scenario:quoted}]: "
+_LEARNS_AGAIN = "Requests think on while it learns again."
+_UNPROBED = "The next {requests:,} requests make none."
 _NO_THINKING_REMEDY = (
     "Some models think only under their chat template's own system text, so try without yours, or "
     "with one that asks for thinking in its tags; and see that the server has thinking switched "
@@ -448,6 +452,45 @@ _LOGGED = {
     ),
     "probes_failing": "Probes fail ({error})" + _CAPS_ALONE,
     "probes_without_logprobs": "The server gives no logprobs" + _CAPS_ALONE,
+    # Self-tuning
+    "threshold_contradicted": (
+        _SEGMENT + "the audits contradict the threshold of {threshold:g}, since too many answers "
+        "have lately changed. " + _LEARNS_AGAIN
+    ),
+    "model_changed": (
+        "{model}: the server's model has changed, from {earlier:quoted} to {now:quoted}. "
+        + _LEARNS_AGAIN
+    ),
+    "setup_changed": (
+        "{model}: the audits so far were of another model or policy. " + _LEARNS_AGAIN
+    ),
+    "unprobed_for_no_gain": (
+        _SEGMENT + "probes do not pay, since the model is seldom sure of an answer that it then "
+        "keeps, as in open prose. " + _UNPROBED
+    ),
+    "unprobed_for_no_logprobs": (
+        _SEGMENT
+        + "probes do not pay, since they fail or the server gives no logprobs for them. "
+        + _UNPROBED
+    ),
+    "unprobed_for_no_prefix_cache": (
+        _SEGMENT + "probes do not pay, since each reads the prompt and the thinking anew; turn on "
+        "the server's prefix cache. " + _UNPROBED
+    ),
+    "unprobed_for_no_forcing": (
+        "{model}: no answer is forced on this server, so there are no probes, and `max_changed` "
+        "stops nothing early."
+    ),
+    "unprobed_for_too_many_scenarios": (
+        "{model}: requests name too many scenarios, or too long a one, for each to be tuned. Those "
+        "think on, unprobed; use a few short names."
+    ),
+    "state_set_aside": (
+        "{file} cannot be read as a state ({cause}). It has been moved to {aside}, and learning "
+        "starts afresh."
+    ),
+    "state_unusable": "`state`: {file} cannot be used ({error}), so a restart will learn afresh.",
+    "state_not_saved": "`state` is not being saved. {error}",
     # The proxy
     "upstream_failure": "{model}: upstream failure {failures}: {cause}",
     "few_open_files": (
@@ -482,6 +525,16 @@ WARNINGS = {
 """The warnings, under the headings that the reference gives them."""
 
 NOTES = {
+    # Serving
+    "welcome": (
+        "It promises {on_time:percent} of requests on time[, and at most {max_changed:percent} of "
+        "answers changed by stopping early]. Try it:\n\n{command}\n"
+    ),
+    "threshold_learnt": (
+        _SEGMENT
+        + "thinking now stops at a confidence above {threshold:g}. That changed {changed:,} "
+        "of {audits:#audit}, and so changes at most {bound:.1%} of answers."
+    ),
     # Clocks and deadlines
     "paused": "There is no deadline, so the clock is paused; add `deadline` for one.",
     "speed_unused": "The serving speed is not used, since no clock is the wall clock.",
@@ -606,6 +659,8 @@ class _Formatter(string.Formatter):
                 return "is" if len(value) == 1 else "are"
             case "time":
                 return format_duration(value)
+            case "percent":
+                return f"{value * 100:g}%"
             case "dollars":
                 return format_dollars(value)
         return format(value, format_spec)

@@ -8,9 +8,11 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple, Protocol, TypeAlias
 
-from thinkclock.core.chat import Json
+from thinkclock.core.chat import Json, ToolCall, tool_calls_of
+from thinkclock.core.probes import bare_answer
 from thinkclock.core.reply import (
     End,
+    Identity,
     PromptCounts,
     Reply,
     Sequel,
@@ -24,7 +26,7 @@ from thinkclock.models.protocol import Answer, Call, Event, Model, ModelError, T
 
 _CANCEL_AGAIN_S = 0.25
 """How long a cancelled call gets to close its connection before it is cancelled again."""
-_SAME_MOMENT_S = 0.001
+SAME_MOMENT_S = 0.001
 """Event loops keep no finer time than this."""
 _CHUNKS_PER_TURN = 64
 """A replay yields to the event loop after this many chunks, so as not to delay timed calls."""
@@ -110,7 +112,7 @@ class LiveStream(Stream):
         """Sleep until an event arrives, the call fails, or the time is up."""
         wake_s = self._event_loop.time() + patience_s
         # A cutoff asks for the same moment after every token, and setting a timer is costly.
-        if not math.isclose(wake_s, self._alarm_s, rel_tol=0, abs_tol=_SAME_MOMENT_S):
+        if not math.isclose(wake_s, self._alarm_s, rel_tol=0, abs_tol=SAME_MOMENT_S):
             self._set_alarm(wake_s)
         self._waiter = self._event_loop.create_future()
         await self._waiter
@@ -368,6 +370,16 @@ class ProbeCall:
         return "".join(self.transcript.answer_parts)
 
     @property
+    def tool_calls(self) -> tuple[ToolCall, ...]:
+        """The tools that it calls."""
+        return tool_calls_of(self.transcript.answer_fields)
+
+    @property
+    def bare_answer(self) -> str:
+        """Its answer as a stop rule sees it."""
+        return bare_answer(self.answer, self.transcript.call.answer_prefix, self.tool_calls)
+
+    @property
     def has_ended(self) -> bool:
         """Whether its call has ended, well or not."""
         return self.transcript.end is not None or self.error is not None
@@ -440,6 +452,20 @@ class Calls:
     def every_call(self) -> list[Transcript]:
         """The transcript of each call that the server got, probes included."""
         return [*self.transcripts, *(probe.transcript for probe in self._other_probes)]
+
+    @property
+    def probe_tokens(self) -> int:
+        """The tokens that the probes wrote."""
+        return sum(probe.transcript.output_tokens for probe in self.probes)
+
+    @property
+    def identity(self) -> Identity:
+        """What the server calls its model, in the calls that have ended."""
+        identity = Identity()
+        for transcript in self.every_call:
+            if transcript.end is not None:
+                identity = identity.updated(*transcript.end.identity)
+        return identity
 
     def usage(self) -> Usage:
         """The tokens and the time of them all together."""

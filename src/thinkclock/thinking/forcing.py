@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 from thinkclock.core.budgets import LINE_PREFIX, Ending, brief_length
 from thinkclock.core.chat import LOGPROB_FIELDS, Request
-from thinkclock.core.probes import PROBE_TOKENS
+from thinkclock.core.probes import most_probe_tokens
 from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Call, Prefill
 from thinkclock.thinking.calls import Arrival, Transcript
@@ -38,6 +38,12 @@ class Forcing:
         """Whether a request gets a brief answer. A tool call or a schema has its own form."""
         return self.ending is Ending.BRIEF and not request.is_structured
 
+    def probe_is_answer(self, request: Request) -> bool:
+        """Whether a sure probe can be the reply itself. If not, a full reply is forced."""
+        if request.is_structured:
+            return not request.extra.keys() & LOGPROB_FIELDS  # a probe leaves those fields out
+        return self.is_brief(request)
+
     def call(self, request: Request, thought: str, spent_tokens: int) -> Call:
         """The call that gets the answer to a request, after `spent_tokens` of thinking."""
         uses_switch = self.has_switch and self.ending is not None and not thought
@@ -56,11 +62,15 @@ class Forcing:
         )
 
     def probe(self, request: Request, thought: str) -> Call:
-        """The call that asks what the model would answer now. It is greedy, and short."""
-        brief = replace(self, ending=Ending.BRIEF, answer_tokens=PROBE_TOKENS)
+        """The call that asks what the model would answer now. It is greedy, and short.
+
+        For a tool call or a schema, it is the whole forced answer.
+        """
+        brief = replace(self, ending=Ending.BRIEF, answer_tokens=most_probe_tokens(request))
         # A server that refuses one caller's own logprobs must not seem to have none for probes.
         extra = {name: value for name, value in request.extra.items() if name not in LOGPROB_FIELDS}
-        return brief.call(replace(request, temperature=0, extra=extra), thought, spent_tokens=0)
+        call = brief.call(replace(request, temperature=0, extra=extra), thought, spent_tokens=0)
+        return replace(call, is_brief=True)
 
     @property
     def prefix_for_prose(self) -> str:
@@ -92,9 +102,8 @@ def closed_answer(arrival: Arrival, transcript: Transcript) -> list[Arrival] | N
     chunk = arrival.event
     if not transcript.call.is_brief or not isinstance(chunk, Answer):
         return None
-    prefix = transcript.call.answer_prefix
-    earlier = "".join(transcript.answer_parts).removeprefix(prefix)
-    length = brief_length(prefix, earlier + chunk.text)
+    earlier = "".join(transcript.answer_parts).removeprefix(transcript.call.answer_prefix)
+    length = _closed_length(transcript.call, earlier + chunk.text)
     if length is None:
         return None
 
@@ -103,3 +112,13 @@ def closed_answer(arrival: Arrival, transcript: Transcript) -> list[Arrival] | N
     if end.output_tokens is None:
         end = replace(end, output_tokens=transcript.streamed_tokens + (chunk.tokens or 1))
     return [Arrival(last_chunk, arrival.at_s), Arrival(end, arrival.at_s)]
+
+
+def _closed_length(call: Call, written: str) -> int | None:
+    """How much of a text is the answer to a brief call; None if that may go on."""
+    request = call.request
+    if not request.is_structured:
+        return brief_length(call.answer_prefix, written)
+    # JSON and tool calls end by themselves. Words, where a call was possible, are no probe.
+    is_prose = not request.is_constrained and bool(written.strip())
+    return len(written) if is_prose else None

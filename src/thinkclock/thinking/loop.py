@@ -7,10 +7,12 @@ hand it. So the replies that a policy is fitted to are the replies that get serv
               |                                                               ^
               +-- the model ends its thinking first --> read its own answer --+
 
-Probes may run beside the thinking. A stop rule may end the thinking at one of them, and under a
-brief ending that probe is the answer.
+Probes may run beside the thinking. A stop rule may end the thinking at one of them. That probe is
+then the answer under a brief ending, and for a tool call or a schema.
 """
 
+import asyncio
+import math
 from collections.abc import AsyncGenerator, Callable
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
@@ -23,6 +25,7 @@ from thinkclock.core.reply import End, Reply, Trace
 from thinkclock.models.protocol import Answer, Call, Control, Model, Prefill, Thinking, ended_early
 from thinkclock.models.tags import split_off_deliberation
 from thinkclock.thinking.calls import (
+    SAME_MOMENT_S,
     Arrival,
     Calls,
     CallStarted,
@@ -57,6 +60,7 @@ class LoopSettings:
         stop_rule: With a cutoff, gives the rule by which a probe may end the thinking sooner.
         server_budget: A budget for the server itself to enforce.
         default_thinking: Whether the server is told nothing of thinking, not even `unlimited`.
+        end_by_s: When an answer that has begun is cut off, on the event loop's clock.
     """
 
     cutoff: Cutoff | None = None
@@ -65,6 +69,7 @@ class LoopSettings:
     stop_rule: CurrentRule | None = None
     server_budget: Budget = field(default_factory=Budget)
     default_thinking: bool = False
+    end_by_s: float = math.inf
 
 
 class ThinkingLoop:
@@ -139,7 +144,9 @@ class ThinkingLoop:
                 async for event in events:
                     yield event
             self._was_cut = not transcript.answering and transcript.end is None
-            if self._was_cut and await self._server_agrees_to_stop(transcript):
+            # After a sure probe, the answer comes from that probe's step, and not from here.
+            is_sure = self._calls.stop is not None
+            if self._was_cut and not is_sure and await self._server_agrees_to_stop(transcript):
                 grace = ChunksAfter(_CHUNKS_TO_OBEY, after_s=stream.elapsed_s)
                 async for chunk in self._read_thinking(stream, transcript, grace):
                     yield chunk
@@ -156,18 +163,17 @@ class ThinkingLoop:
     ) -> LoopEvents:
         """The thinking, with any probes beside it."""
         stop_rule = self._settings.stop_rule
-        # A tool call or a schema has no brief answer to probe with.
-        if stop_rule is None or self._request.is_structured:
+        if stop_rule is None:
             async for event in self._read_thinking(stream, transcript, cutoff):
                 yield event
             return
-        prober = Prober(self._model, self._forcing, self._request, stop_rule)
+        prober = Prober(self._model, self._latest_forcing, self._request, stop_rule)
         async with aclosing(prober):
             either = FirstOf((prober, cutoff))
             async for event in self._read_thinking(stream, transcript, either, prober):
                 yield event
         if prober.stopped_at is not None:
-            yield StoppedAtProbe(prober.stopped_at, is_answer=self._is_brief)
+            yield StoppedAtProbe(prober.stopped_at, self._forcing.probe_is_answer(self._request))
 
     async def _read_thinking(
         self, stream: Stream, transcript: Transcript, cutoff: Cutoff, prober: Prober | None = None
@@ -206,21 +212,25 @@ class ThinkingLoop:
         if calls.stop is not None:
             # The thinking went on for a few tokens while the probe ran, into half a sentence.
             thought = calls.stop.probe.transcript.call.thought or thought
-        forcing = self._forcing
-        if self._settings.latest_prefill is not None:
-            forcing = replace(forcing, prefill=self._settings.latest_prefill())
         spent_tokens = 0 if first is None else first.output_tokens
-        stream, transcript = self._start(forcing.call(self._request, thought, spent_tokens))
+        call = self._latest_forcing().call(self._request, thought, spent_tokens)
+        stream, transcript = self._start(call)
         yield CallStarted(transcript)
         async for chunk in self._read_to_end(stream, transcript):
             yield chunk
+
+    def _latest_forcing(self) -> Forcing:
+        latest_prefill = self._settings.latest_prefill
+        if latest_prefill is None:
+            return self._forcing
+        return replace(self._forcing, prefill=latest_prefill())
 
     def _answer_of(self, probe: ProbeCall) -> list[LoopEvent]:
         """The events that emit a probe's answer as the reply's, in one chunk."""
         probed = probe.transcript
         assert probed.end is not None  # a rule sees only probes that have ended
         transcript = Transcript(probed.call, started_s=self._thinking_s)
-        answer = Answer(probe.answer, probed.answer_tokens)
+        answer = Answer(probe.answer, probed.answer_tokens, probed.answer_fields or None)
         transcript.add(answer, 0.0)
         transcript.add(probed.end, 0.0)
         return [CallStarted(transcript), answer]
@@ -241,16 +251,20 @@ class ThinkingLoop:
     async def _read_to_end(
         self, stream: Stream, transcript: Transcript, answer_cap: int | None = None
     ) -> LoopEvents:
-        """Read the rest of a call, or end it here if its answer runs past `answer_cap`."""
+        """Read the rest of a call, or end it here if its answer runs out of tokens or of time."""
+        now = asyncio.get_running_loop().time
         while transcript.end is None:
-            arrival = await stream.next()
+            time_left_s = self._settings.end_by_s - now() if transcript.answering else math.inf
+            if time_left_s < SAME_MOMENT_S:
+                transcript.add(_cut_off(transcript), stream.elapsed_s)
+                return
+            arrival = await stream.next(time_left_s)
             if arrival is None:
                 continue
             is_full = answer_cap is not None and transcript.answer_tokens >= answer_cap
             if is_full and not isinstance(arrival.event, End):
                 # The server's own limit also covers thinking that the model did not use.
-                end = End(finish="length", output_tokens=transcript.streamed_tokens)
-                arrival = Arrival(end, arrival.at_s)
+                arrival = Arrival(_cut_off(transcript), arrival.at_s)
             for each in closed_answer(arrival, transcript) or [arrival]:
                 if chunk := _take(each, transcript):
                     yield chunk
@@ -276,6 +290,11 @@ class ThinkingLoop:
             fields=last.answer_fields,
             logprobs=last.end.logprobs,
         )
+
+
+def _cut_off(transcript: Transcript) -> End:
+    """The End of a call whose answer is not read any further."""
+    return End(finish="length", output_tokens=transcript.streamed_tokens)
 
 
 def _take(arrival: Arrival, transcript: Transcript) -> Thinking | Answer | None:

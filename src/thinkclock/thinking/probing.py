@@ -9,13 +9,13 @@ from thinkclock.core.chat import Request
 from thinkclock.core.probes import (
     Probe,
     StopRule,
-    bare_answer,
     confidence_of,
     ends_step,
+    logprobs_of_values,
     next_probe_from,
     says_stop,
 )
-from thinkclock.core.reply import Trace
+from thinkclock.core.reply import End, Trace
 from thinkclock.models.protocol import Model, ModelError
 from thinkclock.thinking.calls import LiveStream, ProbeCall, Transcript
 from thinkclock.thinking.check import QUESTION, THOUGHT
@@ -38,7 +38,7 @@ class Prober(Cutoff):
 
     Args:
         model: The model that is thinking.
-        forcing: How its answers are forced.
+        forcing: Gives how its answers are forced, which a running check may change.
         request: What it thinks about.
         current_rule: Gives the stop rule.
 
@@ -47,7 +47,11 @@ class Prober(Cutoff):
     """
 
     def __init__(
-        self, model: Model, forcing: Forcing, request: Request, current_rule: CurrentRule
+        self,
+        model: Model,
+        forcing: Callable[[], Forcing],
+        request: Request,
+        current_rule: CurrentRule,
     ) -> None:
         self._model = model
         self._forcing = forcing
@@ -80,7 +84,7 @@ class Prober(Cutoff):
         """Start a probe, if the trace's newest chunk calls for one."""
         if not self._is_due(trace):
             return None
-        call = self._forcing.probe(self._request, trace.text)
+        call = self._forcing().probe(self._request, trace.text)
         probe = ProbeCall(trace.tokens, Transcript(call, started_s=trace.chunks[-1].at_s))
         self._probes.append(probe)
         reading = asyncio.create_task(self._read(probe))
@@ -103,6 +107,8 @@ class Prober(Cutoff):
         if not self._probes:
             return trace.tokens >= next_probe_from(0)
         last = self._probes[-1]
+        if self._request.is_structured and _ran_out(last):
+            return False  # the answer is too long to probe with, and will not get shorter
         thought_s = trace.chunks[-1].at_s - last.transcript.started_s
         is_affordable = thought_s >= _THINKING_PER_READING * (last.transcript.first_token_s or 0.0)
         return is_affordable and trace.tokens >= next_probe_from(last.thinking_tokens)
@@ -141,22 +147,33 @@ async def _read_probe(model: Model, probe: ProbeCall) -> None:
                 continue
             for event, at_s in closed_answer(arrival, transcript) or [arrival]:
                 transcript.add(transcript.with_prefix(event), at_s)
-        end = transcript.end
-        probe.confidence = confidence_of(end.logprobs, end.finish)
+        probe.confidence = _confidence(probe, transcript.end)
+
+
+def _confidence(probe: ProbeCall, end: End) -> float | None:
+    """How sure the model is of a probe's answer; None if the server does not show it."""
+    call = probe.transcript.call
+    if not call.request.is_structured:
         # An empty answer, such as a bare closing brace, can have a high probability.
-        written = probe.answer.removeprefix(transcript.call.answer_prefix)
-        if end.logprobs and not written.strip("}` \n"):
-            probe.confidence = 0.0
+        is_empty = not probe.answer.removeprefix(call.answer_prefix).strip("}` \n")
+        return 0.0 if is_empty and end.logprobs else confidence_of(end.logprobs, end.finish)
+    if not probe.tool_calls and not call.request.is_constrained:
+        return 0.0  # it chose to answer in words
+    if not end.logprobs or len(end.token_texts) != len(end.logprobs):
+        return None
+    values = logprobs_of_values(end.logprobs, end.token_texts)
+    return confidence_of(values, end.finish) if values else 0.0
+
+
+def _ran_out(probe: ProbeCall) -> bool:
+    end = probe.transcript.end
+    return end is not None and end.finish == "length"
 
 
 def _results(calls: list[ProbeCall]) -> list[Probe]:
     """The probes that have a confidence, in the form that a stop rule takes."""
     return [
-        Probe(
-            each.thinking_tokens,
-            bare_answer(each.answer, each.transcript.call.answer_prefix),
-            each.confidence,
-        )
+        Probe(each.thinking_tokens, each.bare_answer, each.confidence)
         for each in calls
         if each.confidence is not None
     ]

@@ -6,7 +6,7 @@ from functools import partial
 from statistics import fmean
 
 from thinkclock.core.budgets import EFFORTS, Ending
-from thinkclock.core.chat import Json
+from thinkclock.core.chat import Form, Json
 from thinkclock.core.episodes import UNPARSED
 from thinkclock.core.errors import InputError, counted
 from thinkclock.core.notices import Notice
@@ -252,7 +252,8 @@ def probe_table(run: Run, columns: Columns) -> Table | None:
     if not any(row["confidence"] is not None for row in rows):
         return None
     table = from_records(enumerate(rows, start=1), columns, str(run.path))
-    table.settings = policy_settings(run)
+    forms = frozenset(_forms_of_probes(run).values())
+    table.settings = {**policy_settings(run), "probed_forms": forms}
     unprobed = sum(run.lacks_probes(attempt) for attempt in run.traces)
     if unprobed:
         table.warnings.append(Notice("unprobed_traces", traces=unprobed, run=run.path))
@@ -280,28 +281,46 @@ def probe_notes(run: Run) -> Iterator[str]:
         )
 
 
+def _forms_of_probes(run: Run) -> dict[AttemptKey, Form]:
+    """The form of the answers of each attempt that has probes."""
+    probes = (entry.facts for entry in run.probes.values())
+    return {each.attempt_key: Form(each.form) for each in probes if isinstance(each, ProbeRecord)}
+
+
+def _is_probe_row(reply: TrialRecord, trace: TraceRecord, form: Form) -> bool:
+    """Whether a probe or a trial shows what stopping at its place in a trace would give."""
+    is_at_end = (reply.thinking_tokens or 0) >= trace.tokens
+    if form is not Form.PROSE:
+        # Such a probe gives up on a long answer, so only a trial shows what not stopping gives.
+        return not (isinstance(reply, ProbeRecord) and is_at_end)
+    return isinstance(reply, ProbeRecord) or (reply.ending == Ending.BRIEF and not is_at_end)
+
+
 def _probe_rows(run: Run, traces: dict[AttemptKey, TraceRecord]) -> Iterator[Json]:
-    """The probes of some traces, and the brief trials that were cut from them."""
-    prefix = (run.check and run.check.brief_prefix) or ""
+    """The probes of some traces, and the trials that were cut from them with a like answer."""
+    brief_prefix = (run.check and run.check.brief_prefix) or ""
+    forms = _forms_of_probes(run)
     for entry in (*run.probes.values(), *run.trials.values()):
         reply = entry.facts
         trace = traces.get(reply.attempt_key)
         verdict = reply.verdict
         if trace is None or verdict is None or verdict.correct is None:
             continue
-        if not is_cut_from(reply, trace):
+        form = forms[reply.attempt_key]
+        if not is_cut_from(reply, trace) or not _is_probe_row(reply, trace, form):
             continue
-        tokens = reply.thinking_tokens or 0
+        tokens = min(reply.thinking_tokens or 0, trace.tokens)
         is_probe = isinstance(reply, ProbeRecord)
-        if not is_probe and (reply.ending != Ending.BRIEF or tokens >= trace.tokens):
-            continue
+        written = run.load(entry)
+        prefix = brief_prefix if form is Form.PROSE else ""
+        calls = [call.as_call() for call in written.tool_calls]
         yield {
             "model": run.config.model,
             "scenario": reply.scenario,
             "task": reply.task,
             "attempt": reply.attempt,
             "thinking_tokens": tokens,
-            "answer": bare_answer(run.load(entry).answer, prefix) or None,
+            "answer": bare_answer(written.answer, prefix, calls) or None,
             "correct": verdict.correct,
             "confidence": reply.confidence if isinstance(reply, ProbeRecord) else None,
             "finished": trace.complete and tokens == trace.tokens,

@@ -65,10 +65,16 @@ class EmbeddedModel(Model):
         prompt_tokens = len(generation.ids)
         output_tokens = 0
         finish = "length"
+        token_texts: list[str] = []
 
         def so_far() -> End:
             logprobs = tuple((generation.logprobs or [])[:output_tokens])
-            return End(prompt_tokens=prompt_tokens, output_tokens=output_tokens, logprobs=logprobs)
+            return End(
+                prompt_tokens=prompt_tokens,
+                output_tokens=output_tokens,
+                logprobs=logprobs,
+                token_texts=tuple(token_texts[: len(logprobs)]),
+            )
 
         decoder = DecodeStream(skip_special_tokens=False)
         # The prompt has opened the thinking, and for a forced answer has closed it too.
@@ -79,9 +85,11 @@ class EmbeddedModel(Model):
                     output_tokens += 1
                     if token in self._network.end_ids:
                         finish = "stop"
+                        token_texts.append("")
                         break
                     # A token that ends inside a character gives no text yet.
                     text = decoder.step(self._tokenizer.backend_tokenizer, token) or ""
+                    token_texts.append(text)
                     events = splitter.feed(text, 1)
                     for event in with_counts(events, so_far()) if call.is_brief else events:
                         yield event

@@ -9,6 +9,8 @@ from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Protocol
 
+import msgspec
+
 from thinkclock.core.budgets import take_ceiling
 from thinkclock.core.chat import Json, Request, check_request
 from thinkclock.core.errors import InputError, quoted
@@ -204,6 +206,7 @@ def governor_facts(outcome: HttpOutcome) -> Json:
         "time_left_s": reply.time_left_s,
         "calls": reply.calls,
         "usage_estimated": reply.usage_estimated or reply.prompt_tokens is None,
+        "tuning": msgspec.to_builtins(reply.tuning),
     }
 
 

@@ -11,7 +11,7 @@ from msgspec import structs
 
 from thinkclock.core.budgets import Budget, Ending
 from thinkclock.core.chat import Request
-from thinkclock.core.probes import PROBE_TOKENS, most_probe_places, probe_places
+from thinkclock.core.probes import most_probe_places, most_probe_tokens, probe_places
 from thinkclock.core.records import (
     ProbeRecord,
     ToolCallRecord,
@@ -99,7 +99,7 @@ class Attempt:
         probes = most_probe_places(probed_tokens)
         return MostWork(
             calls=calls + probes,
-            output_tokens=output_tokens + probes * PROBE_TOKENS,
+            output_tokens=output_tokens + probes * most_probe_tokens(self._request),
             resent_tokens=resent_tokens + probes * probed_tokens,
         )
 
@@ -368,6 +368,7 @@ class TraceProbes:
             attempt=self._shared.attempt,
             budget=tokens,
             from_trace=prefix_record(self._shared, so_far),
+            form=self._request.form.value,
         )
         try:
             probe = await Retries().run(
@@ -380,6 +381,7 @@ class TraceProbes:
         return structs.replace(
             blank,
             answer=probe.answer,
+            tool_calls=tuple(map(ToolCallRecord.of_call, probe.tool_calls)),
             confidence=probe.confidence,
             finish=end.finish,
             forced=True,

@@ -122,13 +122,13 @@ class Measurement:
     def _all_lacking(self, run: Run | None) -> list[Lacking]:
         return self.lacking(run, self.settings.tasks, self.settings.budgets)
 
-    def _is_probed(self, run: Run | None, task: Task) -> bool:
-        """Whether a task's traces get probes. A tool call or a schema has no brief answer."""
+    def _is_probed(self, run: Run | None) -> bool:
+        """Whether traces get probes."""
         is_ruled_out = run is not None and run.check is not None and run.check.can_probe is False
-        return self.settings.probes and not is_ruled_out and not task.request.is_structured
+        return self.settings.probes and not is_ruled_out
 
     def _lacks_probes(self, run: Run | None, task: Task, attempt: int) -> bool:
-        if run is None or not self._is_probed(run, task):
+        if run is None or not self._is_probed(run):
             return False
         return run.lacks_probes(AttemptKey(task.scenario, task.id, attempt))
 
@@ -164,7 +164,7 @@ class Measurement:
             limits=limits,
             sampling=self.settings.sampling,
             stored_trace=stored_trace,
-            probes_new_trace=self._is_probed(run, task),
+            probes_new_trace=self._is_probed(run),
             probes_stored_trace=self._lacks_probes(run, task, lacking.attempt),
         )
 
