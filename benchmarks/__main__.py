@@ -24,6 +24,7 @@ ALL = [
         "tokens",
         "sharing",
         "engine",
+        "engine_gpu",
         "miniwob_live",
         "desk",
         "live",

@@ -12,8 +12,6 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-import polars as pl
-
 from thinkclock.core.errors import InputError
 
 _MIB = 1024**2
@@ -24,9 +22,6 @@ _FILE_NAME = re.compile(r"\S*\w\.[a-z]{2,6}")
 
 _VALUE_START = re.compile(r"[^ \t\n\r]")
 """Anything but the four characters that JSON allows between values (RFC 8259, section 2)."""
-
-_FORMULA_START = r"^([=+\-@\t\r])"
-"""The characters that make a spreadsheet run a cell, as OWASP's "CSV Injection" lists them."""
 
 
 def check_file(path: Path) -> None:
@@ -209,9 +204,3 @@ def write_file(path: Path, content: str | bytes, *, private: bool = False) -> No
         if draft.is_file():
             draft.unlink()
         raise InputError(f"Cannot write {path}: {error.strerror}; choose another place.") from None
-
-
-def csv_text(frame: pl.DataFrame) -> str:
-    """A frame as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
-    harmless = pl.col(pl.String).str.replace(_FORMULA_START, "'$1")
-    return frame.with_columns(harmless).write_csv()

@@ -11,7 +11,8 @@ import polars as pl
 
 from thinkclock.api.arguments import FilePath, output_path
 from thinkclock.core.notices import Notice
-from thinkclock.formats.files import csv_text, write_file
+from thinkclock.formats.files import write_file
+from thinkclock.formats.tables.sheets import csv_text
 from thinkclock.report import charts, page, terminal
 from thinkclock.report.notices import sentences
 from thinkclock.report.text import Grid

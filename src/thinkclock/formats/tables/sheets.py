@@ -36,6 +36,9 @@ _SMALLEST_PLAIN = 1e-9
 _LARGEST_EXACT = 2**53
 """Up to here, a float holds every whole number."""
 
+_FORMULA_START = r"^([=+\-@\t\r])"
+"""The characters that make a spreadsheet run a cell, as OWASP's "CSV Injection" lists them."""
+
 
 def from_rows(rows: Iterator[Row], columns: Columns, name: str) -> Table:
     """The wanted columns of the rows under the header. `name` is the file's, for messages."""
@@ -276,3 +279,9 @@ def _number_text(number: float) -> str:
     if abs(number) > _LARGEST_EXACT:
         return np.format_float_positional(number, trim="-")
     return np.format_float_positional(number, _SHOWN_DIGITS, fractional=False, trim="-")
+
+
+def csv_text(frame: pl.DataFrame) -> str:
+    """A frame as CSV. Text that a spreadsheet would run as a formula gets a leading quote."""
+    harmless = pl.col(pl.String).str.replace(_FORMULA_START, "'$1")
+    return frame.with_columns(harmless).write_csv()
