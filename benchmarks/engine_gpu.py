@@ -11,9 +11,11 @@ import time
 import numpy as np
 import torch
 import transformers
+from torch.nn.attention import sdpa_kernel
 
 from benchmarks.common import figure
 from thinkclock.models.embedded.engine import Engine, Generation
+from thinkclock.models.embedded.network import ATTENTION_KERNELS
 
 PROMPT_TOKENS = 256
 NEW_TOKENS = 128
@@ -33,13 +35,15 @@ def through_engine(engine, prompts):
 def through_generate(network, prompts):
     ids = torch.tensor(prompts, device="cuda")
     sampling = {"do_sample": True, "temperature": 0.6, "top_k": 0}
-    network.generate(
-        ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, **sampling
-    )
+    with sdpa_kernel(ATTENTION_KERNELS):  # which speeds it up as much as it does the engine
+        network.generate(
+            ids, attention_mask=torch.ones_like(ids), max_new_tokens=NEW_TOKENS, **sampling
+        )
 
 
 def tokens_a_second(way, runner, prompts):
-    way(runner, prompts)  # to load the kernels
+    # This loads the kernels. The timed lengths are then still new, as most are in serving.
+    way(runner, [prompt[:8] for prompt in prompts])
     started_s = time.perf_counter()
     way(runner, prompts)
     return len(prompts) * NEW_TOKENS / (time.perf_counter() - started_s)

@@ -155,7 +155,8 @@ def compare_through_proxy(name, recordings, audits):
     saved = row(f"self-tuned, at {status['threshold']} in the end", *tuned)
     audited = fmean(each["thinkclock"]["tuning"]["audit"] for each in tuned[1])
     print(
-        f"  {audited:.1%} were audits; the first {LEARNING:,} saved {1 - learning[0] / first_alone:.1%}"
+        f"  {audited:.1%} were audits; "
+        f"the first {LEARNING:,} saved {1 - learning[0] / first_alone:.1%}"
     )
     really = first_alone + alone - learning[0] - tuned[0]
     figure("  tokens_saved over the true saving", status["tokens_saved"] / really)

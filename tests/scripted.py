@@ -75,6 +75,7 @@ class Script:
     fail: Callable = lambda body: None  # or a status, or a status and an error object
     context: int = 10**9  # the most `max_tokens` that a request may ask for
     rewrite: Callable = lambda chunk: chunk  # or None, which ends the stream there
+    models: tuple = ("Qwen/Qwen3-8B",)
     url: str = ""
     requests: list = field(default_factory=list)
     keys: list = field(default_factory=list)
@@ -306,7 +307,13 @@ class Script:
         return StreamingResponse(events(), media_type="text/event-stream")
 
     def app(self):
-        return Starlette(routes=[Route("/{path:path}", self.handle, methods=["POST"])])
+        async def models(_):
+            return JSONResponse(
+                {"data": [{"id": name, "owned_by": "vllm"} for name in self.models]}
+            )
+
+        others = Route("/{path:path}", self.handle, methods=["POST"])
+        return Starlette(routes=[Route("/v1/models", models), others])
 
 
 @dataclass

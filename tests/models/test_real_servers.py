@@ -1,6 +1,7 @@
 """Measuring and serving through a real llama-server and a real Ollama, on the small model."""
 
 import json
+import math
 import socket
 
 import httpx2
@@ -13,10 +14,14 @@ from tests.models.test_conformance import CHAIN, run
 from tests.real_servers import proxy
 from tests.scripted import one_call
 from thinkclock.core.chat import Request
+from thinkclock.core.reply import Trace
 from thinkclock.formats.runs.folder import read_run
-from thinkclock.models.protocol import ModelError, exceeds_context
+from thinkclock.models.discovery import discover
+from thinkclock.models.protocol import ModelError, Prefill, exceeds_context
 from thinkclock.models.providers import ModelSpec
 from thinkclock.tasks.chains import chains
+from thinkclock.thinking.forcing import Forcing
+from thinkclock.thinking.probing import probe_trace
 
 
 @pytest.fixture(scope="module")
@@ -58,6 +63,30 @@ def test_what_is_measured_is_what_the_proxy_serves(model, server, request, write
     assert message.reasoning_content == trial["thinking"]
     assert message.content.startswith(trial["answer"])
     assert reply.thinkclock["ending"] == "brief"
+
+
+@pytest.mark.parametrize(
+    ("server", "kind", "provider"),
+    [("llama_server", "llama.cpp", "llamacpp"), ("ollama_server", "Ollama", "ollama")],
+)
+def test_a_real_server_is_known_by_its_address_alone(server, kind, provider, request):
+    url = request.getfixturevalue(server).removesuffix("/v1")
+    found = discover(url)
+    assert (found.kind, found.provider, len(found.models)) == (kind, provider, 1)
+    with thinkclock.Governor(base_url=url) as governor:
+        assert governor.ask("Count: one, two,", None, max_tokens=8).answer
+
+
+def test_llama_cpp_gives_a_schemas_probe_the_confidence_of_its_value(llama_server):
+    schema = {"type": "object", "properties": {"n": {"enum": [1, 2]}}, "required": ["n"]}
+    wrapper = {"name": "n", "schema": schema | {"additionalProperties": False}}
+    fields = {"response_format": {"type": "json_schema", "json_schema": wrapper}}
+    request = Request.of_fields(Request.of_prompt("Pick a number.").messages, fields)
+    model = ModelSpec("llamacpp:m", llama_server).open()
+    probe = run(model, probe_trace(model, Forcing(prefill=Prefill.RAW), request, Trace()))
+    end = probe.transcript.end
+    value = end.token_texts.index(str(json.loads(probe.answer)["n"]))
+    assert probe.confidence == pytest.approx(math.exp(end.logprobs[value]))
 
 
 def test_ollama_reads_all_of_a_prompt_at_the_models_own_temperature(ollama_server):

@@ -119,11 +119,11 @@ class AuditReader:
         return await self._agrees(rehearsed, probe), tokens
 
     def _thought_by_end_of(self, probe: ProbeCall) -> int:
-        """The tokens of thinking by the time that a probe ended, since it goes on meanwhile."""
+        """The thinking by a stop at a probe. It goes on until the first chunk after that ends."""
         chunks = self._calls.thinking.chunks
         ended_s = probe.transcript.started_s + probe.transcript.latest_s
         arrived = bisect_right(chunks, ended_s, key=lambda chunk: chunk.at_s)
-        return chunks[arrived - 1].tokens
+        return chunks[min(arrived, len(chunks) - 1)].tokens
 
     def _missed_cache(self) -> bool | None:
         """Whether probes read the thinking anew: by the server's counts, or else by their waits."""

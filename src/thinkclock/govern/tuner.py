@@ -272,7 +272,9 @@ class Tuner:
             self._latest.append(audit)
         self._choose()
 
-        if earlier is not None and (self.state.suspicion >= _ALARM or not self._supported()):
+        is_contradicted = self.state.suspicion >= _ALARM or earlier not in self._supported()
+        if earlier is not None and is_contradicted:
+            # A stricter threshold is no refuge: its evidence is from before the change too.
             _log.warning(
                 Notice("threshold_contradicted", threshold=earlier.threshold, **self._about)
             )

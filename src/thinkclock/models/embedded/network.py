@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 from torch import Tensor
+from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.nn.functional import scaled_dot_product_attention
 
 from thinkclock.core.errors import InputError
@@ -137,6 +138,8 @@ def _causal_mask(
 
 
 _BATCHED_ATTENTION = "thinkclock"
+ATTENTION_KERNELS = [SDPBackend.FLASH_ATTENTION, SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]
+"""All but cuDNN's, which plans anew for each length that it has not seen, and so at each token."""
 _DEFAULT_PRECISION = "float16"
 _CONTEXT_IF_UNSTATED = 2**20
 
@@ -187,9 +190,10 @@ class Network:
 
     def step(self, feeds: Sequence[Feed]) -> Tensor:
         """Feed each slot its tokens. Returns a row for each: the logits after its last token."""
-        if self.rewinds:
-            return self._step_together(feeds)
-        return torch.stack([self._step_alone(feed) for feed in feeds])
+        with sdpa_kernel(ATTENTION_KERNELS):
+            if self.rewinds:
+                return self._step_together(feeds)
+            return torch.stack([self._step_alone(feed) for feed in feeds])
 
     @torch.inference_mode()
     def adopt(self, slot: Slot, source: Slot, length: int) -> None:
