@@ -338,9 +338,9 @@ def test_measure_probes_them_too_and_the_policy_that_it_fits_stops_them(form, tm
         if form == "tools":
             gold = {"name": "pay", "arguments": gold}
         tasks.append({"prompt": prompt, "answer": json.dumps(gold), **FIELDS[form]})
-        # Cut anywhere but at a step's end, it is wrong.
+        if not recording.steps[100].correct:  # it stays misled for long, so that no cap suits all
+            recording.steps |= dict.fromkeys([200, 300], recording.steps[100])
         recording.cuts[0] = Row(False, 3, answer="0")
-        recording.cuts[110] = Row(False, 3, answer="0")
     (tmp_path / "tasks.jsonl").write_text("\n".join(map(json.dumps, tasks)))
     server = Answering(recordings, alone_s=1e-6, chunk_tokens=20)
     flags = {"budgets": [40, 140, 700], "attempts": 1, "probes": True, "out": tmp_path / "run"}
@@ -351,11 +351,11 @@ def test_measure_probes_them_too_and_the_policy_that_it_fits_stops_them(form, tm
     assert (first["answer"], first["correct"]) == (answer, False)
     assert first["confidence"] == pytest.approx(0.93)
 
-    thinkclock.plan(run, mean_tokens=250).save_policy(tmp_path / "policy.json")
+    thinkclock.plan(run, mean_tokens=330).save_policy(tmp_path / "policy.json")
     governor = governor_of(server_of(recordings), policy=tmp_path / "policy.json", max_changed=None)
     assert governor.policy.probed_forms == {form}
-    reply = in_virtual_time(asker(governor, form)("question 0"))
+    reply = in_virtual_time(asker(governor, form)("question 23"))
     assert (reply.stopped_by, answer_in(reply)) == (
         "sure",
-        recordings["question 0"].cuts[600].answer,
+        recordings["question 23"].cuts[600].answer,
     )

@@ -149,8 +149,8 @@ def serve(
         names = ", ".join(each.name or spec_of(each).model for each in served)
         url = server.url_of(host, listener)
         _log.info("Serving %s at %s", names, url)
-        _log.info(welcome(app.backends[0], url, needs_key=bool(settings.api_key)))
         server.raise_file_limit(sum(each.max_in_flight or 0 for each in served))
+        _log.info(welcome(app.backends[0], url, needs_key=bool(settings.api_key)))
         server.run_until_interrupted(app, listener, settings.client_timeout_s, drain_s, app.drain)
 
 

@@ -127,6 +127,8 @@ def _model(name: str, table: Any, path: Path, defaults: ServedModel) -> ServedMo
     if not settings.get("model") and not settings.get("base_url"):
         raise InputError(f'{place}: "model" is missing; add it, as {_KINDS["model"][1]}.')
 
+    if settings.get("policy") == "":
+        raise InputError(f'{place}: "policy" is missing its file; name one, or leave the key out.')
     if "policy" in settings:
         settings["policy"] = path.parent / Path(settings["policy"]).expanduser()
     provider, _, folder = settings.get("model", "").partition(":")

@@ -22,7 +22,7 @@ from thinkclock.formats.policies import PolicyLike, policy_of
 from thinkclock.formats.serve_config import ServedModel
 from thinkclock.formats.state import StateFile
 from thinkclock.govern.governor import AsyncGovernor
-from thinkclock.models.keys import Redactor
+from thinkclock.models.keys import redactor
 from thinkclock.models.protocol import parse_control
 from thinkclock.models.providers import ModelSpec
 
@@ -106,7 +106,7 @@ def open_governor(
             defaults.AUDIT if served.audit is None else served.audit,
             state or StateFile(),
             served.name,
-            Redactor([proxy_key, spec.key]),
+            redactor([proxy_key, spec.key]),
         )
     return AsyncGovernor(
         model,

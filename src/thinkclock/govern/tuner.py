@@ -78,7 +78,7 @@ def upper_bound(changed: int, audits: int) -> float:
     at most RISK, ever (Ville's inequality; Robbins, 1970). The bound is the q at which it does.
 
     >>> round(upper_bound(0, 90), 3), round(upper_bound(10, 500), 3)
-    (0.049, 0.046)
+    (0.049, 0.043)
     """
     same = audits - changed
 

@@ -121,7 +121,7 @@ class SelfTuning:
         audit_share: The share of requests that are audits once a threshold has settled.
         file: Where what it learns is kept.
         name: The model's name in that file, if it is one of several.
-        redactor: Knows the keys that must not reach that file in a scenario's name.
+        redact: Blots keys out of a scenario's name, which that file holds.
     """
 
     def __init__(
@@ -130,8 +130,8 @@ class SelfTuning:
         max_changed: float,
         audit_share: float,
         file: StateFile,
-        name: str | None = None,
-        redactor: Redactor | None = None,
+        name: str | None,
+        redact: Redactor,
     ) -> None:
         require_math_verify()
         self.max_changed = max_changed
@@ -139,7 +139,7 @@ class SelfTuning:
         self._model = model
         self._name = name or model.name
         self._file = file
-        self._redactor = redactor or Redactor()
+        self._redact = redact
         self._state = file.of_model(name)
         self._identities = IdentityWatch(self._state)
         self._tuners: dict[Segment, Tuner] = {}
@@ -242,7 +242,7 @@ class SelfTuning:
         """A segment's tuner, which is made on first use; None if there is no room for one."""
         if scenario is not None and len(scenario) > LONGEST_SCENARIO:
             return None
-        segment = Segment(scenario and self._redactor.text(scenario), form)
+        segment = Segment(scenario and self._redact(scenario), form)
         if segment not in self._tuners:
             if not self._make_room():
                 return None

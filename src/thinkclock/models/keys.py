@@ -3,14 +3,18 @@
 import ipaddress
 import logging
 import os
-from collections.abc import Iterable
-from functools import cache
+import re
+from collections.abc import Callable, Iterable
+from functools import cache, partial
+from typing import TypeAlias
 from urllib.parse import urlsplit
 
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 
 OPENAI_KEY = "OPENAI_API_KEY"
+
+Redactor: TypeAlias = Callable[[str], str]
 
 _KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
 """The suffixes of the environment variables that hold API keys."""
@@ -56,28 +60,19 @@ def _warn_once(variable: str, host: str) -> None:
     _log.warning(Notice("key_lent", lent=OPENAI_KEY, host=host, variable=variable))
 
 
-class Redactor:
-    """Blots API keys out of callers' text, into which one may have been pasted.
+def redactor(keys: Iterable[str | None] = ()) -> Redactor:
+    """What blots API keys out of a caller's text, into which one may have been pasted.
 
     Args:
         keys: Those to blot out, beside the ones in the environment.
+
+    >>> redactor(["sk-12345678"])("My key is sk-12345678.")
+    'My key is [key].'
     """
-
-    def __init__(self, keys: Iterable[str | None] = ()) -> None:
-        from_environment = [key for name, key in os.environ.items() if name.endswith(_KEY_NAMES)]
-        stripped = [key.strip() for key in (*keys, *from_environment) if key]
-        self._keys = [key for key in stripped if len(key) >= _SHORTEST_KEY]
-
-    def text(self, text: str) -> str:
-        """A text without the keys."""
-        for key in self._keys:
-            text = text.replace(key, "[key]")
-        return text
-
-    def json(self, value: object) -> object:
-        """JSON without the keys, in its names or its values."""
-        if isinstance(value, dict):
-            return {self.json(name): self.json(value[name]) for name in value}
-        if isinstance(value, list):
-            return [self.json(each) for each in value]
-        return self.text(value) if isinstance(value, str) else value
+    from_environment = [key for name, key in os.environ.items() if name.endswith(_KEY_NAMES)]
+    stripped = [key.strip() for key in (*keys, *from_environment) if key]
+    # Longest first, since one key may be the start of another.
+    secrets = sorted((key for key in stripped if len(key) >= _SHORTEST_KEY), key=len, reverse=True)
+    if not secrets:
+        return str
+    return partial(re.compile("|".join(map(re.escape, secrets))).sub, "[key]")

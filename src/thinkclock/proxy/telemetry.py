@@ -27,7 +27,7 @@ from thinkclock.formats.files import OWNER_ONLY
 from thinkclock.govern.latency import LONGEST_SCENARIO, LatencySample
 from thinkclock.govern.outcome import Status
 from thinkclock.govern.promise import Cause
-from thinkclock.models.keys import Redactor
+from thinkclock.models.keys import redactor
 from thinkclock.models.protocol import ModelError
 from thinkclock.proxy.backends import Backend, without_quotes
 from thinkclock.proxy.wires.base import HttpOutcome
@@ -75,16 +75,24 @@ class LogWriter:
     def __init__(self, path: Path, keys: Iterable[str | None], *, with_bodies: bool) -> None:
         self.file = LogFile(path)
         self._with_bodies = with_bodies
-        self._redactor = Redactor(keys)
+        self._redact = redactor(keys)
 
     def add(self, outcome: HttpOutcome) -> None:
         """Queue the log line of a finished request."""
         line = _line_of(outcome, with_bodies=self._with_bodies)
         for name in _CALLERS_TEXT:
-            setattr(line, name, self._redactor.json(getattr(line, name)))
+            setattr(line, name, self._without_keys(getattr(line, name)))
         # Only now, since the start of a key would not be found.
         line.scenario = line.scenario and line.scenario[:LONGEST_SCENARIO]
         self.file.add(msgspec.json.encode(line))
+
+    def _without_keys(self, value: object) -> object:
+        """JSON with every known API key redacted, in its names and its values."""
+        if isinstance(value, dict):
+            return {self._without_keys(name): self._without_keys(value[name]) for name in value}
+        if isinstance(value, list):
+            return [self._without_keys(each) for each in value]
+        return self._redact(value) if isinstance(value, str) else value
 
 
 def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
