@@ -115,8 +115,8 @@ def _never(probes):
 
 def true_shares(audits):
     """The share of all traces that each threshold changes. With none, nothing changes."""
-    changes = zip(*([each.changes for each in audit.what_ifs] for audit in audits), strict=True)
-    return dict(zip(THRESHOLDS, map(fmean, changes), strict=True)) | {None: 0.0}
+    shares = {each: fmean(audit.what_ifs[each].changes for audit in audits) for each in THRESHOLDS}
+    return shares | {None: 0.0}
 
 
 def compare_through_proxy(name, recordings, audits):

@@ -11,7 +11,8 @@ from scipy.stats import beta
 
 from thinkclock.core.chat import Form
 from thinkclock.formats.state import SegmentState
-from thinkclock.govern.tuner import THRESHOLDS, Audit, Tuner, WhatIf, upper_bound
+from thinkclock.govern.audit import Audit, WhatIf
+from thinkclock.govern.tuner import THRESHOLDS, Tuner, upper_bound
 
 
 def new_tuner(max_changed=0.05):
@@ -21,7 +22,7 @@ def new_tuner(max_changed=0.05):
 def audit_of(changes):
     """An audit that every threshold stops, each looser one sooner."""
     what_ifs = [WhatIf(True, each, 300 + 50 * rank, 10) for rank, each in enumerate(changes)]
-    return Audit(what_ifs=what_ifs, tokens=1000, probes=2)
+    return Audit(what_ifs=dict(zip(THRESHOLDS, what_ifs, strict=True)), tokens=1000, probes=2)
 
 
 def serve(tuner, shares, requests, chance):
@@ -99,6 +100,16 @@ def test_audits_that_end_first_do_not_count_before_those_that_began_first():
 def test_audits_that_never_end_are_bounded_in_number():
     tuner, chance = new_tuner(), random.Random(0)
     assert sum(tuner.draw(chance) is not None for _ in range(5000)) == 32
+
+
+def test_one_audit_that_never_ends_neither_blinds_it_nor_holds_the_others_up_for_ever():
+    tuner, chance = new_tuner(), random.Random(0)
+    tuner.draw(chance)
+    assert list(serve(tuner, [0] * 11, 1100, chance))[-1] is not None
+    assert tuner.status().changed > 0
+    while tuner.draw(chance) is None:
+        pass
+    assert None in serve(tuner, [0.9] * 11, 300, chance)
 
 
 def test_traffic_on_the_very_edge_of_the_promise_is_not_audited_for_ever():

@@ -1,7 +1,9 @@
 """Self-tuning through the real governor, on a server that replays traces whose answers we know."""
 
+import asyncio
 import json
 import logging
+from contextlib import suppress
 from dataclasses import replace
 from statistics import fmean
 
@@ -21,7 +23,7 @@ from thinkclock.formats.serve_config import ServedModel
 from thinkclock.formats.state import StateFile
 from thinkclock.govern.settings import open_governor
 from thinkclock.govern.tuning import MOST_SEGMENTS
-from thinkclock.models.protocol import Capabilities, Control
+from thinkclock.models.protocol import Capabilities, Control, ModelError
 
 TRACES = traces(0, misled=0.5)
 FORMS = ["prose", "schema", "tools"]
@@ -131,6 +133,73 @@ def test_an_audit_that_its_deadline_cuts_is_compared_with_the_answer_at_the_cut(
     assert "sure" not in {reply.stopped_by for reply in whole}
 
 
+def test_long_requests_that_their_callers_give_up_on_are_not_left_out():
+    misled = Recording({5000: Row(True, 3, answer="8")}, {100: Row(False, 3, 0.9995, "7")}, 20)
+    recordings = traces(0, 10, misled=0) | {f"long {number}": misled for number in range(10)}
+    governor = governor_of(server_of(recordings))
+
+    async def impatiently(prompt):
+        with suppress(TimeoutError):
+            return await asyncio.wait_for(asker(governor)(prompt), 15)
+
+    replies = in_virtual_time(ask_all(impatiently, prompts_of(recordings, 150)))
+    assert {reply.stopped_by for reply in replies if reply} == {"model"}
+
+
+def test_an_outage_is_no_evidence_for_or_against_any_threshold():
+    class Down(Answering):
+        is_down = True
+
+        def _events(self, call):
+            if self.is_down:
+                raise ModelError("Unavailable.", 503)
+            return super()._events(call)
+
+    server = Down(TRACES, chunk_tokens=20)
+    governor = governor_of(server)
+
+    async def work():
+        for _ in range(200):
+            with suppress(ModelError):
+                await asker(governor)("question 0")
+        server.is_down = False
+        return await ask_all(asker(governor), prompts_of(TRACES, 60))
+
+    first, *_, last = in_virtual_time(work())
+    assert (first.tuning.learning, first.tuning.audits, last.tuning.threshold) == (True, 0, 0.95)
+
+
+def test_rehearsals_keep_within_the_requests_that_may_run_at_once():
+    class Counting(Answering):
+        running = most_running = 0
+
+        async def stream(self, call):
+            self.running += not call.is_brief
+            self.most_running = max(self.most_running, self.running)
+            try:
+                async for event in super().stream(call):
+                    yield event
+            finally:
+                self.running -= not call.is_brief
+
+    server = Counting(TRACES, chunk_tokens=20)
+    served(governor_of(server, max_in_flight=4), 16)
+    assert server.most_running == 4
+
+
+def test_short_lived_governors_on_one_state_learn_and_go_on_auditing(tmp_path):
+    replies = [served(governor_of(server_of(), tmp_path / "s"), 2)[1] for _ in range(100)]
+    later = [reply for pair in replies[40:] for reply in pair]
+    assert {reply.tuning.threshold for reply in later} == {0.95}
+    assert any(reply.tuning.audit for reply in later)
+
+
+def test_a_policy_that_is_saved_while_it_learns_stops_nothing_early():
+    governor = governor_of(server_of(), policy=DATA / "policy-v2-frontier.json")
+    assert governor.policy.stops_when_sure
+    assert not governor.learnt_policy().stops_when_sure
+
+
 def test_each_scenario_has_its_own_threshold():
     rash = {f"rash {name}": each for name, each in traces(1, 20, 1, 0.993).items()}
     governor = governor_of(server_of(TRACES | rash))
@@ -211,6 +280,27 @@ def test_where_probes_cannot_pay_it_stops_making_them(recordings, options, reaso
     assert codes(caplog) == [f"unprobed_for_{reason}"]
     alone = sum(600 + recordings[prompt].reply_tokens for prompt in prompts_of(recordings, 500))
     assert sum(server.written.values()) < 1.02 * alone
+
+
+def test_many_scenarios_of_open_prose_waste_no_more_than_one_and_let_another_learn():
+    server = Answering(essays() | TRACES, chunk_tokens=100)
+    governor = governor_of(server)
+
+    async def ask(number):
+        return await asker(governor, scenario=f"s{number % 10}")("essay 0")
+
+    async def work():
+        await ask_all(ask, range(500), at_once=4)
+        assert sum(server.written.values()) < 1.02 * 500 * 800
+        return await ask_all(asker(governor), prompts_of(TRACES, 500))
+
+    assert in_virtual_time(work())[-1].tuning.threshold == 0.95
+
+
+def test_a_server_that_has_been_mended_is_tried_again_after_a_restart(tmp_path):
+    served(governor_of(server_of(gives_logprobs=False), tmp_path / "state.json"), 20)
+    _, replies = served(governor_of(server_of(), tmp_path / "state.json"), 60)
+    assert replies[-1].tuning.threshold is not None
 
 
 def test_a_server_that_cannot_be_cut_is_served_unprobed(caplog):

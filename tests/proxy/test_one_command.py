@@ -109,7 +109,7 @@ def test_a_key_is_sent_only_to_a_server_that_asks_for_one(monkeypatch):
         return JSONResponse({"data": [{"id": "m", "owned_by": "vllm"}]}, 200 if keys[-1] else 401)
 
     with answering(guarded) as url:
-        assert discover(url).api_key_env == "VLLM_API_KEY"
+        assert discover(url).models == ["m"]
     assert keys == [None, f"Bearer {KEY}"]
 
 
@@ -210,8 +210,17 @@ def test_the_reply_the_log_health_and_the_metrics_agree_on_the_tuning(started, t
         return all(said[name] == segment[name] == scraped[name].value for name in names)
 
     eventually(all_agree)  # a rehearsal may still have been running
-    [threshold] = httpx.get(f"{url}/policy").json()["thresholds"]
+    assert httpx.get(f"{url}/policy").status_code == 403
+
+
+def test_the_learnt_policy_can_be_fetched_with_the_key(started):
+    server = Answering(traces(0, misled=0), alone_s=0.0001, chunk_tokens=20)
+    url = started(server, max_changed=0.5, api_key=KEY)
+    headers = {"x-api-key": KEY, "X-Scenario": "private"}
+    eventually(lambda: ask(url, **headers)["stopped_by"] == "sure")
+    [threshold] = httpx.get(f"{url}/policy", headers=headers).json()["thresholds"]
     assert threshold == {"scenario": "private", "form": "prose", "threshold": 0.5}
+    assert httpx.get(f"{url}/policy").status_code == 401
 
 
 def audits_in(state):

@@ -68,8 +68,9 @@ class SegmentState(Struct, kw_only=True):
         scenario: The scenario.
         form: The kind of answer: `prose`, `schema` or `tools`.
         tallies: One for each threshold, strictest first.
+        last_request: The number of its latest request, among all those of its model.
         requests: The requests since the tallies were begun.
-        fruitless_audits: The audits since a threshold was last in force.
+        fruitless_audits: The audits that made probes since a threshold was last in force.
         suspicion: The evidence that too many answers have lately changed, as a CUSUM.
         unprobed: Why no probes are made, if none are.
         retry_in: How many more requests go unprobed then.
@@ -79,6 +80,7 @@ class SegmentState(Struct, kw_only=True):
     scenario: str | None
     form: Form
     tallies: list[Tally] = msgspec.field(default_factory=list)
+    last_request: _Count = 0
     requests: _Count = 0
     fruitless_audits: _Count = 0
     suspicion: Annotated[float, Meta(ge=0, le=100)] = 0.0
@@ -94,12 +96,16 @@ class ModelState(Struct, kw_only=True):
         setup: A digest of its name and its policy. The audits hold only under the same.
         models: What the server has lately called it, as `model` in its replies.
         fingerprints: The same for `system_fingerprint`.
+        requests: How many it has served.
+        waste: What probes have lately lost where they were on trial, in requests' worth of tokens.
         segments: One for each scenario and kind of answer.
     """
 
     setup: str = ""
     models: list[str] = msgspec.field(default_factory=list)
     fingerprints: list[str] = msgspec.field(default_factory=list)
+    requests: _Count = 0
+    waste: Annotated[float, Meta(ge=0, le=2**53)] = 0.0
     segments: list[SegmentState] = msgspec.field(default_factory=list)
 
 

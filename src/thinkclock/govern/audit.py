@@ -5,16 +5,17 @@ to. Or the full reply, which is forced from the probe's step, may not commit to 
 To see the second, that reply is rehearsed: it is made after the caller has its own, and only read.
 """
 
+import asyncio
 from bisect import bisect_right
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
 from itertools import takewhile
+from typing import NamedTuple
 
 from thinkclock.core.chat import Request
 from thinkclock.core.reply import Trace
 from thinkclock.core.tasks import FinalAnswer, Task
-from thinkclock.govern.tuner import Audit, WhatIf
-from thinkclock.models.protocol import Model, ModelError
+from thinkclock.models.protocol import TIMEOUT_S, Model
 from thinkclock.tasks.graders.built_in import grade_agreement
 from thinkclock.thinking.calls import Calls, ProbeCall
 from thinkclock.thinking.forcing import Forcing
@@ -30,17 +31,57 @@ _LEAST_TO_CACHE = 128
 """Caches hold whole blocks, so only a thought of this many tokens shows whether there is one."""
 
 
+class WhatIf(NamedTuple):
+    """What one threshold would have done to one audit.
+
+    Attributes:
+        stops: Whether a probe was above it.
+        changes: Whether the caller would then have got another answer.
+        skipped_tokens: The tokens that the stop would have saved, before probes.
+        probe_tokens: The tokens of the probes up to the stop, or of all if there is none.
+    """
+
+    stops: bool
+    changes: bool
+    skipped_tokens: int
+    probe_tokens: int
+
+    @property
+    def harmless_gain(self) -> int:
+        """The tokens saved, net of probes, with no credit for a stop that changes the answer."""
+        return (0 if self.changes else self.skipped_tokens) - self.probe_tokens
+
+
+@dataclass(frozen=True, kw_only=True)
+class Audit:
+    """What one audit has shown.
+
+    Attributes:
+        what_ifs: By threshold. If it got no answer, only the thresholds that stop it are here.
+        tokens: The tokens of its thinking and its answer.
+        probes: How many of its probes ended, apart from any that met a passing fault.
+        has_confidence: Whether any of them had a confidence.
+        missed_cache: Whether they read the thinking anew; None if that cannot be told.
+    """
+
+    what_ifs: Mapping[float, WhatIf]
+    tokens: int
+    probes: int
+    has_confidence: bool = True
+    missed_cache: bool | None = None
+
+
 async def commits_to(reply: FinalAnswer, probe: FinalAnswer, request: Request) -> bool:
     """Whether a reply gives a probe's answer, as the default grader would have it."""
     try:
         grade = await grade_agreement(reply, probe, Task("audit", request, answer=None))
-    except (TimeoutError, ValueError):  # expressions that cannot be compared, or broken JSON
+    except (TimeoutError, ValueError, RuntimeError):  # they cannot be compared
         return False
     return grade.correct
 
 
 class AuditReader:
-    """Reads one audit that has been answered.
+    """Reads one audit that has ended.
 
     Args:
         model: The model, for rehearsals.
@@ -48,13 +89,20 @@ class AuditReader:
         forcing: How the answer would have been forced after a stop.
         calls: The calls that the audit made.
         answer: The answer that its caller got, be it the model's own or one forced at a deadline.
+            None if it got none. Every stop then counts as a change, since requests that are given
+            up are the long ones, and leaving them out would flatter each threshold.
 
     Attributes:
         rehearsal_tokens: The tokens that its rehearsals have written.
     """
 
     def __init__(
-        self, model: Model, request: Request, forcing: Forcing, calls: Calls, answer: FinalAnswer
+        self,
+        model: Model,
+        request: Request,
+        forcing: Forcing,
+        calls: Calls,
+        answer: FinalAnswer | None,
     ) -> None:
         self._model = model
         self._request = request
@@ -68,12 +116,14 @@ class AuditReader:
 
     async def read(self, thresholds: Sequence[float]) -> Audit:
         """Try each threshold. Those that stop at one probe share a rehearsal."""
-        places = [self._first_above(threshold) for threshold in thresholds]
-        by_place = {place: await self._what_if(place) for place in dict.fromkeys(places)}
+        places = {threshold: self._first_above(threshold) for threshold in thresholds}
+        if self._answer is None:
+            places = {threshold: place for threshold, place in places.items() if place is not None}
+        by_place = {place: await self._what_if(place) for place in dict.fromkeys(places.values())}
         return Audit(
-            what_ifs=[by_place[place] for place in places],
+            what_ifs={threshold: by_place[place] for threshold, place in places.items()},
             tokens=self._tokens,
-            probes=len(self._probes),
+            probes=sum(not (probe.error and probe.error.retryable) for probe in self._probes),
             has_confidence=any(probe.confidence is not None for probe in self._probes),
             missed_cache=self._missed_cache(),
         )
@@ -88,7 +138,7 @@ class AuditReader:
         if place is None:
             return WhatIf(False, False, 0, self._calls.probe_tokens)
         probe = self._probes[place]
-        keeps_answer = await self._agrees(self._answer, probe)
+        keeps_answer = self._answer is not None and await self._agrees(self._answer, probe)
         answer_tokens = 0  # if the probe is the answer, it is counted among the probes
         if not self._forcing.probe_is_answer(self._request):
             answer_tokens = self._tokens - self._calls.thinking.tokens
@@ -110,8 +160,9 @@ class AuditReader:
         settings = LoopSettings(cutoff=FirstOf(()), forcing=self._forcing)
         calls = Calls()
         try:
-            reply = await ThinkingLoop(self._model, request, settings).run(thought, calls)
-        except ModelError:
+            async with asyncio.timeout(TIMEOUT_S):
+                reply = await ThinkingLoop(self._model, request, settings).run(thought, calls)
+        except Exception:  # a user's own model may raise anything, and later audits wait for this
             return False, 0  # its caller would have got no answer at all
         tokens = calls.transcripts[-1].output_tokens
         self.rehearsal_tokens += tokens

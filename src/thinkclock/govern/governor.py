@@ -4,8 +4,8 @@ import asyncio
 import logging
 import math
 from collections import Counter, defaultdict, deque
-from collections.abc import AsyncGenerator, AsyncIterator
-from contextlib import AsyncExitStack, asynccontextmanager
+from collections.abc import AsyncGenerator
+from contextlib import AsyncExitStack
 from dataclasses import replace
 from typing import TYPE_CHECKING
 
@@ -116,7 +116,8 @@ class AsyncGovernor:
         self._limits = limits
         self._skipped_thinking: deque[bool] = deque(maxlen=_LATEST_THOUGHTS)
         self._has_warned_of_no_thinking = False
-        self._tune_under_policy()
+        if self.tuning is not None:
+            self.tuning.follow(policy)
 
     def start(self) -> None:
         """Start, in the background, the check that answers can be forced."""
@@ -148,7 +149,8 @@ class AsyncGovernor:
         self.drifted = False
         self._position = self._position_on_frontier()
         self.queue.resize(self._most_running())
-        self._tune_under_policy()
+        if self.tuning is not None:
+            self.tuning.follow(policy)
         await earlier.aclose()
 
     async def aclose(self) -> None:
@@ -195,9 +197,11 @@ class AsyncGovernor:
     def learnt_policy(self) -> Policy:
         """The policy, with all that has been learnt, for a governor that is to learn no more."""
         policy = self.latency.as_prior_of(self.policy)
-        if self.tuning is not None:
-            policy = replace(policy, thresholds=self.tuning.thresholds())
-        return policy
+        if self.tuning is None:
+            return policy
+        # The frontier's own thresholds were not in force, and must not come back.
+        caps = tuple(replace(rule, threshold=None) for rule in policy.frontier)
+        return replace(policy, frontier=caps, thresholds=self.tuning.thresholds())
 
     async def ask(
         self, request: Request, deadline_s: float, scenario: str | None = None, calls_left: int = 1
@@ -218,8 +222,9 @@ class AsyncGovernor:
         outcome.slo = replace(outcome.slo, lost_to_lag_s=self.lag.lost_to_lag_s)
         try:
             with self.lag.watching():
-                async with self._admitted(outcome) as admission:
-                    outcome.reply = await self._run_tuned(admission, outcome, chunks)
+                async with AsyncExitStack() as slot:
+                    admission = await self._admit(outcome, slot)
+                    outcome.reply = await self._run_tuned(admission, outcome, chunks, slot)
             return outcome.reply
         except Exception as error:  # a user's own model or stop rule may raise anything
             outcome.error = error
@@ -245,33 +250,31 @@ class AsyncGovernor:
             answering.cancel()
             await asyncio.gather(answering, return_exceptions=True)
 
-    @asynccontextmanager
-    async def _admitted(self, outcome: Outcome) -> AsyncIterator[Admission]:
-        """Wait for a slot, pick the request's budget, and keep the slot within the block."""
+    async def _admit(self, outcome: Outcome, slot: AsyncExitStack) -> Admission:
+        """Wait for a slot, which `slot` then holds, and pick the request's budget."""
         slo = outcome.slo
         traffic = Traffic(slo.scenario, outcome.request.characters)
-        async with AsyncExitStack() as held:
-            try:
-                # Before it is queued too, since queueing it would cut running requests short.
-                self._refuse_if_hopeless(traffic, slo.due_s)
-                entry = await held.enter_async_context(self.queue.hold(slo.due_s))
-                self._refuse_if_hopeless(traffic, slo.due_s)
-            except DeadlineError as error:
-                if self._is_promised(slo) and not isinstance(error, OverloadedError):
-                    self.latency.learn(traffic, LatencySample())
-                raise
-            self._enforcement.start_check()
-            if self._must_foresee_load and slo.aim_s < math.inf:
-                await self.queue.let_burst_arrive(slo.aim_s)
-            admission = self._admission(outcome.request, slo, traffic, entry)
-            outcome.admitted_s = _now_s()
-            outcome.step = admission.decision.step
-            outcome.budget = admission.decision.budget
-            outcome.ceiling = admission.situation.ceiling
-            yield admission
+        try:
+            # Before it is queued too, since queueing it would cut running requests short.
+            self._refuse_if_hopeless(traffic, slo.due_s)
+            entry = await slot.enter_async_context(self.queue.hold(slo.due_s))
+            self._refuse_if_hopeless(traffic, slo.due_s)
+        except DeadlineError as error:
+            if self._is_promised(slo) and not isinstance(error, OverloadedError):
+                self.latency.learn(traffic, LatencySample())
+            raise
+        self._enforcement.start_check()
+        if self._must_foresee_load and slo.aim_s < math.inf:
+            await self.queue.let_burst_arrive(slo.aim_s)
+        admission = self._admission(outcome.request, slo, traffic, entry)
+        outcome.admitted_s = _now_s()
+        outcome.step = admission.decision.step
+        outcome.budget = admission.decision.budget
+        outcome.ceiling = admission.situation.ceiling
+        return admission
 
     async def _run_tuned(
-        self, admission: Admission, outcome: Outcome, chunks: Chunks | None
+        self, admission: Admission, outcome: Outcome, chunks: Chunks | None, slot: AsyncExitStack
     ) -> GovernedReply:
         """Run a request under the stop rule that self-tuning gives it, or else a fixed one."""
         if self.tuning is None:
@@ -282,7 +285,7 @@ class AsyncGovernor:
             reply = await self._run(admission, outcome, chunks, tuned.stop_rule)
             answer = FinalAnswer(reply.answer, reply.tool_calls, reply.finish == "length")
         finally:
-            outcome.tuning = self.tuning.end(tuned, answer)
+            outcome.tuning = self.tuning.end(tuned, answer, slot)
         return replace(reply, tuning=outcome.tuning)
 
     async def _run(
@@ -368,10 +371,6 @@ class AsyncGovernor:
         """
         is_unworded = not policy.has_brief_prefix and (self.tuning or not self._has_policy)
         return replace(policy, brief_prefix=BOXED_PREFIX) if is_unworded else policy
-
-    def _tune_under_policy(self) -> None:
-        if self.tuning is not None:
-            self.tuning.follow(self.policy, None if self._slots is None else self._spare_slots)
 
     @property
     def _on_time(self) -> float:
@@ -491,16 +490,11 @@ class AsyncGovernor:
 
     def _most_running(self) -> int | None:
         """The limit on running requests. It keeps them out of the server's own, hidden queue."""
-        slots = None if self._slots is None else self._slots - self._spare_slots
+        slots = self._slots
+        if slots is not None and slots > 1 and self._makes_probes:
+            slots -= math.ceil(slots * _SLOTS_FOR_PROBES)
         limits = [limit for limit in (slots, self._max_in_flight) if limit is not None]
         return min(limits, default=None)
-
-    @property
-    def _spare_slots(self) -> int:
-        """The server's slots that are kept free for probes."""
-        if self._slots is None or self._slots == 1 or not self._makes_probes:
-            return 0
-        return math.ceil(self._slots * _SLOTS_FOR_PROBES)
 
     def _position_on_frontier(self) -> FrontierPosition | None:
         if not self.policy.frontier:

@@ -63,7 +63,7 @@ def with_models_found(served: ServedModel, *, only_one: bool) -> list[ServedMode
             f'`model="{server.provider}:{names[0]}"` with `base_url="{server.base_url}"`.'
         )
     _log.info("Found %s at %s, with %s.", server.kind, server.base_url, listed(names))
-    found = replace(served, base_url=server.base_url, api_key_env=server.api_key_env)
+    found = replace(served, base_url=server.base_url)
     if len(names) == 1:
         return [replace(found, model=f"{server.provider}:{names[0]}")]
     return [

@@ -15,8 +15,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from itertools import takewhile
 from random import Random
-from statistics import fmean
-from typing import NamedTuple
 
 from scipy.optimize import brentq
 from scipy.special import bdtrc, betainc, betaln
@@ -25,6 +23,8 @@ from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Unprobed
 from thinkclock.core.records import Tuning
 from thinkclock.formats.state import SegmentState, Tally
+from thinkclock.govern.audit import Audit, WhatIf
+from thinkclock.govern.payoff import Payoff
 
 THRESHOLDS = (0.99999, 0.9999, 0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.5)
 """Strictest first. They are spaced by their distance from 1, where those that matter lie."""
@@ -45,20 +45,10 @@ _FEARED_EXCESS = 3
 _ALARM = math.log(1000)
 """The CUSUM at which the rule is given up: a likelihood ratio of 1,000."""
 
-_FEWEST_TO_JUDGE = 30
-_MOST_TO_JUDGE = 60
-"""Whether probes pay is judged by the latest audits that made any: at least and at most so many."""
-_FEWEST_FOR_A_CAUSE = 5
-"""So many in a row without a confidence show that the server gives none."""
-_MOST_WASTE = 6
-"""Probes are given up sooner if they have lost as many tokens as this many requests write."""
-_FEWEST_CACHE_CHECKS = 20
-_MOSTLY = 0.8
-"""There is no prefix cache if this share of the audits say so. Noise in timing gives a half."""
 _UNPROBED_PER_AUDIT = 50
 _LEAST_UNPROBED = 1000
 """Probes that did not pay are tried again after so many requests for each audit that was spent on
-them, and at least these. That holds what they waste to under 1% of the tokens."""
+them, and at least these."""
 
 _AUDITS_AT_FIRST = 32
 """So many audits may run at once, and one more for each that has ended. Otherwise a first burst
@@ -93,46 +83,6 @@ def upper_bound(changed: int, audits: int) -> float:
     return float(brentq(log_ratio_over_limit, lowest, highest))
 
 
-class WhatIf(NamedTuple):
-    """What one threshold would have done to one audit.
-
-    Attributes:
-        stops: Whether a probe was above it.
-        changes: Whether the caller would then have got another answer.
-        skipped_tokens: The tokens that the stop would have saved, before probes.
-        probe_tokens: The tokens of the probes up to the stop, or of all if there is none.
-    """
-
-    stops: bool
-    changes: bool
-    skipped_tokens: int
-    probe_tokens: int
-
-    @property
-    def gain(self) -> int:
-        """The tokens saved, net. A stop that changes the answer is no saving."""
-        return (0 if self.changes else self.skipped_tokens) - self.probe_tokens
-
-
-@dataclass(frozen=True, kw_only=True)
-class Audit:
-    """What one audit has shown.
-
-    Attributes:
-        what_ifs: One for each threshold that was tried, strictest first.
-        tokens: The tokens of its thinking and its answer.
-        probes: How many of its probes ended.
-        has_confidence: Whether any of them had a confidence.
-        missed_cache: Whether they read the thinking anew; None if that cannot be told.
-    """
-
-    what_ifs: Sequence[WhatIf]
-    tokens: int
-    probes: int
-    has_confidence: bool = True
-    missed_cache: bool | None = None
-
-
 @dataclass(eq=False)
 class Ticket:
     """An audit's place in the order of counting.
@@ -142,12 +92,10 @@ class Ticket:
 
     Attributes:
         thresholds: Those to try on it.
-        is_closed: Whether it has ended.
-        audit: What it showed then; None if it got no answer.
+        audit: What it showed; None until it has been read.
     """
 
     thresholds: Sequence[float]
-    is_closed: bool = False
     audit: Audit | None = None
 
 
@@ -169,13 +117,16 @@ class Tuner:
         self._audit_share = audit_share
         self._about = {"model": model, "scenario": state.scenario, "form": state.form}
         self._tickets: deque[Ticket] = deque()
-        self._latest: deque[Audit] = deque(maxlen=_MOST_TO_JUDGE)
+        self._payoff = Payoff()
+        self._gains = False
         self._in_force: Tally | None = None
         self._is_settled = False
-        if tuple(each.threshold for each in state.tallies) == THRESHOLDS:
-            self._choose()
-        else:
+        if tuple(each.threshold for each in state.tallies) != THRESHOLDS:
             self.start_again()
+        elif state.unprobed in (Unprobed.NO_LOGPROBS, Unprobed.NO_PREFIX_CACHE):
+            self._resume()  # the server may have been mended before this restart
+        else:
+            self._choose()
 
     @property
     def threshold(self) -> float | None:
@@ -193,32 +144,38 @@ class Tuner:
         # One changed answer is to be expected. Each more in a short time multiplies the audits.
         return min(1.0, share * max(1.0, math.exp(self.state.suspicion) / _FEARED_EXCESS))
 
-    def draw(self, chance: Random) -> Ticket | None:
+    @property
+    def has_gained(self) -> bool:
+        """Whether probes would have saved anything in its latest audits."""
+        return self._in_force is not None or self._gains
+
+    def draw(self, chance: Random, *, may_audit: bool = True) -> Ticket | None:
         """Count a request that may be probed, and draw whether it is an audit."""
         state = self.state
         if state.unprobed is not None:
             if state.retry_in > 0:
                 state.retry_in -= 1
                 return None
-            state.unprobed = None
+            self._resume()
         state.requests += 1
-        if chance.random() >= self.audit_share or not self._has_room:
+        if len(self._tickets) >= _MOST_UNCOUNTED:
+            self._give_up_on(self._tickets[0])
+        if state.unprobed or not may_audit:
             return None
-        state.fruitless_audits = state.fruitless_audits + 1 if self._in_force is None else 0
-        # Here, and not when audits are counted: a server whose identity keeps changing has none.
-        if state.fruitless_audits > self._audits_to_settle:
-            self._stop_probing(Unprobed.NO_GAIN)
+        if chance.random() >= self.audit_share or not self._has_room:
             return None
         self._tickets.append(Ticket([each.threshold for each in self._hopeful()]))
         return self._tickets[-1]
 
-    def close(self, ticket: Ticket, audit: Audit | None) -> None:
-        """Take in an audit that has ended. One from before a fresh start is ignored."""
-        ticket.is_closed = True
+    def close(self, ticket: Ticket, audit: Audit) -> None:
+        """Take in an audit that has been read. One from before a fresh start is ignored."""
+        if ticket.audit is not None or ticket not in self._tickets:
+            return
         ticket.audit = audit
-        while self._tickets and self._tickets[0].is_closed:
-            if oldest := self._tickets.popleft().audit:
-                self._count(oldest)
+        self._watch(audit)  # at once, since an alarm must not wait behind a slow audit
+        while self._tickets and (oldest := self._tickets[0].audit):
+            self._tickets.popleft()
+            self._count(oldest)
 
     def count_stop(self, threshold: float) -> None:
         """Credit a request that stopped early with what such a stop saves in the audits."""
@@ -227,13 +184,12 @@ class Tuner:
             self.state.tokens_saved += round(tally.skipped_tokens / tally.stops)
 
     def start_again(self) -> None:
-        """Forget the audits, those that are still running too. Nothing stops early from now on."""
+        """Forget all that was learnt, and the audits that are running. Nothing stops early now."""
         self.state.tallies = [Tally(threshold=each) for each in THRESHOLDS]
         self.state.requests = 0
         self.state.suspicion = 0.0
         self._tickets.clear()
-        self._latest.clear()
-        self._choose()
+        self._resume()
 
     def status(self, *, is_audit: bool = False) -> Tuning:
         """Where it stands. While it is learning, the figures are the strictest threshold's."""
@@ -257,52 +213,60 @@ class Tuner:
     @property
     def _has_room(self) -> bool:
         """Whether another audit may begin. That depends on nothing about the request."""
-        running = sum(not ticket.is_closed for ticket in self._tickets)
-        most_running = _AUDITS_AT_FIRST + self.state.tallies[0].audits
-        return running < most_running and len(self._tickets) < _MOST_UNCOUNTED
+        running = sum(ticket.audit is None for ticket in self._tickets)
+        return running < _AUDITS_AT_FIRST + self.state.tallies[0].audits
+
+    def _give_up_on(self, ticket: Ticket) -> None:
+        """Count an audit that has stalled as changed, so that those behind it can be counted."""
+        what_ifs = dict.fromkeys(ticket.thresholds, WhatIf(True, True, 0, 0))
+        self.close(ticket, Audit(what_ifs=what_ifs, tokens=0, probes=0))
+
+    def _watch(self, audit: Audit) -> None:
+        """Add an audit's log-likelihood ratio to the CUSUM, which never falls below 0."""
+        if self._in_force is None or self._in_force.threshold not in audit.what_ifs:
+            return
+        promised = self._max_changed
+        feared = min(_FEARED_EXCESS * promised, (1 + promised) / 2)
+        has_changed = audit.what_ifs[self._in_force.threshold].changes
+        ratio = feared / promised if has_changed else (1 - feared) / (1 - promised)
+        self.state.suspicion = max(0.0, self.state.suspicion + math.log(ratio))
+        if self.state.suspicion >= _ALARM:
+            self._contradicted(self._in_force)
 
     def _count(self, audit: Audit) -> None:
         """Add an audit to the tallies, and act on what they now show."""
         earlier = self._in_force
-        for tally, what_if in zip(self.state.tallies, audit.what_ifs, strict=False):
-            _add(tally, what_if)
-            if tally is earlier:
-                self._watch(changed=what_if.changes)
+        for tally in self.state.tallies:
+            if tally.threshold in audit.what_ifs:
+                _add(tally, audit.what_ifs[tally.threshold])
+        if earlier is not None and earlier not in self._supported():
+            self._contradicted(earlier)
+            return
         if audit.probes:
-            self._latest.append(audit)
+            self._payoff.add(audit)
         self._choose()
-
-        is_contradicted = self.state.suspicion >= _ALARM or earlier not in self._supported()
-        if earlier is not None and is_contradicted:
-            # A stricter threshold is no refuge: its evidence is from before the change too.
-            _log.warning(
-                Notice("threshold_contradicted", threshold=earlier.threshold, **self._about)
-            )
-            self.start_again()
-        elif reason := self._why_probes_do_not_pay():
-            self._stop_probing(reason)
-        elif self._in_force is not None and self._in_force is not earlier:
+        if audit.probes:
+            self._judge_probes()
+        if self._in_force is not None and self._in_force is not earlier:
             now = self._in_force
             figures = {"changed": now.changed, "audits": now.audits, "bound": now.bound}
             _log.info(Notice("threshold_learnt", threshold=now.threshold, **figures, **self._about))
 
-    def _watch(self, *, changed: bool) -> None:
-        """Add an audit's log-likelihood ratio to the CUSUM, which never falls below 0."""
-        promised = self._max_changed
-        feared = min(_FEARED_EXCESS * promised, (1 + promised) / 2)
-        ratio = feared / promised if changed else (1 - feared) / (1 - promised)
-        self.state.suspicion = max(0.0, self.state.suspicion + math.log(ratio))
+    def _contradicted(self, tally: Tally) -> None:
+        """Start again. A stricter threshold is no refuge: its evidence is as old as this one's."""
+        _log.warning(Notice("threshold_contradicted", threshold=tally.threshold, **self._about))
+        self.start_again()
 
     def _choose(self) -> None:
         """Put the loosest supported threshold in force, if it saves anything."""
         supported = self._supported()
-        if not supported or _gain(supported[-1]) <= 0:
+        if self.state.unprobed or not supported or _gain(supported[-1]) <= 0:
             self._in_force = None
             return
         self._in_force = supported[-1]
         may_pass = [each for each in self._hopeful() if _share_changed(each) < self._max_changed]
         still_to_gain = max(map(_gain, may_pass), default=0.0) - _gain(self._in_force)
-        self._is_settled = still_to_gain <= _WORTH_LEARNING * self._mean_tokens
+        self._is_settled = still_to_gain <= _WORTH_LEARNING * self._payoff.mean_tokens
 
     def _supported(self) -> list[Tally]:
         """The thresholds that are shown to keep the promise, and have kept to their own bounds."""
@@ -320,38 +284,36 @@ class Tuner:
 
         return list(takewhile(has_hope, self.state.tallies))
 
-    @property
-    def _mean_tokens(self) -> float:
-        """What the latest audits wrote on average, apart from their probes."""
-        return fmean(audit.tokens for audit in self._latest) if self._latest else 0.0
-
-    def _why_probes_do_not_pay(self) -> Unprobed | None:
-        """Why probing should end, going by the latest audits; None if it should not."""
-        latest = list(self._latest)
-        few = latest[-_FEWEST_FOR_A_CAUSE:]
-        if len(few) == _FEWEST_FOR_A_CAUSE and not any(each.has_confidence for each in few):
-            return Unprobed.NO_LOGPROBS
-        misses = [each.missed_cache for each in latest if each.missed_cache is not None]
-        if len(misses) >= _FEWEST_CACHE_CHECKS and fmean(misses) >= _MOSTLY:
-            return Unprobed.NO_PREFIX_CACHE
-
-        hopeful = len(self._hopeful())
-        if not hopeful:
-            return Unprobed.NO_GAIN
-        by_threshold = zip(*(each.what_ifs[:hopeful] for each in latest), strict=False)
-        best_gain = max((sum(each.gain for each in one) for one in by_threshold), default=0)
-        if len(latest) >= _FEWEST_TO_JUDGE and best_gain <= 0:
-            return Unprobed.NO_GAIN
-        return Unprobed.NO_GAIN if best_gain < -_MOST_WASTE * self._mean_tokens else None
-
-    def _stop_probing(self, reason: Unprobed) -> None:
-        """Let requests think on unprobed for a long while, and then start afresh."""
+    def _judge_probes(self) -> None:
+        """Stop making probes if they do not pay, or if no threshold ever passes."""
         state = self.state
-        state.unprobed = reason
-        state.retry_in = max(_LEAST_UNPROBED, _UNPROBED_PER_AUDIT * state.fruitless_audits)
-        state.fruitless_audits = 0
-        self.start_again()
-        _log.warning(Notice(f"unprobed_for_{reason}", requests=state.retry_in, **self._about))
+        state.fruitless_audits = 0 if self._in_force else state.fruitless_audits + 1
+        hopeful = [each.threshold for each in self._hopeful()]
+        self._gains = self._payoff.best_gain(hopeful) > 0
+        if reason := self._payoff.why_not(hopeful):
+            self._pause(reason)
+        elif state.fruitless_audits > self._audits_to_settle:
+            self._pause(Unprobed.NO_GAIN)
+
+    def _pause(self, reason: Unprobed) -> None:
+        """Let requests think on unprobed for a long while."""
+        requests = max(_LEAST_UNPROBED, _UNPROBED_PER_AUDIT * self.state.fruitless_audits)
+        if reason is Unprobed.NO_GAIN:
+            self.start_again()  # it will take other traffic for probes to pay
+        self.state.unprobed = reason
+        self.state.retry_in = requests
+        self._tickets.clear()
+        self._choose()
+        _log.warning(Notice(f"unprobed_for_{reason}", requests=requests, **self._about))
+
+    def _resume(self) -> None:
+        """Make probes, and judge them afresh."""
+        self.state.unprobed = None
+        self.state.retry_in = 0
+        self.state.fruitless_audits = 0
+        self._payoff = Payoff()
+        self._gains = False
+        self._choose()
 
 
 def _add(tally: Tally, what_if: WhatIf) -> None:

@@ -1,6 +1,7 @@
 """Self-tuning at work: each request's part in it, the audits that are being read, and the state.
 
-`govern.tuner` has the statistics, and `govern.audit` reads one audit.
+`govern.audit` reads one audit, `govern.tuner` has the statistics, and `govern.payoff` judges
+whether probes pay.
 """
 
 import asyncio
@@ -9,10 +10,10 @@ import json
 import logging
 from collections import deque
 from collections.abc import Sequence
+from contextlib import AsyncExitStack
 from dataclasses import dataclass, replace
 from random import Random
 
-from thinkclock.core import defaults
 from thinkclock.core.chat import Form
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, Segment, Unprobed
@@ -25,6 +26,7 @@ from thinkclock.formats.state import ModelState, SegmentState, StateFile
 from thinkclock.govern.audit import AuditReader
 from thinkclock.govern.decide import Admission
 from thinkclock.govern.latency import LONGEST_SCENARIO, MOST_SCENARIOS
+from thinkclock.govern.payoff import WasteBudget
 from thinkclock.govern.tuner import Ticket, Tuner
 from thinkclock.models.keys import Redactor
 from thinkclock.models.protocol import Control, Model
@@ -34,12 +36,14 @@ from thinkclock.thinking.calls import Calls
 MOST_SEGMENTS = 2 * MOST_SCENARIOS
 """Callers name the scenarios, so only this many segments are tuned. Others think on, unprobed."""
 _IDLE_REQUESTS = 20_000
-"""A segment gives up its place only after so many requests to others, so that a caller who makes
-up scenarios can neither erase what was learnt, nor have all of its requests probed."""
-_MOST_UNREAD = 256
-"""Each audit that waits to be read holds its prompt and its thinking. No more begin past this."""
+"""A segment gives up its place only after so many requests to others. Otherwise a caller who makes
+up scenarios would have all of its requests probed, and would push the others out."""
 _IDENTITIES_KEPT = 200
 """A name that was in none of this many replies is new. Replicas of two builds may take turns."""
+_MOST_IDENTITIES = 8
+"""A part that takes more values than this among those replies tells nothing, and is ignored."""
+_LONGEST_CLOSE_S = 5.0
+"""How long closing waits for the audits that are still being read."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -60,7 +64,8 @@ class IdentityWatch:
     def change_in(self, identity: Identity) -> tuple[str, str] | None:
         """The earlier and the new value of a part that has changed. The very first is no change."""
         for latest, value in zip(self._latest, identity, strict=True):
-            if latest and value is not None and value not in latest:
+            is_new = bool(latest) and value not in latest
+            if value is not None and is_new and len(set(latest)) <= _MOST_IDENTITIES:
                 return latest[-1], value
         return None
 
@@ -142,25 +147,17 @@ class SelfTuning:
         self._redact = redact
         self._state = file.of_model(name)
         self._identities = IdentityWatch(self._state)
+        self._waste = WasteBudget(self._state)
         self._tuners: dict[Segment, Tuner] = {}
-        self._requests = 0
-        self._last_request: dict[Segment, int] = {}
         for stored in self._state.segments[:MOST_SEGMENTS]:
             self._add_tuner(stored)
-        self._chance = Random(defaults.SEED)
+        # Not a fixed seed, or every short-lived process would repeat the same draws.
+        self._chance = Random(self._state.requests)
         self._reading: set[asyncio.Task[None]] = set()
-        self._readers = asyncio.Semaphore(_MOST_UNREAD)
         self._has_warned_of: set[Unprobed] = set()
 
-    def follow(self, policy: Policy, spare_slots: int | None) -> None:
-        """Tune under a policy. What was learnt under another, or of another model, is forgotten.
-
-        Args:
-            policy: Its budgets say how long a request thinks on, and it words the probes.
-            spare_slots: On a server with few slots, those that rehearsals may take.
-        """
-        if spare_slots is not None:
-            self._readers = asyncio.Semaphore(max(1, spare_slots))
+    def follow(self, policy: Policy) -> None:
+        """Tune under a policy. What was learnt under another, or of another model, is forgotten."""
         written = json.dumps([self._model.name, policy_document(policy)], sort_keys=True)
         setup = hashlib.sha256(written.encode()).hexdigest()
         if setup != self._state.setup:
@@ -169,23 +166,32 @@ class SelfTuning:
 
     def begin(self, admission: Admission, calls: Calls) -> TunedRequest:
         """Draw a request's part, before anything is known of how it will go."""
-        self._requests += 1
+        self._state.requests += 1
+        self._waste.saw_request()
         tuned = TunedRequest(admission, calls, self._identities, tuner=None)
         situation, decision = admission.situation, admission.decision
         if situation.control is not Control.CUT:
             tuned.unprobed = Unprobed.NO_FORCING
             self._warn_once(tuned.unprobed)
             return tuned
-        tuned.tuner = self._tuner_for(situation.scenario, admission.request.form)
-        if tuned.tuner is None:
+        tuner = tuned.tuner = self._tuner_for(situation.scenario, admission.request.form)
+        if tuner is None:
             tuned.unprobed = Unprobed.TOO_MANY_SCENARIOS
             self._warn_once(tuned.unprobed)
-        elif decision.is_cut and not decision.budget.is_off and len(self._reading) < _MOST_UNREAD:
-            tuned.ticket = tuned.tuner.draw(self._chance)
+        elif decision.is_cut and not decision.budget.is_off:
+            may_try = tuner.has_gained or not self._waste.is_spent
+            tuned.ticket = tuner.draw(self._chance, may_audit=may_try)
         return tuned
 
-    def end(self, tuned: TunedRequest, answer: FinalAnswer | None) -> Tuning:
-        """Learn from a request that has ended, with or without an answer. Returns its status."""
+    def end(self, tuned: TunedRequest, answer: FinalAnswer | None, slot: AsyncExitStack) -> Tuning:
+        """Learn from a request that has ended, and return its status.
+
+        Args:
+            tuned: The request.
+            answer: What its caller got, if anything.
+            slot: Holds its place among the running requests. An audit takes that over, so that
+                its rehearsals count as load, and keep within the server's slots.
+        """
         self._watch_identity(tuned.calls.identity)
         self._file.save_soon()
         tuner = tuned.tuner
@@ -195,7 +201,7 @@ class SelfTuning:
         if tuned.stopped_above is not None and answer is not None:
             tuner.count_stop(tuned.stopped_above)
         if tuned.ticket is not None:
-            reading = asyncio.create_task(self._read(tuned, tuner, tuned.ticket, answer))
+            reading = asyncio.create_task(self._read(tuned, answer, slot.pop_all()))
             self._reading.add(reading)
             reading.add_done_callback(self._reading.discard)
         return tuner.status(is_audit=tuned.ticket is not None)
@@ -213,30 +219,29 @@ class SelfTuning:
         }
 
     async def aclose(self) -> None:
-        """Hang up on the rehearsals, and save the state."""
+        """Give the audits that are being read a moment to end, and save the state."""
+        if self._reading:
+            await asyncio.wait(self._reading, timeout=_LONGEST_CLOSE_S)
         for reading in self._reading:
             reading.cancel()
         await asyncio.gather(*self._reading, return_exceptions=True)
         await self._file.flush()
 
     async def _read(
-        self, tuned: TunedRequest, tuner: Tuner, ticket: Ticket, answer: FinalAnswer | None
+        self, tuned: TunedRequest, answer: FinalAnswer | None, slot: AsyncExitStack
     ) -> None:
-        """Read an audit in the background, and hand it to its tuner."""
-        if answer is None:
-            tuner.close(ticket, None)
-            return
-        admission = tuned.admission
+        """Read an audit in the background, in its request's slot, and hand it to its tuner."""
+        tuner, ticket, admission = tuned.tuner, tuned.ticket, tuned.admission
+        assert tuner is not None and ticket is not None  # noqa: PT018
         forcing = replace(admission.forcing, prefill=admission.latest_prefill())
         reader = AuditReader(self._model, admission.request, forcing, tuned.calls, answer)
-        audit = None
-        try:
-            async with self._readers:
-                audit = await reader.read(ticket.thresholds)
-        finally:  # a user's own model may raise anything, and later audits wait for this one
-            tuner.state.tokens_saved -= reader.rehearsal_tokens
-            tuner.close(ticket, audit)
-            self._file.save_soon()
+        async with slot:
+            audit = await reader.read(ticket.thresholds)
+        tuner.state.tokens_saved -= reader.rehearsal_tokens
+        if not tuner.has_gained:
+            self._waste.charge(audit)
+        tuner.close(ticket, audit)
+        self._file.save_soon()
 
     def _tuner_for(self, scenario: str | None, form: Form) -> Tuner | None:
         """A segment's tuner, which is made on first use; None if there is no room for one."""
@@ -247,23 +252,27 @@ class SelfTuning:
             if not self._make_room():
                 return None
             self._add_tuner(SegmentState(scenario=segment.scenario, form=form))
-        self._last_request[segment] = self._requests
-        return self._tuners[segment]
+        tuner = self._tuners[segment]
+        tuner.state.last_request = self._state.requests
+        return tuner
 
     def _make_room(self) -> bool:
-        """Whether there is room for another tuner, once any that has long been idle is dropped."""
+        """Whether there is room for another tuner, once one that has long been idle is dropped."""
         if len(self._tuners) < MOST_SEGMENTS:
             return True
-        idlest = min(self._last_request, key=self._last_request.__getitem__)
-        if self._requests - self._last_request[idlest] < _IDLE_REQUESTS:
-            return False
-        del self._tuners[idlest], self._last_request[idlest]
-        return True
+        idle = [
+            segment
+            for segment, tuner in self._tuners.items()
+            if self._state.requests - tuner.state.last_request >= _IDLE_REQUESTS
+        ]
+        if idle:
+            # One with no threshold goes first, since it has the least to lose.
+            del self._tuners[min(idle, key=lambda each: self._tuners[each].threshold is not None)]
+        return bool(idle)
 
     def _add_tuner(self, state: SegmentState) -> None:
         segment = Segment(state.scenario, state.form)
         self._tuners[segment] = Tuner(state, self.max_changed, self.audit_share, self._name)
-        self._last_request[segment] = self._requests
         self._state.segments = [tuner.state for tuner in self._tuners.values()]
 
     def _watch_identity(self, identity: Identity) -> None:
@@ -276,6 +285,7 @@ class SelfTuning:
         """Have every segment learn anew, and say why if that loses anything."""
         if any(tuner.status().audits for tuner in self._tuners.values()):
             _log.warning(cause)
+        self._state.waste = 0.0
         for tuner in self._tuners.values():
             tuner.start_again()
 

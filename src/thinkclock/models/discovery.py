@@ -1,6 +1,5 @@
 """Asking a server what it is and which models it has, so that its address is all a user gives."""
 
-import os
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,13 +7,14 @@ import httpx2
 import msgspec
 
 from thinkclock.core.errors import InputError
-from thinkclock.models.keys import OPENAI_KEY, named_key
+from thinkclock.models.keys import OPENAI_KEY, key_for, named_key
 from thinkclock.models.providers import check_url
 
 _TIMEOUT_S = 10.0
 _MOST_BYTES = 16 * 1024**2
 """Far more than a gateway's list of hundreds of models."""
-_USUAL_KEYS = ("VLLM_API_KEY", "LLAMACPP_API_KEY", OPENAI_KEY)
+_USUAL_KEYS = ("VLLM_API_KEY", OPENAI_KEY)
+"""Where the providers look for a key. llama.cpp and Ollama list their models without one."""
 _DENIED = (401, 403)
 _SERVERS = {
     "vllm": ("vLLM", "vllm"),
@@ -35,14 +35,12 @@ class Server:
         provider: The provider that speaks to it.
         base_url: Its address, in the form that the provider takes.
         models: The names of its models. There is at least one.
-        api_key_env: The variable with the key that it took, if it needs one.
     """
 
     kind: str
     provider: str
     base_url: str
     models: list[str]
-    api_key_env: str | None
 
 
 def discover(base_url: str, api_key_env: str | None = None) -> Server:
@@ -57,9 +55,9 @@ def discover(base_url: str, api_key_env: str | None = None) -> Server:
     statuses = []
     try:
         for url in urls:
-            status, listing, variable = _list_models(url, api_key_env)
+            status, listing, key = _list_models(url, api_key_env)
             if isinstance(listing, dict) and isinstance(listing.get("data", ""), list | None):
-                return _server_of(listing["data"] or [], url, variable)
+                return _server_of(listing["data"] or [], url, key)
             statuses.append(status)
     except (httpx2.HTTPError, httpx2.InvalidURL) as error:
         raise InputError(
@@ -70,16 +68,16 @@ def discover(base_url: str, api_key_env: str | None = None) -> Server:
 
 
 def _list_models(url: str, api_key_env: str | None) -> tuple[int, Any, str | None]:
-    """The status and the JSON of /models, and the variable with the key that was sent for them.
+    """The status and the JSON of /models, and the key that was sent for them.
 
     Unless the user has named a key, none is sent to a server that does not ask for one.
     """
-    usual = [name for name in _USUAL_KEYS if os.environ.get(name)]
-    for variable in [api_key_env] if api_key_env else [None, *usual]:
-        status, listing = _get(f"{url}/models", named_key(variable))
-        if status not in _DENIED:
-            break
-    return status, listing, variable
+    key = named_key(api_key_env)
+    status, listing = _get(f"{url}/models", key)
+    for variable in () if key else _USUAL_KEYS:
+        if status in _DENIED and (key := key_for(variable, url)):
+            status, listing = _get(f"{url}/models", key)
+    return status, listing, key
 
 
 def _get(url: str, key: str | None) -> tuple[int, Any]:
@@ -97,15 +95,15 @@ def _get(url: str, key: str | None) -> tuple[int, Any]:
         return response.status_code, None
 
 
-def _server_of(entries: list[Any], url: str, api_key_env: str | None) -> Server:
+def _server_of(entries: list[Any], url: str, key: str | None) -> Server:
     """The server that gave a list of models."""
     models = [each for each in entries if isinstance(each, dict) and _is_name(each.get("id"))]
     if not models:
         raise InputError(f"`base_url`: the server at {url} lists no model; load or pull one.")
     known = _SERVERS.get(str(models[0].get("owned_by")))
-    kind, provider = known or (_OLLAMA if _is_ollama(url, api_key_env) else _ANY_OTHER)
+    kind, provider = known or (_OLLAMA if _is_ollama(url, key) else _ANY_OTHER)
     names = list(dict.fromkeys(each["id"] for each in models))
-    return Server(kind, provider, url, names, api_key_env)
+    return Server(kind, provider, url, names)
 
 
 def _is_name(value: object) -> bool:
@@ -113,9 +111,9 @@ def _is_name(value: object) -> bool:
     return isinstance(value, str) and bool(value) and value.isprintable()
 
 
-def _is_ollama(url: str, api_key_env: str | None) -> bool:
+def _is_ollama(url: str, key: str | None) -> bool:
     """Ollama names no owner of its own, but has this route."""
-    _, version = _get(f"{url.removesuffix('/v1')}/api/version", named_key(api_key_env))
+    _, version = _get(f"{url.removesuffix('/v1')}/api/version", key)
     return isinstance(version, dict) and "version" in version
 
 

@@ -157,9 +157,17 @@ class ProxyApp:
         """A model's policy with all that has been learnt, as a file that `policy` takes."""
         check_key(http.headers, self._api_key)
         backend = backend_for(http.query_params.get("model"), self.backends)
-        return Response(
-            policy_text(backend.governor.learnt_policy()), media_type="application/json"
-        )
+        policy = backend.governor.learnt_policy()
+        # As in /health, a name that a caller chose is shown only to those with the key.
+        known = {
+            None,
+            *policy.scenarios,
+            *(each.scenario for each in backend.governor.policy.thresholds),
+        }
+        if not self._api_key and any(each.scenario not in known for each in policy.thresholds):
+            message = "This policy names scenarios, so it needs a key; set THINKCLOCK_API_KEY."
+            raise Refusal(403, "key_needed", message)
+        return Response(policy_text(policy), media_type="application/json")
 
     async def _metrics(self, http: Request) -> Response:
         check_key(http.headers, self._api_key)
