@@ -214,6 +214,9 @@ def test_each_scenario_has_its_own_threshold():
     saved = policy_document(governor.learnt_policy())
     assert (saved["version"], policy_of(saved).thresholds) == (3, expected)
 
+    other = governor_of(server_of(name="other"), policy=saved, max_changed=None)
+    assert in_virtual_time(asker(other, scenario="calm")("question 0")).probes == 0
+
     follower = governor_of(server_of(TRACES | rash), policy=saved, max_changed=None)
     reply = in_virtual_time(asker(follower, scenario="rash")("rash question 0"))
     assert (reply.stopped_by, answer_in(reply)) == (
@@ -295,6 +298,22 @@ def test_many_scenarios_of_open_prose_waste_no_more_than_one_and_let_another_lea
         return await ask_all(asker(governor), prompts_of(TRACES, 500))
 
     assert in_virtual_time(work())[-1].tuning.threshold == 0.95
+
+
+def test_probes_that_begin_to_fail_are_soon_given_up_and_the_audits_are_kept(caplog):
+    class Failing(Answering):
+        fails = False
+
+        def _events(self, call):
+            if self.fails and call.is_brief:
+                raise ModelError("It quotes the prompt.", 500)
+            return super()._events(call)
+
+    server = Failing(TRACES, chunk_tokens=20)
+    replies = swapped_midway(server, lambda: setattr(server, "fails", True))
+    assert {(reply.probes, reply.tuning.unprobed) for reply in replies[5:]} == {(0, "no_logprobs")}
+    assert replies[-1].tuning.audits > 15
+    assert "(it answers HTTP 500)" in caplog.text
 
 
 def test_a_server_that_has_been_mended_is_tried_again_after_a_restart(tmp_path):

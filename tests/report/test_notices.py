@@ -36,7 +36,7 @@ def notices_made():
             yield node.args[0].value, {keyword.arg for keyword in node.keywords}
     # These codes are put together.
     for reason in Unprobed:
-        yield f"unprobed_for_{reason}", {"model", "form", "requests"}
+        yield f"unprobed_for_{reason}", {"model", "form", "requests", "audits", "changed"}
     for cause in Cause:
         yield f"promise_broken_by_{cause}", {"on_time", "share", "requests"}
 

@@ -193,7 +193,7 @@ def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
     with needs_extra("serve"):
         from thinkclock.proxy.app import ProxyApp
         from thinkclock.proxy.backends import open_backend
-    state = open_state(settings.state, served)
+    state = open_state(settings.state, served, settings.log)
     return ProxyApp([open_backend(each, state, settings.api_key) for each in served], settings)
 
 

@@ -17,7 +17,7 @@ from thinkclock.core.reply import Trace
 from thinkclock.core.tasks import FinalAnswer, Task
 from thinkclock.models.protocol import TIMEOUT_S, Model
 from thinkclock.tasks.graders.built_in import grade_agreement
-from thinkclock.thinking.calls import Calls, ProbeCall
+from thinkclock.thinking.calls import Calls, ProbeCall, Transcript
 from thinkclock.thinking.forcing import Forcing
 from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.rules import FirstOf
@@ -27,8 +27,6 @@ _LONGEST_REHEARSAL = 2
 _SLOWEST_CACHE = 0.02
 """With a prefix cache, a probe waits no longer for having more thinking to read. Without one, the
 wait grows by more than this share of the time that the thinking took."""
-_LEAST_TO_CACHE = 128
-"""Caches hold whole blocks, so only a thought of this many tokens shows whether there is one."""
 
 
 class WhatIf(NamedTuple):
@@ -59,15 +57,13 @@ class Audit:
     Attributes:
         what_ifs: By threshold. If it got no answer, only the thresholds that stop it are here.
         tokens: The tokens of its thinking and its answer.
-        probes: How many of its probes ended, apart from any that met a passing fault.
-        has_confidence: Whether any of them had a confidence.
+        probes: How many of its probes had a confidence.
         missed_cache: Whether they read the thinking anew; None if that cannot be told.
     """
 
     what_ifs: Mapping[float, WhatIf]
     tokens: int
     probes: int
-    has_confidence: bool = True
     missed_cache: bool | None = None
 
 
@@ -91,9 +87,6 @@ class AuditReader:
         answer: The answer that its caller got, be it the model's own or one forced at a deadline.
             None if it got none. Every stop then counts as a change, since requests that are given
             up are the long ones, and leaving them out would flatter each threshold.
-
-    Attributes:
-        rehearsal_tokens: The tokens that its rehearsals have written.
     """
 
     def __init__(
@@ -112,7 +105,13 @@ class AuditReader:
         self._tokens = sum(each.output_tokens for each in calls.transcripts)
         # A stop rule sees probes in order, and none that was still running when the thinking ended.
         self._probes = list(takewhile(lambda probe: probe.has_ended, calls.probes))
-        self.rehearsal_tokens = 0
+        self._rehearsals: list[tuple[int, Transcript]] = []
+        """Each with the thinking that it was given."""
+
+    @property
+    def rehearsal_tokens(self) -> int:
+        """The tokens that its rehearsals have written."""
+        return sum(transcript.output_tokens for _, transcript in self._rehearsals)
 
     async def read(self, thresholds: Sequence[float]) -> Audit:
         """Try each threshold. Those that stop at one probe share a rehearsal."""
@@ -123,8 +122,7 @@ class AuditReader:
         return Audit(
             what_ifs={threshold: by_place[place] for threshold, place in places.items()},
             tokens=self._tokens,
-            probes=sum(not (probe.error and probe.error.retryable) for probe in self._probes),
-            has_confidence=any(probe.confidence is not None for probe in self._probes),
+            probes=sum(probe.confidence is not None for probe in self._probes),
             missed_cache=self._missed_cache(),
         )
 
@@ -164,10 +162,10 @@ class AuditReader:
                 reply = await ThinkingLoop(self._model, request, settings).run(thought, calls)
         except Exception:  # a user's own model may raise anything, and later audits wait for this
             return False, 0  # its caller would have got no answer at all
-        tokens = calls.transcripts[-1].output_tokens
-        self.rehearsal_tokens += tokens
+        transcript = calls.transcripts[-1]
+        self._rehearsals.append((probe.thinking_tokens, transcript))
         rehearsed = FinalAnswer(reply.answer, reply.tool_calls, reply.finish == "length")
-        return await self._agrees(rehearsed, probe), tokens
+        return await self._agrees(rehearsed, probe), transcript.output_tokens
 
     def _thought_by_end_of(self, probe: ProbeCall) -> int:
         """The thinking by a stop at a probe. It goes on until the first chunk after that ends."""
@@ -178,14 +176,15 @@ class AuditReader:
 
     def _missed_cache(self) -> bool | None:
         """Whether probes read the thinking anew: by the server's counts, or else by their waits."""
-        answered = [each for each in self._probes if each.transcript.first_token_s is not None]
-        if not answered or answered[-1].thinking_tokens < _LEAST_TO_CACHE:
+        probes = [(each.thinking_tokens, each.transcript) for each in self._probes]
+        # vLLM gives its counts only to a call that is read to its end, as a rehearsal is.
+        for thinking_tokens, transcript in reversed([*self._rehearsals, *probes]):
+            prompt = transcript.prompt
+            if prompt.tokens is not None and prompt.cached_tokens is not None:
+                return prompt.tokens - prompt.cached_tokens >= thinking_tokens
+        answered = [transcript for _, transcript in probes if transcript.first_token_s is not None]
+        if len(answered) < 2:
             return None
-        first, last = answered[0].transcript, answered[-1].transcript
-        prompt = last.prompt
-        if prompt.tokens is not None and prompt.cached_tokens is not None:
-            return prompt.tokens - prompt.cached_tokens >= answered[-1].thinking_tokens
-        if first is last:
-            return None
+        first, *_, last = answered
         extra_wait_s = (last.first_token_s or 0.0) - (first.first_token_s or 0.0)
         return extra_wait_s > _SLOWEST_CACHE * (last.started_s - first.started_s)

@@ -33,7 +33,9 @@ allowed misses. Otherwise one outage would stop all thinking for as long as it i
 
 _SHARE_FOR_FIRST_ANSWER = 1 / 3
 """With no policy, and no answer seen, this share of the time is kept for the answer."""
-_SHARE_FOR_EARLY_ANSWERS = 0.5
+_SHARE_BEFORE_TIMEOUT = 0.5
+"""The same under a client's timeout, where an answer that is too long is cut off."""
+_SHARE_FOR_EARLY_ANSWERS = 0.75
 """After that, it is the time of twice the longest answer so far, up to this share."""
 
 _LEAST_ANSWER_SHARE = 0.25
@@ -151,6 +153,7 @@ class Situation:
         forecast: The latency that the request can expect.
         time_left_s: The time that it has.
         times_whole_answer: Whether the answer has to end in that time, and not only begin.
+        is_timeout: Whether it is cut off then, and not merely late.
         max_tokens: The caller's limit on thinking and answer together.
         ceiling: The caller's limit on thinking.
         load_cap: The most thinking that the present load is worth.
@@ -166,6 +169,7 @@ class Situation:
     forecast: Forecast
     time_left_s: float
     times_whole_answer: bool
+    is_timeout: bool = False
     max_tokens: int | None
     ceiling: Budget | None
     load_cap: float
@@ -187,7 +191,8 @@ class Situation:
         server_can_enforce = (
             Control.BUDGET in self.capabilities.controls and step.budget.ending is not Ending.BRIEF
         )
-        if forcing_is_too_slow and server_can_enforce:
+        # Some servers ignore a budget in silence, and with no policy nobody has tried this one.
+        if forcing_is_too_slow and server_can_enforce and self.has_policy:
             return self._by_server(step, avoids_second_call=True)
         return self._by_cutting(step)
 
@@ -306,7 +311,8 @@ class Situation:
         if self.time_left_s == math.inf:
             return Residual(0.0, 1.0, 0.0)
         if not history:
-            return Residual(_SHARE_FOR_FIRST_ANSWER * self.time_left_s, 1.0, 0.0)
+            share = _SHARE_BEFORE_TIMEOUT if self.is_timeout else _SHARE_FOR_FIRST_ANSWER
+            return Residual(share * self.time_left_s, 1.0, 0.0)
         long_answer_s = 2 * self.forecast.answers[None].long * self.forecast.token_s
         return Residual(min(long_answer_s, _SHARE_FOR_EARLY_ANSWERS * self.time_left_s), 1.0, 0.0)
 

@@ -196,7 +196,7 @@ class AsyncGovernor:
 
     def learnt_policy(self) -> Policy:
         """The policy, with all that has been learnt, for a governor that is to learn no more."""
-        policy = self.latency.as_prior_of(self.policy)
+        policy = replace(self.latency.as_prior_of(self.policy), model=self.model.name)
         if self.tuning is None:
             return policy
         # The frontier's own thresholds were not in force, and must not come back.
@@ -446,6 +446,7 @@ class AsyncGovernor:
             forecast=self.latency.forecast(traffic, self.queue.running, guesses_load=guesses_load),
             time_left_s=time_left_s,
             times_whole_answer=is_whole,
+            is_timeout=slo.is_timeout,
             max_tokens=request.max_tokens,
             ceiling=ceiling,
             load_cap=load_cap,

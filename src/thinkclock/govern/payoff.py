@@ -11,8 +11,8 @@ from thinkclock.govern.audit import Audit
 _FEWEST_TO_JUDGE = 30
 _MOST_TO_JUDGE = 60
 """Probes are judged by the latest audits that made any: at least and at most so many."""
-_FEWEST_WITHOUT_LOGPROBS = 5
-"""So many in a row without a confidence show that the server gives none."""
+_MOST_WITHOUT_CONFIDENCE = 5
+"""So many requests in a row whose probes had no confidence show that the server gives none."""
 _FEWEST_CACHE_CHECKS = 20
 _MOSTLY = 0.8
 """There is no prefix cache if this share of the audits say so. Noise in timing gives a half."""
@@ -27,6 +27,16 @@ class Payoff:
 
     def __init__(self) -> None:
         self._latest: deque[Audit] = deque(maxlen=_MOST_TO_JUDGE)
+        self._without_confidence = 0
+
+    def saw_probes(self, *, had_confidence: bool) -> None:
+        """Take in any request that made probes, be it an audit or not."""
+        self._without_confidence = 0 if had_confidence else self._without_confidence + 1
+
+    @property
+    def lacks_logprobs(self) -> bool:
+        """Whether probes have lately all failed, or come with no confidence."""
+        return self._without_confidence >= _MOST_WITHOUT_CONFIDENCE
 
     def add(self, audit: Audit) -> None:
         """Take in an audit that made probes."""
@@ -48,9 +58,6 @@ class Payoff:
 
     def why_not(self, thresholds: Sequence[float]) -> Unprobed | None:
         """Why probes do not pay, at any threshold that may keep the promise; None if they may."""
-        few = list(self._latest)[-_FEWEST_WITHOUT_LOGPROBS:]
-        if len(few) == _FEWEST_WITHOUT_LOGPROBS and not any(each.has_confidence for each in few):
-            return Unprobed.NO_LOGPROBS
         misses = [each.missed_cache for each in self._latest if each.missed_cache is not None]
         if len(misses) >= _FEWEST_CACHE_CHECKS and fmean(misses) >= _MOSTLY:
             return Unprobed.NO_PREFIX_CACHE

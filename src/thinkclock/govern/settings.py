@@ -5,6 +5,7 @@ import os
 from collections.abc import Sequence
 from dataclasses import replace
 from numbers import Integral, Real
+from pathlib import Path
 
 from thinkclock.core import defaults
 from thinkclock.core.errors import (
@@ -139,7 +140,7 @@ def check_settings(served: ServedModel) -> None:
 
 
 def open_state(
-    path: str | os.PathLike[str] | None, served: Sequence[ServedModel]
+    path: str | os.PathLike[str] | None, served: Sequence[ServedModel], log: Path | None = None
 ) -> StateFile | None:
     """The state file of some models, once it is known that one of them has a use for it."""
     check_kind("`state`", path, str | os.PathLike, "a path")
@@ -149,9 +150,10 @@ def open_state(
             raise InputError(f"{name} is for self-tuning; add `max_changed=0.05`, or leave it out.")
     if path is None:
         return None
-    policies = [each.policy for each in served if isinstance(each.policy, str | os.PathLike)]
-    if os.path.realpath(path) in map(os.path.realpath, policies):
-        raise InputError(f"`state` and `policy` are both {path}; give the state a file of its own.")
+    for name, other in [("`log`", log), *(("`policy`", each.policy) for each in served)]:
+        is_file = isinstance(other, str | os.PathLike)
+        if is_file and os.path.realpath(str(other)) == os.path.realpath(path):
+            raise InputError(f"`state` and {name} are both {path}; give each a file of its own.")
     return StateFile(path)
 
 
@@ -161,6 +163,10 @@ def policy_for(spec: ModelSpec, given: PolicyLike) -> Policy:
     # The provider may differ: a policy measured on one server can be served from another.
     if policy.model and not policy.model.endswith(spec.name):
         _log.warning(Notice("policy_of_other_model", fitted_to=policy.model, model=spec.model))
+        if policy.thresholds:
+            # A threshold that is safe for one model may change many of another's answers.
+            _log.warning(Notice("thresholds_of_other_model"))
+            policy = replace(policy, thresholds={})
     if (policy.model or "").startswith("local:") and not spec.embedded:
         _log.warning(Notice("policy_of_embedded_model"))
     return policy

@@ -25,6 +25,7 @@ from thinkclock.core.records import Tuning
 from thinkclock.formats.state import SegmentState, Tally
 from thinkclock.govern.audit import Audit, WhatIf
 from thinkclock.govern.payoff import Payoff
+from thinkclock.thinking.calls import ProbeCall
 
 THRESHOLDS = (0.99999, 0.9999, 0.999, 0.995, 0.99, 0.98, 0.95, 0.9, 0.8, 0.7, 0.5)
 """Strictest first. They are spaced by their distance from 1, where those that matter lie."""
@@ -177,6 +178,16 @@ class Tuner:
             self._tickets.popleft()
             self._count(oldest)
 
+    def saw_probes(self, probes: Sequence[ProbeCall]) -> None:
+        """Learn from any request's probes whether the server gives a confidence."""
+        ended = [probe for probe in probes if probe.has_ended]
+        if not ended or self.state.unprobed:
+            return
+        self._payoff.saw_probes(had_confidence=any(each.confidence is not None for each in ended))
+        if self._payoff.lacks_logprobs:
+            error = ended[-1].error
+            self._pause(Unprobed.NO_LOGPROBS, status=error and error.status)
+
     def count_stop(self, threshold: float) -> None:
         """Credit a request that stopped early with what such a stop saves in the audits."""
         tally = self.state.tallies[THRESHOLDS.index(threshold)]
@@ -295,8 +306,10 @@ class Tuner:
         elif state.fruitless_audits > self._audits_to_settle:
             self._pause(Unprobed.NO_GAIN)
 
-    def _pause(self, reason: Unprobed) -> None:
-        """Let requests think on unprobed for a long while."""
+    def _pause(self, reason: Unprobed, status: int | None = None) -> None:
+        """Let requests think on unprobed for a long while. `status` is that of a failed probe."""
+        strictest = self.state.tallies[0]
+        figures = {"audits": strictest.audits, "changed": strictest.changed, "status": status}
         requests = max(_LEAST_UNPROBED, _UNPROBED_PER_AUDIT * self.state.fruitless_audits)
         if reason is Unprobed.NO_GAIN:
             self.start_again()  # it will take other traffic for probes to pay
@@ -304,7 +317,7 @@ class Tuner:
         self.state.retry_in = requests
         self._tickets.clear()
         self._choose()
-        _log.warning(Notice(f"unprobed_for_{reason}", requests=requests, **self._about))
+        _log.warning(Notice(f"unprobed_for_{reason}", requests=requests, **figures, **self._about))
 
     def _resume(self) -> None:
         """Make probes, and judge them afresh."""

@@ -34,7 +34,8 @@ from thinkclock.tasks.graders.maths_process import require_math_verify
 from thinkclock.thinking.calls import Calls
 
 MOST_SEGMENTS = 2 * MOST_SCENARIOS
-"""Callers name the scenarios, so only this many segments are tuned. Others think on, unprobed."""
+"""Callers name the scenarios, so only this many segments are tuned. Others think on, unprobed.
+There is always room for requests that name none."""
 _IDLE_REQUESTS = 20_000
 """A segment gives up its place only after so many requests to others. Otherwise a caller who makes
 up scenarios would have all of its requests probed, and would push the others out."""
@@ -149,7 +150,7 @@ class SelfTuning:
         self._identities = IdentityWatch(self._state)
         self._waste = WasteBudget(self._state)
         self._tuners: dict[Segment, Tuner] = {}
-        for stored in self._state.segments[:MOST_SEGMENTS]:
+        for stored in self._state.segments[: MOST_SEGMENTS + len(Form)]:
             self._add_tuner(stored)
         # Not a fixed seed, or every short-lived process would repeat the same draws.
         self._chance = Random(self._state.requests)
@@ -197,6 +198,7 @@ class SelfTuning:
         tuner = tuned.tuner
         if tuner is None:
             return Tuning(learning=False, unprobed=tuned.unprobed)
+        tuner.saw_probes(tuned.calls.probes)
         tuner.state.tokens_saved -= tuned.calls.probe_tokens
         if tuned.stopped_above is not None and answer is not None:
             tuner.count_stop(tuned.stopped_above)
@@ -249,7 +251,7 @@ class SelfTuning:
             return None
         segment = Segment(scenario and self._redact(scenario), form)
         if segment not in self._tuners:
-            if not self._make_room():
+            if scenario is not None and not self._make_room():
                 return None
             self._add_tuner(SegmentState(scenario=segment.scenario, form=form))
         tuner = self._tuners[segment]
@@ -283,7 +285,7 @@ class SelfTuning:
 
     def _start_again(self, cause: Notice) -> None:
         """Have every segment learn anew, and say why if that loses anything."""
-        if any(tuner.status().audits for tuner in self._tuners.values()):
+        if any(status.audits or status.unprobed for status in self.statuses().values()):
             _log.warning(cause)
         self._state.waste = 0.0
         for tuner in self._tuners.values():

@@ -403,6 +403,10 @@ _LOGGED = {
     # The policy
     "policy_key_unused": "{file}: the key {key:quoted} is not used.[ Did you mean {like:quoted}?]",
     "policy_of_other_model": "The policy was fitted to {fitted_to!r}, not {model!r}.",
+    "thresholds_of_other_model": (
+        "The policy's thresholds are not used, since they were learnt of another model. If it is "
+        'the same under another name, edit the policy\'s "model".'
+    ),
     "policy_of_embedded_model": (
         "The policy was measured on the embedded engine, which opens the thinking for the model. "
         "A server does not, and there the model may leave its thinking empty; measure on this "
@@ -465,13 +469,13 @@ _LOGGED = {
         "{model}: the audits so far were of another model or policy. " + _LEARNS_AGAIN
     ),
     "unprobed_for_no_gain": (
-        _SEGMENT + "probes do not pay, since the model is seldom sure of an answer that it then "
-        "keeps, as in open prose. " + _UNPROBED
+        _SEGMENT + "probes do not pay, since no threshold both keeps the promise and saves tokens; "
+        "the strictest changed {changed:,} of {audits:#audit}. That is usual in open prose. "
+        + _UNPROBED
     ),
     "unprobed_for_no_logprobs": (
-        _SEGMENT
-        + "probes do not pay, since they fail or the server gives no logprobs for them. "
-        + _UNPROBED
+        _SEGMENT + "probes do not pay, since the server gives no logprobs for them"
+        "[ (it answers HTTP {status})]. " + _UNPROBED
     ),
     "unprobed_for_no_prefix_cache": (
         _SEGMENT + "probes do not pay, since each reads the prompt and the thinking anew; turn on "
