@@ -89,7 +89,9 @@ async def probes_by_trace(run, scenario, requests):
         request = requests[scenario, key.task]
         agrees = await commits_to(answer_of(finals[key.task]), answer_of(probe), request)
         traces[key.task].append(Seen(probe.budget, probe.confidence or 0.0, not agrees))
-    return [sorted(probes) for probes in traces.values()], list(finals.values())
+    return [sorted(probes) for probes in traces.values()], [
+        each.facts for key, each in run.trials.items() if key.scenario == scenario
+    ]
 
 
 def auroc(traces):

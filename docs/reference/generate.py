@@ -21,7 +21,7 @@ import msgspec
 import typer
 
 import thinkclock
-from thinkclock.cli.app import app
+from thinkclock.cli.app import FUNCTIONS, app
 from thinkclock.core import records
 from thinkclock.core.policy import FittedRule, Policy, Step
 from thinkclock.core.reply import End, Reply, Sequel
@@ -71,8 +71,10 @@ def commands() -> Iterator[str]:
         "[Classes](classes.md) has the results, and [Output](output.md) their JSON."
     )
     for name, command in typer.main.get_command(app).commands.items():
-        function = getattr(thinkclock, name)
+        function = getattr(thinkclock, FUNCTIONS.get(name, name))
         yield f"## {name}"
+        if name in FUNCTIONS:
+            yield f"In Python, this is `{FUNCTIONS[name]}`."
         yield from description(function)
 
         flags = {flag.name: flag for flag in command.params}
@@ -201,6 +203,7 @@ def formats() -> Iterator[str]:
     yield "## A request log"
     yield paragraph("[The request log](../request-log.md) has one JSON line for each request.")
     yield from record_sections(records.LoggedRequest, described)
+    yield from record_sections(records.LoggedFeedback, described)
 
 
 def record_sections(record: type, described: set[type]) -> Iterator[str]:

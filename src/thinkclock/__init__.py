@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from thinkclock.api.runs import grade, show
     from thinkclock.api.serve import AsgiApp, proxy_app, serve
     from thinkclock.api.simulate import simulate
+    from thinkclock.api.traffic import TrafficResult, traffic_report
     from thinkclock.core.chat import Request, ToolCall
     from thinkclock.core.episodes import Observation
     from thinkclock.core.policy import Policy
@@ -69,6 +70,7 @@ __all__ = [
     "Thinking",
     "ToolCall",
     "TraceResult",
+    "TrafficResult",
     "Tuning",
     "Usage",
     "World",
@@ -85,6 +87,7 @@ __all__ = [
     "serve",
     "show",
     "simulate",
+    "traffic_report",
 ]
 
 # Imported on first use, so that `thinkclock --help` loads no numerical library.
@@ -101,6 +104,7 @@ _HOMES = {
     "api.serve": ["AsgiApp", "proxy_app", "serve"],
     "api.runs": ["grade", "show"],
     "api.simulate": ["simulate"],
+    "api.traffic": ["TrafficResult", "traffic_report"],
     "core.episodes": ["Observation"],
     "core.chat": ["Request", "ToolCall"],
     "core.policy": ["Policy"],

@@ -3,25 +3,21 @@
 import os
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from datetime import UTC, datetime
 from functools import partial
 
 from thinkclock.api.arguments import FilePath, check_types, run_folder
-from thinkclock.api.question import (
-    DeadlineOption,
-    PriceOption,
-    Words,
-    clocks_of,
-    deadlines_of,
-    modelled_walls,
-    prices_of,
-)
+from thinkclock.api.question import DeadlineOption, Words, clocks_of, deadlines_of, modelled_walls
 from thinkclock.api.results.run import CostResult, RunResult
 from thinkclock.core import defaults
 from thinkclock.core.budgets import Budget, Ending
 from thinkclock.core.concurrency import blocking
 from thinkclock.core.errors import InputError
+from thinkclock.core.notices import Notice
+from thinkclock.core.prices import PriceOption, prices_of
 from thinkclock.core.records import RunConfig
 from thinkclock.formats.files import text_or_file
+from thinkclock.formats.runs.folder import Run
 from thinkclock.models.protocol import Model, parse_control
 from thinkclock.models.providers import ModelSpec
 from thinkclock.planning.results import Question
@@ -235,12 +231,21 @@ async def measure_async(
     notices.before_run(read_as, warnings)
     bar = partial(progress_bar, noun="trials", shown=progress)
     run = await complete(workload, earlier, bar)
+    if earlier is not None and _offsets(run) == _offsets(earlier):
+        started = max((each.facts.started_at or 0 for each in run.trials.values()), default=0)
+        date = datetime.fromtimestamp(started, UTC).date().isoformat() if started else None
+        warnings.append(Notice("nothing_measured", run=run.path, date=date))
     return RunResult(
         run, warnings + measurement.grading.warnings, read_as=read_as, told=notices.told
     )
 
 
 measure = blocking(measure_async)
+
+
+def _offsets(run: Run) -> set[int]:
+    """Where a run's trials and probes lie in its log, which changes with any new one."""
+    return {entry.offset for entry in run.replies.values()}
 
 
 def _budgets(

@@ -9,12 +9,10 @@ from typing import Any
 from thinkclock.api.arguments import FilePath
 from thinkclock.api.question import (
     DeadlineOption,
-    PriceOption,
     QuestionSettings,
     Words,
     capacity_question,
     clocks_of,
-    prices_of,
 )
 from thinkclock.api.results.base import call_text
 from thinkclock.api.results.plan import BudgetPlan, PlanResult, StoppingResult
@@ -22,9 +20,10 @@ from thinkclock.core import defaults
 from thinkclock.core.budgets import MAX_BUDGET
 from thinkclock.core.errors import InputError, check_kind, check_range, counted, listed
 from thinkclock.core.notices import Note, Notice
-from thinkclock.core.prices import Prices
+from thinkclock.core.prices import PriceOption, Prices, prices_of
 from thinkclock.core.probes import StopRule, check_stop_rule
 from thinkclock.core.trials import Probes, Trials
+from thinkclock.formats.policies import PolicyLike, policy_of
 from thinkclock.formats.sources import Reader
 from thinkclock.planning.batching import single_stream
 from thinkclock.planning.capacity import (
@@ -69,6 +68,7 @@ def plan(
     score: str | None = None,
     as_recorded: bool = False,
     require: float | None = None,
+    policy: PolicyLike | None = None,
     seed: int = defaults.SEED,
     stop_rule: StopRule | Mapping[str, StopRule] | None = None,
 ) -> PlanResult:
@@ -130,6 +130,7 @@ def plan(
         require: A pass^k from 0 to 1 that the best budget must reach. If it falls short, the result
             says what deadline or speed would reach it, and the command exits with code 1.
             In Python, the result's `met` says whether it is reached.
+        policy: A policy that is in use, to score on these trials beside one that is fitted to them.
         seed: Seeds the estimates for new tasks: of the best budget, and of a policy's gain.
         stop_rule: In Python, a `StopRule` of your own to replay on probes beside the fitted one, or
             a dict of them by name. The result's `own_rules` says how each does.
@@ -169,6 +170,7 @@ def plan(
     load_question = capacity_question(capacity, per_stream, settings)
     check_range("`mean_tokens`", mean_tokens, 1, MAX_BUDGET)
     own_rules = _named_rules(stop_rule)
+    live_policy = None if policy is None else policy_of(policy)
     measured, probes = reader.read(sources)
     wants_stop_rule = mean_tokens is not None or bool(own_rules)
     if wants_stop_rule and not probes:
@@ -180,6 +182,8 @@ def plan(
 
     only_cost_limits = max_cost is not None and not settings.deadlines
     if probes and (measured is None or wants_stop_rule or only_cost_limits):
+        if live_policy is not None:
+            raise InputError("`policy` is scored on trials under a deadline, and not on probes.")
         if len(probes) > 1:
             models = listed(str(each.model) for each in probes)
             raise InputError(f"The probes are of several models, {models}; plan on one.")
@@ -190,7 +194,8 @@ def plan(
         return _plan_probes(probes[0], limit, own_rules, prices, settings, load_question, call)
     assert measured is not None  # the sources hold one or the other
     read = priced(single_stream(measured, as_recorded=as_recorded), prices)
-    return plan_trials(read, settings, call, probes=probes, load_question=load_question)
+    result = plan_trials(read, settings, call, probes=probes, load_question=load_question)
+    return result if live_policy is None else result._with_score_of(live_policy)
 
 
 def _named_rules(given: StopRule | Mapping[str, StopRule] | None) -> dict[str, StopRule]:

@@ -11,7 +11,6 @@ from thinkclock.core import defaults
 from thinkclock.core.deadlines import Deadlines
 from thinkclock.core.errors import InputError, check_kind, check_range
 from thinkclock.core.notices import Note, Notice
-from thinkclock.core.prices import Prices
 from thinkclock.core.time import (
     BatchSlowdown,
     Clock,
@@ -33,8 +32,6 @@ Words: TypeAlias = str | Sequence[str] | None
 """Several items: a list, a comma-separated text, or a list of such texts."""
 OneDeadline: TypeAlias = str | float | os.PathLike[str]
 DeadlineOption: TypeAlias = OneDeadline | Sequence[str] | Mapping[str, OneDeadline] | None
-OnePrice: TypeAlias = str | Sequence[float]
-PriceOption: TypeAlias = OnePrice | Sequence[str] | Mapping[str, OnePrice] | None
 
 _MOST_K = 1000
 _MOST_STEPS = 1_000_000
@@ -144,20 +141,6 @@ def deadlines_of(option: DeadlineOption) -> Deadlines:
     return read_deadlines(texts)
 
 
-def prices_of(option: PriceOption) -> Prices:
-    """The prices that a `price` argument states. A mapping gives each model its own.
-
-    >>> prices_of((1, 4)) == prices_of("1,4")
-    True
-    """
-    if isinstance(option, Mapping):
-        return Prices.parse(f"{model}={_price_text(one)}" for model, one in option.items())
-    items = _as_list(option)
-    if all(isinstance(item, str) for item in items):
-        return Prices.parse(map(str, items))
-    return Prices.parse([_price_text(option)])
-
-
 def modelled_walls(
     latency: Words, first_token: str | None, jitter: float, speeds: Sequence[Speed]
 ) -> list[ModelledWall]:
@@ -220,11 +203,6 @@ def _as_list(argument: object) -> list[object]:
     if isinstance(argument, list | tuple):
         return list(argument)
     return [argument]
-
-
-def _price_text(price: object) -> str:
-    """A price as the command line writes it. In Python, it may be a tuple of numbers."""
-    return ",".join(str(figure) for figure in _as_list(price))
 
 
 def _deadline_text(deadline: object) -> str:

@@ -17,15 +17,18 @@ from thinkclock.core.errors import (
     quoted,
     suggestion,
 )
+from thinkclock.core.notices import Notice
+from thinkclock.core.prices import PriceOption, prices_of
 from thinkclock.core.probes import StopRule
 from thinkclock.core.time import parse_duration
 from thinkclock.formats.policies import PolicyLike
-from thinkclock.formats.serve_config import MIB, ProxySettings, ServedModel, read_config
+from thinkclock.formats.serve_config import MIB, ProxySettings, ServedModel
 from thinkclock.govern.settings import open_state, spec_of
 from thinkclock.models.protocol import Model
 
 if TYPE_CHECKING:
     from thinkclock.proxy.app import ProxyApp
+    from thinkclock.proxy.backends import ConfigWatch
 
 _log = logging.getLogger("thinkclock")
 
@@ -63,6 +66,9 @@ def serve(
     max_changed: float | None = None,
     audit: float | None = None,
     state: str | os.PathLike[str] | None = None,
+    shadow: bool = False,
+    share: float = 1.0,
+    price: PriceOption = None,
     api_key: str | None = None,
     api_key_env: str | None = None,
     control: str | None = None,
@@ -107,6 +113,11 @@ def serve(
         audit: The share of requests that still think on, as audits, once that is learnt. By
             default 0.05.
         state: A file that keeps what the audits have shown, across restarts.
+        shadow: Change no request and no reply, and log what governing would have done.
+        share: Govern this share of requests, such as 0.1, and pass the rest through as the control.
+            A `user` or an X-Session keeps its arm.
+        price: Dollars a million tokens, as IN,OUT or IN,OUT,CACHED, for the metrics. Write
+            MODEL=IN,OUT for each of several.
         api_key: In Python, the key that clients have to send. By default THINKCLOCK_API_KEY, if it
             is set.
         api_key_env: The variable with the upstream's key, if not the provider's usual one.
@@ -138,14 +149,14 @@ def serve(
     arguments = dict(locals())
     check_range("`port`", port, 0, 65_535)
     drain_s = parse_duration(drain, "`drain`", allow_zero=True)
-    served, settings = _checked(arguments)
+    served, settings, config_watch = _checked(arguments)
     with needs_extra("serve"):
         from thinkclock.proxy import server
         from thinkclock.proxy.backends import welcome
 
     # The socket comes first, so that a port that is taken is known before any weights are loaded.
     with server.listen(host, port, settings.api_key) as listener:
-        app = _app(served, settings)
+        app = _app(served, settings, config_watch)
         names = ", ".join(each.name or spec_of(each).model for each in served)
         url = server.url_of(host, listener)
         _log.info("Serving %s at %s", names, url)
@@ -188,17 +199,22 @@ def proxy_app(
     return _app(*_checked(arguments | settings | {"model": model, "policy": policy}))
 
 
-def _app(served: list[ServedModel], settings: ProxySettings) -> "ProxyApp":
+def _app(
+    served: list[ServedModel], settings: ProxySettings, config: "ConfigWatch | None"
+) -> "ProxyApp":
     """Open each model and build the proxy. Its imports are lazy, since they need an extra."""
     with needs_extra("serve"):
         from thinkclock.proxy.app import ProxyApp
         from thinkclock.proxy.backends import open_backend
     state = open_state(settings.state, served, settings.log)
-    return ProxyApp([open_backend(each, state, settings.api_key) for each in served], settings)
+    backends = [open_backend(each, state, settings.api_key) for each in served]
+    return ProxyApp(backends, settings, config)
 
 
-def _checked(arguments: dict[str, Any]) -> tuple[list[ServedModel], ProxySettings]:
-    """The arguments of `serve`, as the settings of each model and those of the whole proxy."""
+def _checked(
+    arguments: dict[str, Any],
+) -> tuple[list[ServedModel], ProxySettings, "ConfigWatch | None"]:
+    """The arguments of `serve`, as the settings of each model, of the proxy, and any config."""
     for name in ("config", "log"):
         check_kind(f"`{name}`", arguments[name], str | os.PathLike, "a path")
     log = arguments["log"]
@@ -212,16 +228,21 @@ def _checked(arguments: dict[str, Any]) -> tuple[list[ServedModel], ProxySetting
         log=None if log is None else Path(log),
         log_bodies=arguments["log_bodies"],
         state=arguments["state"],
+        prices=prices_of(arguments["price"]),
     )
 
     names = {field.name for field in fields(ServedModel)} & arguments.keys()
     served = ServedModel(**{name: arguments[name] for name in names})
     served = replace(served, hedge=served.hedge or arguments["fallback"])
-    models = [served]
-    if arguments["config"] is not None:
-        if served.model is not None or served.policy is not None:
-            raise InputError("`config` names each model and policy; drop `model` and `policy`.")
-        models = read_config(Path(arguments["config"]), served)
     with needs_extra("serve"):
-        from thinkclock.proxy.backends import find_models
-    return find_models(models), settings
+        from thinkclock.proxy.backends import ConfigWatch, find_models
+    if arguments["config"] is None:
+        models, config = [served], None
+    elif served.model is not None or served.policy is not None:
+        raise InputError("`config` names each model and policy; drop `model` and `policy`.")
+    else:
+        config = ConfigWatch(Path(arguments["config"]), served)
+        models = config.models
+    if log is None and any(each.shadow for each in models):
+        _log.warning(Notice("shadow_without_log"))
+    return find_models(models), settings, config

@@ -31,11 +31,13 @@ from thinkclock.cli.options import (
 from thinkclock.core.notices import settings_spelt_by
 
 _COMMAND_GROUPS = {
-    "Main commands": ["serve", "measure", "plan"],
+    "Main commands": ["serve", "report", "measure", "plan"],
     "Other commands": ["demo", "show", "grade"],
     "Research commands": ["play", "simulate", "reproduce"],
 }
 _COMMANDS = [name for names in _COMMAND_GROUPS.values() for name in names]
+FUNCTIONS = {"report": "traffic_report"}
+"""A command's function has its name, except where that is the name of a package of ours."""
 
 _COMMAND_COLUMN = 11
 _FLAG_COLUMN = 24
@@ -100,7 +102,7 @@ def _own_settings(
 
 @cache
 def _command_named(name: str) -> Any:
-    return build_command(getattr(commands, name), getattr(thinkclock, name))
+    return build_command(getattr(commands, name), getattr(thinkclock, FUNCTIONS.get(name, name)))
 
 
 class _LazyCommands(Mapping[str, Any]):

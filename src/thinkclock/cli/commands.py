@@ -53,6 +53,25 @@ def serve(**settings: Any) -> None:
     thinkclock.serve(**settings)
 
 
+def report(
+    logs: list[str],
+    *,
+    context: Context,
+    as_json: Json = False,
+    report: Report = None,
+    csv: Csv = None,
+    **settings: Any,
+) -> None:
+    """Report what the proxy did on live traffic, from its logs."""
+    _refuse_to_overwrite(logs, outputs=[report, csv])
+    result = thinkclock.traffic_report(logs, **settings)
+    if csv:
+        result.save_table(csv)
+    if report:
+        result.save_report(report, context.obj)
+    _print_result(result, as_json, [f"Saved {path}" for path in (csv, report) if path])
+
+
 def measure(*, out: Path, as_json: Json = False, **settings: Any) -> None:
     """Measure a model's accuracy against its thinking budget."""
     settings["progress"] = True
@@ -167,7 +186,7 @@ def reproduce(
 
 
 def _refuse_to_overwrite(inputs: list[str], outputs: list[Path | None]) -> None:
-    """Refuse an output that would replace one of the files of trials."""
+    """Refuse an output that would replace one of the inputs."""
     for output in filter(None, outputs):
         if any(output.resolve() == Path(name).resolve() for name in inputs):
             raise InputError(f"{output} is one of the inputs; choose another name for the output.")

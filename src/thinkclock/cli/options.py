@@ -22,7 +22,7 @@ from thinkclock.api.arguments import kinds_of
 from thinkclock.core.errors import InputError, quoted
 
 GROUPS: dict[str, dict[str, str | None]] = {
-    "Arguments": {"trials": "FILE", "run": "RUN_DIR", "world": "WORLD,..."},
+    "Arguments": {"trials": "FILE", "run": "RUN_DIR", "world": "WORLD,...", "logs": "LOG"},
     "Model": {
         "model": "PROVIDER:NAME",
         "config": "SERVE.toml",
@@ -86,6 +86,7 @@ GROUPS: dict[str, dict[str, str | None]] = {
     },
     "Reliability": {"k": "N", "on_time": "SHARE", "require": "RATE", "steps": "N"},
     "Self-tuning": {"max_changed": "SHARE", "audit": "SHARE", "state": "STATE.json"},
+    "Rollout": {"shadow": None, "share": "SHARE"},
     "Cost": {"price": "IN,OUT", "max_cost": "DOLLARS", "mean_tokens": "N"},
     "Listening": {
         "host": "ADDRESS",

@@ -9,6 +9,8 @@ from thinkclock.core.budgets import LINE_PREFIX, Budget, Ending
 from thinkclock.core.chat import Form
 from thinkclock.core.time import TOLERANCE_S, DeadlineFor, ModelledWall
 
+BUDGET_SPENT = 0.95
+"""Thinking that used this share of its budget was stopped by it: servers count tags too."""
 UNNAMED_SCENARIO = "(none)"
 """What requests without a scenario are called, in a log where others have one."""
 
@@ -83,6 +85,7 @@ class Step:
         typical_s: The median time of that budget's trials.
         slow_s: Their p90 time.
         answer_tokens: If it has an ending, the 95th percentile of its answers' lengths.
+        spent_share: The share of its trials that thought until the budget was spent.
     """
 
     from_s: float
@@ -90,6 +93,7 @@ class Step:
     typical_s: float
     slow_s: float
     answer_tokens: int | None = None
+    spent_share: float | None = None
 
 
 @dataclass(frozen=True)
@@ -119,6 +123,8 @@ class Policy:
         probed_forms: The kinds of answer that those rules were fitted to. No other is probed.
         thresholds: The confidence above which thinking stops, for each scenario and kind of answer
             that has learnt one from audits. These take the place of the frontier's.
+        upstream_model: What the server itself called the model when it was measured.
+        fingerprint: That server's `system_fingerprint`.
         on_time: The share of requests that it was planned to have on time, if it was.
     """
 
@@ -139,6 +145,8 @@ class Policy:
     on_time: float | None = None
     probed_forms: frozenset[Form] = frozenset({Form.PROSE})
     thresholds: Mapping[Segment, float] = field(default_factory=dict)
+    upstream_model: str | None = None
+    fingerprint: str | None = None
 
     def steps_of(self, scenario: str | None) -> tuple[Step, ...]:
         """A scenario's own steps, or else those for any request."""

@@ -1,14 +1,16 @@
 """Prices: what a provider charges for tokens. None is built in, since it would go stale."""
 
 import math
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
-from typing import TypeVar
+from typing import TypeAlias, TypeVar
 
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.reply import Floats
 
 Count = TypeVar("Count", float, Floats)
+OnePrice: TypeAlias = str | Sequence[float]
+PriceOption: TypeAlias = OnePrice | Sequence[str] | Mapping[str, OnePrice] | None
 
 _TOKENS_PRICED = 1_000_000
 _MOST_DOLLARS = 1_000_000
@@ -97,6 +99,27 @@ class Prices:
         for name, price in self.by_model.items():
             prices[_model_named(name, known)] = price
         return prices
+
+
+def prices_of(option: PriceOption) -> Prices:
+    """The prices that a `price` argument states. A mapping gives each model its own.
+
+    >>> prices_of((1, 4)) == prices_of("1,4")
+    True
+    """
+    if isinstance(option, Mapping):
+        return Prices.parse(f"{model}={_price_text(one)}" for model, one in option.items())
+    if option is None:
+        return Prices()
+    items = option if isinstance(option, list | tuple) else [option]
+    if all(isinstance(item, str) for item in items):
+        return Prices.parse(map(str, items))
+    return Prices.parse([_price_text(option)])
+
+
+def _price_text(price: object) -> str:
+    """A price as the command line writes it. In Python, it may be a tuple of numbers."""
+    return ",".join(map(str, price)) if isinstance(price, list | tuple) else str(price)
 
 
 def format_dollars(dollars: float) -> str:

@@ -8,9 +8,10 @@ A field that a record shares with the class that it stores, such as `Task`, `Rep
 described there. `make reference` gathers both into the manual.
 """
 
+from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from msgspec import Meta, Struct
+from msgspec import UNSET, Meta, Struct, UnsetType
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json, ToolCall
@@ -20,7 +21,12 @@ GRADING_RULES = 2
 """The version of the built-in graders. Raise it when their verdicts change, to force a regrade."""
 
 FORMAT = "thinkclock.request"
+FEEDBACK_FORMAT = "thinkclock.feedback"
 VERSION = 1
+"""That of a request's line in the log, and of a line of feedback."""
+LONGEST_ID = 200
+GAVE_UP_S = 0.15
+"""A caller that leaves later than this before its deadline is taken to have timed out."""
 
 _Seconds = Annotated[float, Meta(ge=0)]
 
@@ -28,6 +34,16 @@ INVALID = "invalid"
 """The outcome of a request that the proxy or the server refused as badly made or not allowed."""
 ABANDONED = "abandoned"
 """The outcome of a request whose client disconnected, or was dropped, before the answer ended."""
+
+
+class Arm(StrEnum):
+    """How the proxy treats a request."""
+
+    GOVERNED = "governed"
+    CONTROL = "control"
+    """It is passed through, for the governed ones to be compared with."""
+    SHADOW = "shadow"
+    """It is passed through, with a forecast of what governing would have done."""
 
 
 class AttemptKey(NamedTuple):
@@ -183,6 +199,8 @@ class CheckRecord(JobRecord, kw_only=True, tag="check"):
         brief_prefix: The words with which the run's brief answers start, once it has endings.
         has_switch: Whether the model's own switch turns its thinking off for those endings.
         can_probe: Whether the server gives a probe's confidence; None if that was not asked.
+        upstream_model: What the server itself called the model.
+        fingerprint: The server's `system_fingerprint`.
     """
 
     control: str
@@ -194,6 +212,8 @@ class CheckRecord(JobRecord, kw_only=True, tag="check"):
     brief_prefix: str | None = None
     has_switch: bool = False
     can_probe: bool | None = None
+    upstream_model: str | None = None
+    fingerprint: str | None = None
 
 
 class AttemptRecord(JobRecord, kw_only=True):
@@ -576,6 +596,61 @@ class Tuning(Struct, kw_only=True, frozen=True):
     unprobed: str | None = None
 
 
+class ShadowForecast(Struct, kw_only=True):
+    """What governing would have done to a request that was left alone. It is a model.
+
+    Attributes:
+        would_cut: Whether its thinking would have been cut.
+        would_rescue: Whether it missed its deadline, and would have met it after that cut.
+        output_tokens_saved: The tokens that would not have been written. It is below 0 where the
+            cut adds an answer to a request that was given up.
+        seconds_saved: How much sooner it would have ended.
+        extra_prompt_tokens: The tokens that the second call would have read.
+    """
+
+    would_cut: bool = False
+    would_rescue: bool = False
+    output_tokens_saved: int = 0
+    seconds_saved: float = 0.0
+    extra_prompt_tokens: int = 0
+
+
+class Rehearsed(Struct, kw_only=True):
+    """The tokens of self-tuning's rehearsals, which end after their own requests are logged.
+
+    Attributes:
+        prompt_tokens: Those that they read.
+        cached_tokens: Those of them that came from the server's cache.
+        output_tokens: Those that they wrote.
+    """
+
+    prompt_tokens: int = 0
+    cached_tokens: int = 0
+    output_tokens: int = 0
+
+
+class LoggedFeedback(Struct, kw_only=True):
+    """What a caller has said of a reply. It has at least one of the last three keys.
+
+    Attributes:
+        format: Always `thinkclock.feedback`.
+        version: The version of that format.
+        id: The reply's own id, or its X-Request-Id.
+        time: When the feedback came, in UTC.
+        correct: Whether the reply was right.
+        score: How good it was, from 0 to 1.
+        answer: The right answer.
+    """
+
+    format: str = FEEDBACK_FORMAT
+    version: int = VERSION
+    id: str
+    time: str
+    correct: bool | None = None
+    score: Annotated[float, Meta(ge=0, le=1)] | None = None
+    answer: str | None = None
+
+
 class LoggedRequest(Struct, kw_only=True):
     """One request to the proxy. What is not known, or did not come about, is null.
 
@@ -583,11 +658,19 @@ class LoggedRequest(Struct, kw_only=True):
         format: Always `thinkclock.request`.
         version: The version of that format.
         id: The caller's X-Request-Id, or else one that the proxy made.
+        reply_id: The `id` in the body of its reply.
         time: When it came, in UTC.
         trace_id: That of its `traceparent` header.
         api: `chat`, `responses` or `messages`.
         model: The name under which its model is served.
+        upstream_model: What the server itself called that model.
+        fingerprint: The server's `system_fingerprint`.
+        policy: A hash of the policy in use, if there was one.
+        arm: `governed`, `control` or `shadow`.
+        share: The share of its model's requests that were governed then.
+        session: A hash of its `user` or X-Session.
         scenario: The class of traffic that its caller named.
+        form: The kind of answer that it asked for: `prose`, `schema` or `tools`.
         deadline_s: How long it was allowed.
         calls_left: How many calls that time had to cover.
         ceiling: The caller's own limit on thinking.
@@ -605,6 +688,8 @@ class LoggedRequest(Struct, kw_only=True):
         seconds: The time from its arrival to its end.
         speed: What its first call showed of the server's speed.
         tuning: Under `max_changed`, where that stood when it ended.
+        rehearsed: The rehearsals for its model that have ended since the line before.
+        shadow: Under shadow, what governing would have done.
         outcome: `on_time`; `late`; `missed`, with no answer in time; `refused`, for its deadline
             or a full queue; an upstream `error`; `invalid`; or `abandoned` by its client.
         missed_by: Why it was not on time: `answers`, `server`, `queue`, or the proxy's own `cpu`.
@@ -614,16 +699,25 @@ class LoggedRequest(Struct, kw_only=True):
         upstream_error: How the upstream server failed. It quotes the server only with bodies.
         request: With bodies, its messages, tools and response format, as Chat Completions has them.
         reply: With bodies, the assistant's message.
+        answer: Its right answer, if you have added one. The proxy writes none.
     """
 
     format: str = FORMAT
     version: int = VERSION
     id: str
+    reply_id: str | None = None
     time: str
     trace_id: str | None = None
     api: str
     model: str | None = None
+    upstream_model: str | None = None
+    fingerprint: str | None = None
+    policy: str | None = None
+    arm: str = Arm.GOVERNED.value
+    share: float = 1.0
+    session: str | None = None
     scenario: str | None = None
+    form: str | None = None
     deadline_s: Annotated[float, Meta(gt=0)] | None = None
     calls_left: Annotated[int, Meta(ge=1)] = 1
     ceiling: int | str | None = None
@@ -641,6 +735,8 @@ class LoggedRequest(Struct, kw_only=True):
     seconds: float
     speed: LoggedSpeed | None = None
     tuning: Tuning | None = None
+    rehearsed: Rehearsed | None = None
+    shadow: ShadowForecast | None = None
     outcome: str
     missed_by: str | None = None
     promise_broken_by: str | None = None
@@ -649,3 +745,4 @@ class LoggedRequest(Struct, kw_only=True):
     upstream_error: str | None = None
     request: Json | None = None
     reply: Json | None = None
+    answer: str | float | int | bool | list[Any] | Json | UnsetType | None = UNSET

@@ -71,6 +71,14 @@ class Identity(NamedTuple):
         """With each part that a server has just given. Anything but a text is ignored."""
         return Identity(_name_in(model) or self.model, _name_in(fingerprint) or self.fingerprint)
 
+    def differs_from(self, other: "Identity", *, is_hosted: bool) -> bool:
+        """Whether a part that both have differs. A hosted model has many fingerprints at once."""
+        pairs = list(zip(self, other, strict=True))[: 1 if is_hosted else None]
+        return any(one and another and one != another for one, another in pairs)
+
+    def __str__(self) -> str:
+        return " ".join(filter(None, self))
+
 
 def _name_in(value: object) -> str | None:
     return value[:_LONGEST_NAME] if isinstance(value, str) else None
@@ -140,6 +148,7 @@ class Reply:
         forced: Whether a stop rule ended the thinking, and not the model or its server.
         fields: The rest of the assistant's message, such as `tool_calls` or `refusal`.
         logprobs: The logarithm of each token's probability in a brief answer, if the server says.
+        identity: What the server calls its model.
     """
 
     thinking: str
@@ -149,6 +158,7 @@ class Reply:
     forced: bool
     fields: Mapping[str, Any] = field(default_factory=dict)
     logprobs: tuple[float, ...] = ()
+    identity: Identity = field(default_factory=Identity)
 
     @property
     def tool_calls(self) -> tuple[ToolCall, ...]:

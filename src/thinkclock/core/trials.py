@@ -157,7 +157,9 @@ class Trials:
         for run, settings in self.settings_by_run.items():
             for name, value in settings.items():
                 # Servers may differ in their prefill: the governor finds its own server's anyway.
-                if name in shared and shared[name] != value and name != "prefill":
+                # A run of another build is warned of when it is served.
+                may_differ = name in ("prefill", "upstream_model", "fingerprint")
+                if name in shared and shared[name] != value and not may_differ:
                     raise InputError(
                         f"The runs disagree on {quoted(name)}: {stated_by[name]} has "
                         f"{quoted(shared[name])}, and {run} has {quoted(value)}. A policy holds "

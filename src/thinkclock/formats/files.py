@@ -148,8 +148,12 @@ def read_versioned(path: Path, kind: str, version: int) -> dict[str, Any]:
         kind: The "format" that it has to state, such as "thinkclock.policy".
         version: The newest version of that format. Earlier ones are accepted too.
     """
-    _, document = next(json_values(read_text(path), path), (1, None))
-    return check_version(document, kind, version, str(path))
+    values = json_values(read_text(path), path)
+    _, first = next(values, (1, None))
+    document = check_version(first, kind, version, str(path))
+    for line, _ in values:
+        raise InputError(f"{path}, line {line}: more follows its one JSON document; remove that.")
+    return document
 
 
 def check_version(document: object, kind: str, version: int, where: str) -> dict[str, Any]:

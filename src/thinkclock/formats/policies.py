@@ -3,13 +3,14 @@
 `Policy`, `Step` and `FittedRule` describe the fields that they share with the classes here.
 """
 
+import hashlib
 import json
 import logging
 import math
 import os
 import sys
-from collections.abc import Mapping
-from itertools import pairwise
+from collections.abc import Iterable, Mapping
+from itertools import chain, pairwise
 from pathlib import Path
 from typing import Annotated, Any, Protocol, TypeAlias
 
@@ -61,6 +62,7 @@ class StoredStep(Struct, kw_only=True, omit_defaults=True):
     typical_s: _Amount | None = None
     slow_s: _Amount | None = None
     answer_tokens: Annotated[int, Meta(ge=0)] | None = None
+    spent_share: _Share | None = None
 
 
 class StoredRule(Struct, kw_only=True, forbid_unknown_fields=True):
@@ -126,6 +128,8 @@ class StoredPolicy(Struct, kw_only=True):
     on_time: _Share | None = None
     probed_forms: list[Form] = msgspec.field(default_factory=lambda: [Form.PROSE])
     thresholds: list[StoredThreshold] = msgspec.field(default_factory=list)
+    upstream_model: str | None = None
+    fingerprint: str | None = None
 
 
 def policy_document(policy: Policy) -> Json:
@@ -160,6 +164,8 @@ def policy_document(policy: Policy) -> Json:
             for rule in policy.frontier
         ],
         on_time=policy.on_time,
+        upstream_model=policy.upstream_model,
+        fingerprint=policy.fingerprint,
         probed_forms=sorted(policy.probed_forms),
         thresholds=[
             StoredThreshold(scenario=scenario, form=form, threshold=threshold)
@@ -168,12 +174,9 @@ def policy_document(policy: Policy) -> Json:
     )
     document: Json = msgspec.to_builtins(stored)
     # An agent's run stores this document, and is resumed only under an equal one.
-    if policy.prefill is None:
-        del document["prefill"]
-    if policy.on_time is None:
-        del document["on_time"]
-    if policy.load is None:
-        del document["load"]
+    for key in ("prefill", "on_time", "load", "upstream_model", "fingerprint"):
+        if document[key] is None:
+            del document[key]
     if policy.deadline_for is DeadlineFor.LAST_TOKEN:
         del document["deadline_for"]
     if not policy.frontier:
@@ -197,6 +200,12 @@ def _oldest_version_for(policy: Policy) -> int:
     if policy.has_endings or policy.frontier or policy.deadline_for is not DeadlineFor.LAST_TOKEN:
         return 2
     return 1
+
+
+def policy_hash(policy: Policy) -> str:
+    """A short name for a policy's contents, however its file is laid out."""
+    written = json.dumps(policy_document(policy), sort_keys=True)
+    return hashlib.sha256(written.encode()).hexdigest()[:12]
 
 
 def policy_text(policy: Policy) -> str:
@@ -247,14 +256,14 @@ def read_policy(path: Path) -> Policy:
 
 def _parse_policy(document: Json, where: str) -> Policy:
     """The policy in a JSON document. `where` names its file or setting, for an error."""
-    known = StoredPolicy.__struct_fields__
-    for key in sorted(document.keys() - known, key=str):
-        like = closest(str(key), known)
-        _log.warning(Notice("policy_key_unused", file=where, key=str(key), like=like))
     try:
         stored = msgspec.convert(document, StoredPolicy)
     except msgspec.ValidationError as error:
         raise _unreadable(where, str(error)) from None
+    _warn_of_unused_keys([document], StoredPolicy, where)
+    _warn_of_unused_keys([document.get("speed") or {}], StoredSpeed, where)
+    steps = chain(document["steps"], *document.get("scenarios", {}).values())
+    _warn_of_unused_keys(steps, StoredStep, where)
     speed = None
     if stored.speed is not None:
         speed = ModelledWall(stored.speed.latency_s, stored.speed.first_token_s)
@@ -274,11 +283,20 @@ def _parse_policy(document: Json, where: str) -> Policy:
         has_switch=stored.has_switch,
         frontier=_frontier(stored.frontier, where),
         on_time=stored.on_time,
+        upstream_model=stored.upstream_model,
+        fingerprint=stored.fingerprint,
         probed_forms=frozenset(stored.probed_forms),
         thresholds={
             Segment(each.scenario, each.form): each.threshold for each in stored.thresholds
         },
     )
+
+
+def _warn_of_unused_keys(objects: Iterable[Json], record: type[Struct], where: str) -> None:
+    """Warn once of each key, in some objects of one kind, that is none of that kind's."""
+    known = record.__struct_fields__
+    for key in sorted({str(key) for each in objects for key in each.keys() - known}):
+        _log.warning(Notice("policy_key_unused", file=where, key=key, like=closest(key, known)))
 
 
 def _stored_steps(steps: tuple[Step, ...]) -> list[StoredStep]:
@@ -290,6 +308,7 @@ def _stored_steps(steps: tuple[Step, ...]) -> list[StoredStep]:
             typical_s=float(step.typical_s),
             slow_s=float(step.slow_s),
             answer_tokens=step.answer_tokens,
+            spent_share=step.spent_share,
         )
         for step in steps
     ]
@@ -306,6 +325,7 @@ def _steps(stored: list[StoredStep], where: str) -> tuple[Step, ...]:
             typical_s=step.from_s if step.typical_s is None else step.typical_s,
             slow_s=step.from_s if step.slow_s is None else step.slow_s,
             answer_tokens=step.answer_tokens,
+            spent_share=step.spent_share,
         )
         for step in stored
     )

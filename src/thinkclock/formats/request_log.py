@@ -11,12 +11,34 @@ import msgspec
 
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.notices import Notice
-from thinkclock.core.records import FORMAT, INVALID, VERSION, LoggedRequest
+from thinkclock.core.records import (
+    FEEDBACK_FORMAT,
+    FORMAT,
+    INVALID,
+    VERSION,
+    LoggedFeedback,
+    LoggedRequest,
+)
 from thinkclock.formats.files import form_of, read_text
 
 _TEXT_SUFFIXES = {".json", ".jsonl", ".ndjson", ".log"}
 _OPENING_CHARACTERS = 4096
-_DECODER = msgspec.json.Decoder(LoggedRequest)
+
+
+class _Kind(msgspec.Struct):
+    """The one key that tells a line of feedback from a request's."""
+
+    format: str
+
+
+def decode_line(line: str | bytes) -> LoggedRequest | LoggedFeedback:
+    """A line of a log. Raises msgspec's errors if it is not whole, or is of another kind."""
+    kind = msgspec.json.decode(line, type=_Kind).format
+    if kind == FEEDBACK_FORMAT:
+        return msgspec.json.decode(line, type=LoggedFeedback)
+    if kind != FORMAT:
+        raise msgspec.ValidationError(f'its "format" is {quoted(kind)}')
+    return msgspec.json.decode(line, type=LoggedRequest)
 
 
 @dataclass(frozen=True)
@@ -86,16 +108,18 @@ def _opens_like_a_log(text: str) -> bool:
     # Rotation by copying can leave the first line without its start, so the second counts too.
     after_first_line = text.find("\n") + 1
     openings = (text[start : start + _OPENING_CHARACTERS] for start in (0, after_first_line))
-    return any(f'"{FORMAT}"' in opening for opening in openings)
+    tags = (f'"{FORMAT}"', f'"{FEEDBACK_FORMAT}"')
+    return any(tag in opening for opening in openings for tag in tags)
 
 
 def _read(text: str, path: Path) -> RequestLog:
     """Parse a log. Truncated lines are skipped with a warning, and invalid requests silently."""
     requests = {}
+    feedback = []
     torn = []
     for number, line in _lines(text):
         try:
-            request = _DECODER.decode(line)
+            request = decode_line(line)
         except msgspec.ValidationError as error:
             raise InputError(
                 f"{path}, line {number}: not a line of a request log of version {VERSION} "
@@ -109,15 +133,34 @@ def _read(text: str, path: Path) -> RequestLog:
                 f"{path}, line {number} has format version {request.version}, and this release "
                 f"reads up to {VERSION}; upgrade thinkclock."
             )
-        if request.outcome != INVALID:
+        if isinstance(request, LoggedFeedback):
+            feedback.append(request)
+        elif request.outcome != INVALID:
             requests[number] = request
     if not requests:
         raise InputError(f"{path} holds no valid request on a line of its own; serve some first.")
+    _give_answers(list(requests.values()), feedback)
     warnings = []
     if torn:
         # A proxy may be writing the last line just now, and a full disk may have cut others.
         warnings.append(Notice("broken_log_lines", file=path, count=len(torn), lines=torn))
     return RequestLog(str(path), requests, warnings)
+
+
+def _give_answers(requests: list[LoggedRequest], feedback: list[LoggedFeedback]) -> None:
+    """Give each request the latest right answer that was sent for it."""
+    by_id = defaultdict(list)
+    for request in sorted(requests, key=lambda each: each.time) if feedback else ():
+        for name in filter(None, (request.id, request.reply_id)):
+            by_id[name].append(request)
+    for each in sorted(feedback, key=lambda each: each.time):
+        if each.answer is not None and each.id in by_id:
+            request_meant(by_id[each.id], each.time).answer = each.answer
+
+
+def request_meant(requests: list[LoggedRequest], time: str) -> LoggedRequest:
+    """Of the requests with one id, in order of time, the one that feedback at a time is for."""
+    return [requests[0], *(each for each in requests if each.time <= time)][-1]
 
 
 def _lines(text: str) -> Iterator[tuple[int, str]]:

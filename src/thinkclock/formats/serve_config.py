@@ -10,6 +10,7 @@ import msgspec
 
 from thinkclock.core import defaults
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.prices import Prices
 from thinkclock.formats.files import read_text
 
 MIB = 1024**2
@@ -26,6 +27,7 @@ class ProxySettings:
         log: The request log, if one is kept.
         log_bodies: Whether that holds prompts and replies.
         state: The file that keeps what self-tuning has learnt, if one does.
+        prices: What tokens cost, for the metrics.
     """
 
     api_key: str | None = field(default=None, repr=False)
@@ -34,6 +36,7 @@ class ProxySettings:
     log: Path | None = None
     log_bodies: bool = False
     state: str | os.PathLike[str] | None = None
+    prices: Prices = field(default_factory=Prices)
 
 
 if TYPE_CHECKING:
@@ -63,6 +66,8 @@ class ServedModel:
     on_time: float | None = None
     max_changed: float | None = None
     audit: float | None = None
+    shadow: bool = False
+    share: float = 1.0
     api_key_env: str | None = None
     control: str | None = None
     budget_field: str | None = None
@@ -81,6 +86,8 @@ _KINDS: dict[str, tuple[type, str]] = {
     "on_time": (float, "a share, such as 0.99"),
     "max_changed": (float, "a share, such as 0.05"),
     "audit": (float, "a share, such as 0.05"),
+    "shadow": (bool, "true or false"),
+    "share": (float, "a share, such as 0.1"),
     "api_key_env": (str, "the name of a variable"),
     "control": (str, '"cut", "budget" or "effort"'),
     "budget_field": (str, 'a text, such as "reasoning.max_tokens"'),

@@ -93,7 +93,7 @@ class ModelState(Struct, kw_only=True):
     """What is known of one model.
 
     Attributes:
-        setup: A digest of its name and its policy. The audits hold only under the same.
+        setup: Its name, and the hash of its policy. The audits hold only under the same.
         models: What the server has lately called it, as `model` in its replies.
         fingerprints: The same for `system_fingerprint`.
         requests: How many it has served.

@@ -1,6 +1,7 @@
 """Checked trials from tables of text."""
 
 import os
+from collections import defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
@@ -61,6 +62,8 @@ def to_trials(tables: Sequence[Table]) -> Trials:
     """The trials of one or more tables, checked and joined into one sweep."""
     frames = [_typed(table) for table in tables]
     frames, notes = _with_models_named(frames, [table.name for table in tables])
+    frames, more_notes = _with_repeats_named(frames, tables)
+    notes += more_notes
     frame = pl.concat(frames)
     _refuse_duplicates(frame)
     _refuse_missing_budgets(frame)
@@ -268,6 +271,29 @@ def _with_models_named(
     for index, name in zip(nameless, names, strict=True):
         named[index] = frames[index].with_columns(model=pl.lit(name))
     return named, [f"Each file is taken as a model, and named after it: {listed(names)}."]
+
+
+def _with_repeats_named(
+    frames: Sequence[pl.DataFrame], tables: Sequence[Table]
+) -> tuple[list[pl.DataFrame], list[Note]]:
+    """Set runs that measured one model again side by side, as in "vllm:m (old)" and "(new)"."""
+    runs_by_model = defaultdict(list)
+    for index, (frame, table) in enumerate(zip(frames, tables, strict=True)):
+        if table.settings and not frame.is_empty():
+            runs_by_model[frame["model"][0]].append(index)
+    named = list(frames)
+    notes: list[Note] = []
+    for model, runs in runs_by_model.items():
+        folders = [PurePath(os.path.abspath(tables[index].name)) for index in runs]
+        names = [folder.name for folder in folders]
+        if len(set(names)) < len(names):
+            names = [f"{folder.parent.name}/{folder.name}" for folder in folders]
+        is_distinct = len(set(names)) == len(names) > 1
+        if is_distinct and _repeat_each_other([frames[index] for index in runs]):
+            for index, name in zip(runs, names, strict=True):
+                named[index] = frames[index].with_columns(model=pl.lit(f"{model} ({name})"))
+            notes.append(f"{listed(names)} measured {model} again, and are shown side by side.")
+    return named, notes
 
 
 def _pooling_warnings(frames: Sequence[pl.DataFrame]) -> list[Notice]:

@@ -6,9 +6,9 @@ from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
 from thinkclock.core.budgets import most_tokens
-from thinkclock.core.policy import Step, StopReason
+from thinkclock.core.policy import BUDGET_SPENT, Step, StopReason
 from thinkclock.core.reply import Reply
-from thinkclock.core.time import DeadlineFor, format_duration
+from thinkclock.core.time import format_duration
 from thinkclock.govern import latency
 from thinkclock.govern.decide import DELIVERY_S, Admission, DeadlineCutoff
 from thinkclock.govern.frontier import FrontierPosition
@@ -23,8 +23,6 @@ from thinkclock.thinking.probing import CurrentRule
 _THINKING_BATCH_S = 0.1
 """Thinking goes to its caller in batches, ten a second, which still reads as a stream. A write for
 each token would be a third of the CPU that a token costs."""
-_BUDGET_SPENT = 0.95
-"""A reply that used this share of a server's budget was stopped by it: servers count tags too."""
 
 _UNFINISHED = 1.25
 """A call that was hung up on shows only a lower bound of its time. Dropping it would bias the
@@ -243,8 +241,7 @@ class GovernedAttempt:
     def _timed_until_s(self) -> float:
         """The moment that is held against the deadline: the answer's start, or else now."""
         first_answer_s = self._outcome.first_answer_s
-        is_for_start = self._admission.situation.policy.deadline_for is DeadlineFor.FIRST_ANSWER
-        if is_for_start and not self._slo.is_timeout and first_answer_s is not None:
+        if self._slo.is_for_start and first_answer_s is not None:
             return first_answer_s
         return self._now()
 
@@ -269,7 +266,7 @@ class GovernedAttempt:
         if admission.decision.is_cut:
             return self._cutoff.reason or StopReason.MODEL
         budget = admission.decision.budget
-        is_spent = budget.tokens is not None and thinking_tokens >= _BUDGET_SPENT * budget.tokens
+        is_spent = budget.tokens is not None and thinking_tokens >= BUDGET_SPENT * budget.tokens
         return admission.limited_by if is_spent or budget.is_off else StopReason.MODEL
 
     def _all_calls(self) -> Calls:

@@ -109,9 +109,9 @@ class AuditReader:
         """Each with the thinking that it was given."""
 
     @property
-    def rehearsal_tokens(self) -> int:
-        """The tokens that its rehearsals have written."""
-        return sum(transcript.output_tokens for _, transcript in self._rehearsals)
+    def rehearsals(self) -> list[Transcript]:
+        """The calls that it has made."""
+        return [transcript for _, transcript in self._rehearsals]
 
     async def read(self, thresholds: Sequence[float]) -> Audit:
         """Try each threshold. Those that stop at one probe share a rehearsal."""

@@ -76,7 +76,8 @@ def choose_margin(
     prior: Residual[float],
     risk: float,
     time_left_s: float,
-    forecast: Forecast,
+    wait_s: float,
+    token_s: float,
     forcing_s: float = 0.0,
     label_tokens: Sequence[float] = (),
 ) -> Residual[float]:
@@ -91,7 +92,8 @@ def choose_margin(
         prior: The policy's figures, which join those while they are too few for such a quantile.
         risk: The share of them that may be exceeded.
         time_left_s: The time until the deadline.
-        forecast: The latency that the request can expect.
+        wait_s: The forecast time to first token.
+        token_s: The forecast time per token.
         forcing_s: The time to first token of a second call, if it makes one.
         label_tokens: The usual thinking of each effort label, if it has only those to choose from.
     """
@@ -99,7 +101,6 @@ def choose_margin(
     # probability k / (n + 1).
     last_rank = math.floor(risk * (len(history) + 1)) - 1
     errors = history.errors() if last_rank >= 0 else history.errors(prior)
-    wait_s, token_s = forecast.first_token_s, forecast.token_s
     tokens = affordable_tokens(time_left_s, wait_s + forcing_s, token_s, errors)
     count = len(tokens)
 
@@ -296,8 +297,9 @@ class Situation:
         prior = self._planned_error(ending) if self.has_policy else self._guessed_error(history)
         prior = prior._replace(thinking_ratio=ratio)
         risk = self.calibration.risk
+        wait_s, token_s = self.forecast.first_token_s, self.forecast.token_s
         return choose_margin(
-            history, prior, risk, self.time_left_s, self.forecast, forcing_s, label_tokens
+            history, prior, risk, self.time_left_s, wait_s, token_s, forcing_s, label_tokens
         )
 
     def _planned_error(self, ending: Ending | None) -> Residual[float]:

@@ -1,13 +1,17 @@
-"""How a policy's budgets are enforced on one server, and the background checks behind that."""
+"""How a policy's budgets are enforced on one server, and the checks that they still fit it."""
 
 import asyncio
 import logging
 import math
+from collections import deque
 from collections.abc import Callable
+from enum import StrEnum
+from statistics import fmean
 
-from thinkclock.core.budgets import Ending
+from thinkclock.core.budgets import Ending, most_tokens
 from thinkclock.core.notices import Notice
-from thinkclock.core.policy import Policy
+from thinkclock.core.policy import BUDGET_SPENT, Policy, Step, StopReason
+from thinkclock.core.reply import Identity
 from thinkclock.models.protocol import (
     Control,
     Model,
@@ -26,6 +30,13 @@ _RETRY_S = 2.0
 """A server that is down is tried this often, so that it is checked before traffic reaches it."""
 _SEARCHES_AFTER_ERRORS = 3
 """A 500 may be a template's refusal or a transient fault, so it must recur this many times."""
+
+_LATEST_REPLIES = 100
+"""Whether a policy is stale is judged by this many replies."""
+_FAR_MORE_CUTS = 0.25
+"""It is if the share that spend their budgets is this much above that of its trials, and is so by
+`_STANDARD_ERRORS` too. Live traffic is never quite like the tasks that were measured."""
+_STANDARD_ERRORS = 3
 
 _log = logging.getLogger("thinkclock")
 
@@ -288,3 +299,79 @@ class ForcingCheck:
             _log.warning(Notice("forcing_unverified"))
         if self._policy.has_switch and not self.has_switch:
             _log.warning(Notice("switch_unsupported"))
+
+
+class Stale(StrEnum):
+    """Why a policy no longer fits its server."""
+
+    IDENTITY = "identity"
+    """The server's model is not the one that was measured, or that it first had."""
+    CUTS = "cuts"
+    """Far more requests spend their whole budgets than the trials did."""
+
+
+class Staleness:
+    """Watches for signs that the model which is served is not the one that was planned for.
+
+    Args:
+        name: The model's name, for messages.
+        is_hosted: Whether it is a hosted one, whose fingerprint says little.
+        policy: The policy, if a user gave one.
+
+    Attributes:
+        latest: What the server has last called its model.
+    """
+
+    def __init__(self, name: str, is_hosted: bool, policy: Policy | None) -> None:
+        self._name = name
+        self._is_hosted = is_hosted
+        self.latest = Identity()
+        self.adopt(policy)
+
+    def adopt(self, policy: Policy | None) -> None:
+        """Compare with a new policy. One that names no model accepts the server as it now is."""
+        self._has_policy = policy is not None
+        self._expected = (
+            Identity(policy.upstream_model, policy.fingerprint) if policy else Identity()
+        )
+        self._differed: deque[bool] = deque(maxlen=_LATEST_REPLIES)
+        self._spent: deque[tuple[bool, float]] = deque(maxlen=_LATEST_REPLIES)
+        self._has_many_cuts = False
+
+    @property
+    def cause(self) -> Stale | None:
+        """Why the policy is stale; None if nothing says that it is."""
+        if any(self._differed):
+            return Stale.IDENTITY
+        return Stale.CUTS if self._has_many_cuts else None
+
+    def saw_identity(self, identity: Identity) -> None:
+        """Take in what the server called its model in one request."""
+        if not any(identity):
+            return
+        self.latest = self.latest.updated(*identity)
+        differs = self.latest.differs_from(self._expected, is_hosted=self._is_hosted)
+        if differs and self.cause is not Stale.IDENTITY:
+            names = {"earlier": str(self._expected), "now": str(self.latest)}
+            _log.warning(Notice("upstream_changed", model=self._name, **names))
+        self._differed.append(differs)
+        # Any part that the policy does not name is expected to stay as it first was.
+        self._expected = self.latest.updated(*self._expected)
+        if not self._has_policy:
+            self._expected = self.latest  # there is nothing to refit, so the alarm passes
+
+    def saw_thinking(self, step: Step, thinking_tokens: int, stopped_by: str) -> None:
+        """Take in an answer. One that was stopped short of its step's budget shows nothing."""
+        if step.spent_share is None:
+            return
+        is_spent = thinking_tokens >= BUDGET_SPENT * most_tokens(step.budget)
+        if not is_spent and stopped_by != StopReason.MODEL:
+            return
+        self._spent.append((is_spent, step.spent_share))
+        share, expected = map(fmean, zip(*self._spent, strict=True))
+        # A share's standard error is at most 0.5 / sqrt(n). It clears at half the limit.
+        limit = max(_FAR_MORE_CUTS, _STANDARD_ERRORS * 0.5 / math.sqrt(len(self._spent)))
+        had_many_cuts = self._has_many_cuts
+        self._has_many_cuts = share - expected > (limit / 2 if had_many_cuts else limit)
+        if self._has_many_cuts and not had_many_cuts:
+            _log.warning(Notice("too_many_cuts", model=self._name, share=share, expected=expected))

@@ -17,9 +17,10 @@ from thinkclock.core.policy import Policy, Segment, Step, StopReason
 from thinkclock.core.probes import Above, StopRule
 from thinkclock.core.tasks import FinalAnswer
 from thinkclock.core.time import DeadlineFor, format_duration
+from thinkclock.formats.policies import policy_hash
 from thinkclock.govern.attempt import Chunks, GovernedAttempt
 from thinkclock.govern.decide import Admission, Situation
-from thinkclock.govern.enforcement import Enforcement
+from thinkclock.govern.enforcement import Enforcement, Staleness
 from thinkclock.govern.frontier import FrontierPosition, ProbeHealth
 from thinkclock.govern.latency import LatencyModel, LatencySample, Traffic
 from thinkclock.govern.load import DeadlineQueue, LoopLag, QueueEntry
@@ -89,6 +90,8 @@ class AsyncGovernor:
         self.model = model
         self.tuning = tuning
         self._has_policy = policy is not None
+        self.policy_hash = None if policy is None else policy_hash(policy)
+        self.staleness = Staleness(model.name, model.capabilities.is_hosted, policy)
         self.policy = policy = self._with_probe_prefix(policy or NO_POLICY)
         self.latency = LatencyModel(policy)
         self.lag = LoopLag()
@@ -133,7 +136,7 @@ class AsyncGovernor:
         Raises:
             InputError: The server cannot be held to its budgets. Nothing has changed then.
         """
-        policy = self._with_probe_prefix(policy)
+        given, policy = policy, self._with_probe_prefix(policy)
         earlier = self._enforcement
         successor = earlier.for_policy(policy)
         await successor.wait_for_check(_WAIT_FOR_NEW_POLICY_S)
@@ -144,6 +147,8 @@ class AsyncGovernor:
             _log.warning(Notice("control_changed", earlier=earlier.control, now=successor.control))
         self._enforcement = successor
         self.policy = policy
+        self.policy_hash = policy_hash(given)
+        self.staleness.adopt(policy)
         self.latency.adopt(policy)
         self.promise.change(self._on_time)
         self.drifted = False
@@ -196,12 +201,23 @@ class AsyncGovernor:
 
     def learnt_policy(self) -> Policy:
         """The policy, with all that has been learnt, for a governor that is to learn no more."""
-        policy = replace(self.latency.as_prior_of(self.policy), model=self.model.name)
+        upstream_model, fingerprint = self.staleness.latest
+        policy = replace(
+            self.latency.as_prior_of(self.policy),
+            model=self.model.name,
+            upstream_model=upstream_model,
+            fingerprint=fingerprint,
+        )
         if self.tuning is None:
             return policy
         # The frontier's own thresholds were not in force, and must not come back.
         caps = tuple(replace(rule, threshold=None) for rule in policy.frontier)
         return replace(policy, frontier=caps, thresholds=self.tuning.thresholds())
+
+    def under_policy(self, slo: Slo) -> Slo:
+        """An SLO, with what the policy says its deadline is for. A timeout is for the whole."""
+        is_for_start = self.policy.deadline_for is DeadlineFor.FIRST_ANSWER and not slo.is_timeout
+        return replace(slo, is_for_start=is_for_start)
 
     async def ask(
         self, request: Request, deadline_s: float, scenario: str | None = None, calls_left: int = 1
@@ -219,7 +235,7 @@ class AsyncGovernor:
             DeadlineError: The queue is full, or no answer came in time, or none could have.
             ModelError: The server failed, or gave an empty answer.
         """
-        outcome.slo = replace(outcome.slo, lost_to_lag_s=self.lag.lost_to_lag_s)
+        outcome.slo = replace(self.under_policy(outcome.slo), lost_to_lag_s=self.lag.lost_to_lag_s)
         try:
             with self.lag.watching():
                 async with AsyncExitStack() as slot:
@@ -286,6 +302,7 @@ class AsyncGovernor:
             answer = FinalAnswer(reply.answer, reply.tool_calls, reply.finish == "length")
         finally:
             outcome.tuning = self.tuning.end(tuned, answer, slot)
+            outcome.rehearsed = self.tuning.take_rehearsed()
         return replace(reply, tuning=outcome.tuning)
 
     async def _run(
@@ -433,9 +450,8 @@ class AsyncGovernor:
             load_cap = self._position.rule().cap
         # A user who gives the slots says that the server can run that many.
         guesses_load = self._must_foresee_load and self._slots is None
-        # An agent's next call cannot start until this answer has ended, nor does a timeout wait.
-        needs_end = slo.calls_left > 1 or slo.is_timeout
-        is_whole = needs_end or self.policy.deadline_for is DeadlineFor.LAST_TOKEN
+        # An agent's next call cannot start until this answer has ended.
+        is_whole = not slo.is_for_start or slo.calls_left > 1
         return Situation(
             policy=self.policy,
             has_policy=self._has_policy,
@@ -455,6 +471,10 @@ class AsyncGovernor:
 
     def _count(self, outcome: Outcome) -> None:
         """Count a request that has ended, and hold it against the promise if that covers it."""
+        self.staleness.saw_identity(outcome.calls.identity)
+        if outcome.reply is not None and outcome.step is not None:
+            reply = outcome.reply
+            self.staleness.saw_thinking(outcome.step, reply.thinking_tokens, reply.stopped_by)
         status = outcome.status
         if status is not None:
             self.outcomes[status] += 1

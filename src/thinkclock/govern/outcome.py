@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from enum import StrEnum
 from typing import Any
 
@@ -10,7 +10,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request, ToolCall
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Step
-from thinkclock.core.records import Tuning
+from thinkclock.core.records import Rehearsed, Tuning
 from thinkclock.core.reply import Usage
 from thinkclock.govern.latency import LatencySample
 from thinkclock.govern.promise import Cause
@@ -112,6 +112,7 @@ class Slo:
         lost_to_lag_s: The time that it loses, before and after the governor, to a busy event loop.
         is_timeout: Whether the deadline is the client's own timeout, so that nobody would read a
             late answer. One that is still going on then is cut off.
+        is_for_start: Whether only the start of the answer has to come by the deadline.
     """
 
     arrived_s: float
@@ -120,6 +121,7 @@ class Slo:
     calls_left: int = 1
     lost_to_lag_s: float = 0.0
     is_timeout: bool = False
+    is_for_start: bool = False
 
     @property
     def due_s(self) -> float:
@@ -186,6 +188,7 @@ class Outcome:
         ended_s: When its answer ended, or it failed.
         sample: What it showed of the server's latency.
         tuning: Where self-tuning stood when it ended.
+        rehearsed: The rehearsals that have ended since the request before it did.
         reply: Its answer.
         error: Why it has none.
         was_given_up: Whether its caller left once it was overdue, as one with a timeout does.
@@ -205,6 +208,7 @@ class Outcome:
     ended_s: float | None = None
     sample: LatencySample | None = None
     tuning: Tuning | None = None
+    rehearsed: Rehearsed | None = None
     reply: GovernedReply | None = None
     error: Exception | None = None
     was_given_up: bool = False
@@ -219,6 +223,16 @@ class Outcome:
         if isinstance(self.error, DeadlineError):
             return Status.REFUSED if self.error.refused else Status.MISSED
         return None if self.error is None else Status.ERROR
+
+    @property
+    def spent(self) -> Usage:
+        """The tokens of all its calls. With no answer, they are counted as far as they got."""
+        reply = self.reply
+        if reply is None:
+            return self.calls.spent()
+        return replace(
+            reply.usage, output_tokens=reply.output_tokens, thinking_tokens=reply.thinking_tokens
+        )
 
     @property
     def answered(self) -> GovernedReply:

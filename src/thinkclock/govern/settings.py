@@ -13,6 +13,7 @@ from thinkclock.core.errors import (
     check_kind,
     check_on_time,
     check_range,
+    check_switch,
     listed,
     needs_extra,
 )
@@ -133,6 +134,8 @@ def check_settings(served: ServedModel) -> None:
         check_kind(name, share, Real, "a share, such as 0.05")
     check_range("`max_changed`", served.max_changed, *_MAX_CHANGED)
     check_range("`audit`", served.audit, _LEAST_AUDIT, 1)
+    check_switch("`shadow`", served.shadow)
+    check_range("`share`", served.share, 0, 1)
     if served.stop_rule is not None:
         check_stop_rule(served.stop_rule, "`stop_rule`")
     if served.stop_rule is not None and served.max_changed is not None:

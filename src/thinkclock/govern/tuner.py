@@ -186,7 +186,7 @@ class Tuner:
         self._payoff.saw_probes(had_confidence=any(each.confidence is not None for each in ended))
         if self._payoff.lacks_logprobs:
             error = ended[-1].error
-            self._pause(Unprobed.NO_LOGPROBS, status=error and error.status)
+            self._pause(Unprobed.NO_LOGPROBS, status=error.status if error else None)
 
     def count_stop(self, threshold: float) -> None:
         """Credit a request that stopped early with what such a stop saves in the audits."""

@@ -5,8 +5,6 @@ whether probes pay.
 """
 
 import asyncio
-import hashlib
-import json
 import logging
 from collections import deque
 from collections.abc import Sequence
@@ -18,10 +16,10 @@ from thinkclock.core.chat import Form
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, Segment, Unprobed
 from thinkclock.core.probes import Probe, StopRule
-from thinkclock.core.records import Tuning
+from thinkclock.core.records import Rehearsed, Tuning
 from thinkclock.core.reply import Identity
 from thinkclock.core.tasks import FinalAnswer
-from thinkclock.formats.policies import policy_document
+from thinkclock.formats.policies import policy_hash
 from thinkclock.formats.state import ModelState, SegmentState, StateFile
 from thinkclock.govern.audit import AuditReader
 from thinkclock.govern.decide import Admission
@@ -155,12 +153,12 @@ class SelfTuning:
         # Not a fixed seed, or every short-lived process would repeat the same draws.
         self._chance = Random(self._state.requests)
         self._reading: set[asyncio.Task[None]] = set()
+        self._rehearsed = Rehearsed()
         self._has_warned_of: set[Unprobed] = set()
 
     def follow(self, policy: Policy) -> None:
         """Tune under a policy. What was learnt under another, or of another model, is forgotten."""
-        written = json.dumps([self._model.name, policy_document(policy)], sort_keys=True)
-        setup = hashlib.sha256(written.encode()).hexdigest()
+        setup = f"{self._model.name} {policy_hash(policy)}"
         if setup != self._state.setup:
             self._state.setup = setup
             self._start_again(Notice("setup_changed", model=self._name))
@@ -208,6 +206,11 @@ class SelfTuning:
             reading.add_done_callback(self._reading.discard)
         return tuner.status(is_audit=tuned.ticket is not None)
 
+    def take_rehearsed(self) -> Rehearsed | None:
+        """The tokens of the rehearsals that have ended since this was last called, if any have."""
+        rehearsed, self._rehearsed = self._rehearsed, Rehearsed()
+        return rehearsed if rehearsed.output_tokens else None
+
     def statuses(self) -> dict[Segment, Tuning]:
         """Where each segment stands."""
         return {segment: tuner.status() for segment, tuner in self._tuners.items()}
@@ -239,7 +242,11 @@ class SelfTuning:
         reader = AuditReader(self._model, admission.request, forcing, tuned.calls, answer)
         async with slot:
             audit = await reader.read(ticket.thresholds)
-        tuner.state.tokens_saved -= reader.rehearsal_tokens
+        for rehearsal in reader.rehearsals:
+            tuner.state.tokens_saved -= rehearsal.output_tokens
+            self._rehearsed.prompt_tokens += rehearsal.prompt.tokens or 0
+            self._rehearsed.cached_tokens += rehearsal.prompt.cached_tokens or 0
+            self._rehearsed.output_tokens += rehearsal.output_tokens
         if not tuner.has_gained:
             self._waste.charge(audit)
         tuner.close(ticket, audit)

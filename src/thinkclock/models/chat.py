@@ -12,7 +12,7 @@ from thinkclock.core import defaults
 from thinkclock.core.chat import LOGPROB_FIELDS, Form, Json, Request
 from thinkclock.core.notices import Notice
 from thinkclock.models.answers import until_stop_sequence, with_tool_calls
-from thinkclock.models.chat_stream import ChunkReader, Client, Refused
+from thinkclock.models.chat_stream import OPENAI_STYLE_APIS, ChunkReader, Client, Refused
 from thinkclock.models.keys import OPENAI_KEY, key_for
 from thinkclock.models.protocol import (
     Call,
@@ -231,6 +231,7 @@ class OpenAIChat(Model):
         key: The server's key, if not the one in the provider's usual variable.
     """
 
+    apis = OPENAI_STYLE_APIS
     default_url: str | None = None
     key_variable = OPENAI_KEY
     budget_fields: tuple[str, ...] = ()
@@ -249,7 +250,7 @@ class OpenAIChat(Model):
         self._quirks = Quirks(is_openai=is_openai)
         key = key or key_for(self.key_variable, url)
         headers = {"authorization": f"Bearer {key or 'no-key'}", **_headers_of_environment()}
-        self._client = Client(url or _OPENAI_URL, headers, key)
+        self.client = Client(url or _OPENAI_URL, headers, key)
 
         # OpenAI hides its thinking, so there is none to cut.
         cut = () if is_openai else (Control.CUT,)
@@ -278,13 +279,13 @@ class OpenAIChat(Model):
         body = self.preview(call)
         chat = {name: body[name] for name in _SHAPES_THE_PROMPT if name in body}
         with self._as_model_errors():
-            prompt = await rendered_by_server(self._client, chat)
+            prompt = await rendered_by_server(self.client, chat)
         if prompt is not None and call.is_raw:
             return raw_prompt(prompt, call)
         return prompt
 
     async def aclose(self) -> None:
-        await self._client.aclose()
+        await self.client.aclose()
 
     def preview(self, call: Call) -> Json:
         """The JSON of a call as a chat. For a raw completion, that is what gets rendered."""
@@ -337,7 +338,7 @@ class OpenAIChat(Model):
                 passes_logprobs="logprobs" in call.request.extra,
                 needs_finish_reason=self.always_gives_finish_reason,
             )
-            async with response, aclosing(self._client.events(response)) as batches:
+            async with response, aclosing(self.client.events(response)) as batches:
                 async for chunks in batches:
                     for chunk in chunks:
                         self._quirks.saw_chunk(chunk)
@@ -350,9 +351,9 @@ class OpenAIChat(Model):
         """Post a call; and again without any optional field that the server says it refuses."""
         while True:
             body = await self._raw_body(call) if call.is_raw else self.preview(call)
-            url = self._client.base_url + (_RAW if call.is_raw else _CHAT)
+            url = self.client.base_url + (_RAW if call.is_raw else _CHAT)
             try:
-                return body, await self._client.open(url, body, call.request.headers)
+                return body, await self.client.open(url, body, call.request.headers)
             except Refused as refused:
                 if not self._is_worth_retrying(refused, call, body):
                     raise
@@ -379,7 +380,7 @@ class OpenAIChat(Model):
     @contextmanager
     def _as_model_errors(self) -> Iterator[None]:
         try:
-            with self._client.as_model_errors():
+            with self.client.as_model_errors():
                 yield
         except (ValueError, TypeError, AttributeError, LookupError) as error:
             message = f"The reply is not a Chat Completions stream: {error!r}"
@@ -410,7 +411,7 @@ class LlamaCpp(OpenAIChat):
         body = {"id": handle, "action": "reasoning_end", "model": self.name}
         try:
             with self._as_model_errors():
-                reply = await self._client.post(f"{self._client.base_url}{_CHAT}/control", body)
+                reply = await self.client.post(f"{self.client.base_url}{_CHAT}/control", body)
         except ModelError as error:
             if error.status == 404:
                 self._has_control_route = False  # an older build, which is not asked again

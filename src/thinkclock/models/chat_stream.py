@@ -11,7 +11,7 @@ from collections.abc import AsyncGenerator, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import replace
 from itertools import repeat
-from typing import Any
+from typing import Any, Protocol, runtime_checkable
 from urllib.parse import urlsplit
 from urllib.request import getproxies, proxy_bypass
 
@@ -34,6 +34,9 @@ from thinkclock.models.protocol import (
     with_counts,
 )
 from thinkclock.models.tags import Splitter, without_padding
+
+OPENAI_STYLE_APIS: tuple[str, ...] = ("chat", "responses", "messages")
+"""vLLM, llama.cpp and Ollama have all three. Other servers have at least the first."""
 
 _KEEP_ALIVE_S = 4
 """Under uvicorn's 5 s, so that a connection is not reused just as vLLM closes it."""
@@ -94,18 +97,31 @@ class Client:
         self, url: str, body: Json, headers: Mapping[str, str]
     ) -> aiohttp.ClientResponse:
         """A response whose body has yet to be read. Leaving it early hangs up. Raises Refused."""
-        if self._session is None:
-            self._session = self._new_session()  # now that there is an event loop
-        content = msgspec.json.encode(body, enc_hook=_as_builtin)
-        response = await self._session.post(url, data=content, headers=headers)
+        response = await self.send(url, msgspec.json.encode(body, enc_hook=_as_builtin), headers)
         if response.ok:
             return response
         async with response:
-            text = (await response.read()).decode(errors="replace")
+            raise await self.refusal(response)
+
+    async def send(
+        self, url: str, content: bytes, headers: Mapping[str, str]
+    ) -> aiohttp.ClientResponse:
+        """The response to some bytes, whatever its status, with its body yet to be read."""
+        if self._session is None:
+            self._session = self._new_session()  # now that there is an event loop
+        return await self._session.post(url, data=content, headers=headers)
+
+    async def refusal(self, response: aiohttp.ClientResponse) -> Refused:
+        """Read a response that has an error status."""
+        text = (await response.read()).decode(errors="replace")
         message = f"Error code: {response.status} - {text}"
         code = _error_in(_json_or_none(text)).get("code")
         error = server_error(message, self._key, response.status, response.headers, code)
-        raise Refused(response.status, text, error)
+        return Refused(response.status, text, error)
+
+    def without_key(self, text: str) -> str:
+        """A server's text, with the key blotted out if it quotes that."""
+        return text.replace(self._key, "[key]") if self._key else text
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[list[Json], None]:
         """The JSON of a stream's events: each time, all those that have come."""
@@ -164,6 +180,21 @@ class Client:
         # vLLM refuses some requests only once its stream has begun. Trying again would not help.
         status = 400 if code == 400 else None
         return server_error(message, self._key, status, {}, code)
+
+
+@runtime_checkable
+class HasServer(Protocol):
+    """A model to whose server a caller's request can be passed as it is.
+
+    Attributes:
+        name: The server's name for the model.
+        apis: Those that the server may speak. It surely speaks the first.
+        client: The connections to it.
+    """
+
+    name: str
+    apis: tuple[str, ...]
+    client: Client
 
 
 class EventReader:
@@ -309,6 +340,15 @@ class ChunkReader:
         if self._answering:
             events += self._release_details()
         return [*events, self._end(self._usage)]
+
+    @property
+    def has_finished(self) -> bool:
+        """Whether a finish reason has come."""
+        return self._finish is not None
+
+    def so_far(self) -> End:
+        """What its End would say if the reply ended here."""
+        return self._end(self._usage)
 
     def _take_usage(self, usage: Json) -> None:
         # vLLM gives the cached tokens in its first and last chunks, and in none between.

@@ -8,9 +8,10 @@ import httpx2
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import MEGABYTE, Json, Picture, ToolCall
-from thinkclock.core.reply import End
+from thinkclock.core.reply import End, Identity
 from thinkclock.models import signed_thinking
 from thinkclock.models.answers import arguments_delta, tool_call_delta
+from thinkclock.models.chat_stream import Client
 from thinkclock.models.conversation import (
     ChatTurn,
     Conversation,
@@ -57,15 +58,22 @@ class Anthropic(Model):
         budget_is_hint=True,
         is_hosted=True,
     )
+    apis: tuple[str, ...] = ("messages",)
 
     def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
         self.name = name
         self._client = anthropic.AsyncAnthropic(
             api_key=key, base_url=base_url, max_retries=0, timeout=TIMEOUT_S
         )
+        url = str(self._client.base_url).rstrip("/")
+        self.client = Client(f"{url}/v1", self._client.auth_headers, self._key)
+
+    @property
+    def _key(self) -> str | None:
+        return self._client.api_key or self._client.auth_token
 
     async def stream(self, call: Call) -> Events:
-        key = self._client.api_key or self._client.auth_token
+        key = self._key
         if not key:
             raise ModelError("ANTHROPIC_API_KEY is not set.", 401)
         reader = _EventReader()
@@ -88,6 +96,7 @@ class Anthropic(Model):
 
     async def aclose(self) -> None:
         await self._client.close()
+        await self.client.aclose()
 
     def preview(self, call: Call) -> Json:
         return messages_body(self.name, call)
@@ -100,6 +109,7 @@ class _EventReader:
         self.end: End | None = None
         self._prompt_tokens: int | None = None
         self._cached_tokens: int | None = None
+        self._identity = Identity()
         self._calls = 0
         self._awaits_arguments = False
         self._thinking_blocks: list[Json] = []
@@ -110,6 +120,7 @@ class _EventReader:
         """Our events for one of theirs."""
         if received.type == "message_start":
             self._read_prompt_usage(received.message.usage)
+            self._identity = Identity().updated(received.message.model, None)
         elif received.type == "message_delta":
             self._read_end(received.delta.stop_reason, received.usage)
         elif received.type == "content_block_start":
@@ -169,6 +180,7 @@ class _EventReader:
     def _read_end(self, stop_reason: str | None, usage: Any) -> None:
         details = usage.output_tokens_details
         self.end = End(
+            identity=self._identity,
             finish=_FINISHES.get(stop_reason or "", "stop"),
             prompt_tokens=self._prompt_tokens,
             cached_tokens=self._cached_tokens,

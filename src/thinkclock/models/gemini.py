@@ -15,7 +15,7 @@ from google.genai import errors, types
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json, Picture, ToolCall
-from thinkclock.core.reply import End
+from thinkclock.core.reply import End, Identity
 from thinkclock.models import signed_thinking
 from thinkclock.models.answers import tool_call_delta
 from thinkclock.models.conversation import (
@@ -123,11 +123,13 @@ class _ResponseReader:
     def __init__(self) -> None:
         self._counts = types.GenerateContentResponseUsageMetadata()
         self._finish_reason: types.FinishReason | None = None
+        self._identity = Identity()
         self._calls = 0
         self._is_prompt_blocked = False
 
     def read(self, chunk: types.GenerateContentResponse) -> list[Event]:
         """The events in one chunk."""
+        self._identity = self._identity.updated(chunk.model_version, None)
         if chunk.usage_metadata:
             self._counts = chunk.usage_metadata
         if chunk.prompt_feedback and chunk.prompt_feedback.block_reason:
@@ -175,6 +177,7 @@ class _ResponseReader:
         reported = [tokens for tokens in parts if tokens is not None]
         return End(
             finish=self._finish,
+            identity=self._identity,
             prompt_tokens=counts.prompt_token_count,
             cached_tokens=counts.cached_content_token_count,
             thinking_tokens=counts.thoughts_token_count,

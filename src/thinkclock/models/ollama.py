@@ -18,6 +18,7 @@ from thinkclock.models.answers import (
     until_stop_sequence,
     with_tool_calls,
 )
+from thinkclock.models.chat_stream import OPENAI_STYLE_APIS, Client
 from thinkclock.models.conversation import (
     ChatTurn,
     arguments_of,
@@ -61,12 +62,14 @@ class Ollama(Model):
     """
 
     capabilities = Capabilities(controls=(Control.CUT, Control.EFFORT), prefills=SERVER_PREFILLS)
+    apis = OPENAI_STYLE_APIS
 
     def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
         self.name = name
         url = (base_url or _DEFAULT_URL).rstrip("/").removesuffix("/v1")
         headers = {"Authorization": f"Bearer {key}"} if key else {}
         self._client = httpx2.AsyncClient(base_url=url, headers=headers, timeout=TIMEOUT_S)
+        self.client = Client(f"{url}/v1", headers, key)
         self._context_tokens = _FIRST_CONTEXT_TOKENS
         self._has_read_model_file = False
 
@@ -92,6 +95,7 @@ class Ollama(Model):
 
     async def aclose(self) -> None:
         await self._client.aclose()
+        await self.client.aclose()
 
     def preview(self, call: Call) -> Json:
         """The JSON of a call as a chat. For a raw completion, that is what gets rendered."""

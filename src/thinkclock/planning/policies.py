@@ -3,18 +3,20 @@
 import heapq
 from collections import defaultdict
 from dataclasses import dataclass
+from itertools import pairwise
 from typing import NamedTuple
 
 import numpy as np
 from scipy.special import ndtri
 
+from thinkclock.core.budgets import Budget
 from thinkclock.core.deadlines import Deadlines, Known
-from thinkclock.core.errors import InputError
-from thinkclock.core.policy import Policy, Step
+from thinkclock.core.errors import InputError, listed
+from thinkclock.core.policy import BUDGET_SPENT, Policy, Step
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import Clock, ModelledWall, TokenClock, fit_wall
 from thinkclock.planning.costs import mean_cost
-from thinkclock.planning.estimators import first_best, t_interval
+from thinkclock.planning.estimators import first_best, interval, t_interval
 from thinkclock.planning.results import Question
 from thinkclock.planning.sweep import ALL_TASKS, Indices, Mask, Sweep
 from thinkclock.planning.timing import Draws, unit_nodes
@@ -241,9 +243,20 @@ class Fit:
                 typical_s=_four_digits(typical_s),
                 slow_s=_four_digits(slow_s),
                 answer_tokens=None if budget.ending is None else self._long_answer_tokens(trials),
+                spent_share=self._spent_share(budget, trials, self.groups[group]),
             )
             steps.append(step)
         return tuple(steps)
+
+    def _spent_share(self, budget: Budget, trials: Mask, tasks: slice) -> float | None:
+        """The share of some tasks' trials that spent a budget of tokens, if they have counts."""
+        task_numbers = np.arange(len(self.shared))[tasks]
+        of_tasks = trials & np.isin(self.sweep.task_of, task_numbers)
+        thinking_tokens = self.sweep.trials.frame["thinking_tokens"].filter(of_tasks).drop_nulls()
+        if not budget.tokens or thinking_tokens.is_empty():
+            return None
+        spent = (thinking_tokens >= BUDGET_SPENT * budget.tokens).sum()
+        return round(float(spent) / len(thinking_tokens), 3)
 
     def _long_answer_tokens(self, trials: Mask) -> int | None:
         """The 95th percentile of some trials' answer lengths; None if they have no counts."""
@@ -408,3 +421,61 @@ def _policy_scores(fit: Fit, windows_s: Floats, deadlines: Deadlines) -> Floats:
             passes = np.where(sweep.right[block.trials], chosen_and_on_time, 0.0)
             pass_1[block.cells] += weight * passes.mean(axis=1)
     return np.asarray(pass_1.sum(axis=1))
+
+
+@dataclass(frozen=True)
+class LiveScore:
+    """A policy that is in use, on trials that it was not fitted to.
+
+    Attributes:
+        pass_1: The share of requests that it gets right and on time.
+        low, high: The 95% interval of that.
+        refitted: The same for a policy that is fitted to these trials, scored on held-out tasks.
+        gain: That minus the first.
+        gain_low, gain_high: The 95% paired t interval of the gain.
+    """
+
+    pass_1: float
+    low: float
+    high: float
+    refitted: float
+    gain: float
+    gain_low: float
+    gain_high: float
+
+
+def score_live_policy(fit: Fit, policy: Policy, deadlines: Deadlines) -> LiveScore:
+    """Score a policy's steps on a fit's trials, beside a policy that is fitted to those anew."""
+    folds = np.unique(fit.fold_of[fit.shared])
+    if len(folds) < 2:
+        raise InputError("`policy` cannot be scored on a single task; measure more.")
+    live = _policy_scores(fit, _windows_of(policy, fit), deadlines)[fit.shared]
+    refitted = _policy_scores(fit, _held_out_windows(fit, folds), deadlines)[fit.shared]
+    bounds, gain_bounds = interval(live), t_interval(refitted - live)
+    assert bounds is not None and gain_bounds is not None  # noqa: PT018
+    means = float(live.mean()), float(refitted.mean())
+    return LiveScore(means[0], *bounds, means[1], means[1] - means[0], *gain_bounds)
+
+
+def _windows_of(policy: Policy, fit: Fit) -> Floats:
+    """For each task and arm, from and until what time left a given policy chooses that arm.
+
+    Like the governor, it scales a step's time by how much slower the server is than it was.
+    """
+    speed = fit.policy().speed
+    slowdown = speed.latency_s / policy.speed.latency_s if speed and policy.speed else 1.0
+    columns = {fit.sweep.arms[column].budget: column for column in fit.columns}
+    windows_s = np.full((*fit.sweep.shape, 2), np.inf)
+    for scenario, tasks in fit.sweep.scenarios.items():
+        steps = policy.steps_of(scenario)
+        edges_s = [0.0, *(step.from_s * slowdown for step in steps[1:]), np.inf]
+        for step, window_s in zip(steps, pairwise(edges_s), strict=True):
+            if step.budget not in columns:
+                raise InputError(
+                    f"`policy` uses the budget {step.budget}, which these trials lack; measure "
+                    f"each of {listed(policy.budgets)}."
+                )
+            chosen = windows_s[tasks, columns[step.budget]]
+            chosen[:, 0] = chosen[:, 0].clip(max=window_s[0])
+            chosen[:, 1] = window_s[1]
+    return windows_s

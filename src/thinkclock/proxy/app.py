@@ -2,13 +2,17 @@
 
 import asyncio
 import hmac
+import logging
 import math
+import os
 import re
+import sys
 import uuid
 from collections.abc import AsyncIterator, Container, Coroutine, Mapping, Sequence
 from contextlib import aclosing, asynccontextmanager, suppress
 from dataclasses import replace
-from typing import Any
+from functools import partial
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from prometheus_client import CONTENT_TYPE_LATEST
 from starlette.applications import Starlette
@@ -21,12 +25,23 @@ from starlette.types import Receive, Scope, Send
 from thinkclock.core import defaults
 from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.notices import Notice
+from thinkclock.core.records import Arm
 from thinkclock.core.time import format_duration, parse_duration
 from thinkclock.formats.policies import policy_text
 from thinkclock.formats.serve_config import MIB, ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Slo, Status, parse_calls_left
-from thinkclock.proxy.backends import STATUSES, Backend, backend_for
+from thinkclock.proxy import feedback
+from thinkclock.proxy.backends import (
+    DEGRADED,
+    OK,
+    STATUSES,
+    Backend,
+    ConfigWatch,
+    backend_for,
+    session_of,
+)
 from thinkclock.proxy.telemetry import LogWriter, Metrics
 from thinkclock.proxy.wires import WIRES, wire_of
 from thinkclock.proxy.wires.base import (
@@ -35,10 +50,16 @@ from thinkclock.proxy.wires.base import (
     Wire,
     Writer,
     invalid,
+    json_bytes,
     refusal_for,
     take,
 )
 from thinkclock.proxy.wires.responses import nothing_is_stored
+
+if TYPE_CHECKING:
+    from thinkclock.proxy.tracing import Tracer
+
+Result = TypeVar("Result")
 
 _FORWARDED = {
     "x-request-id": re.compile(r"[!-~][ -~]{0,199}"),
@@ -61,6 +82,8 @@ _BYTES_A_VALUE = 32
 in which no other request is served, and real conversations have far fewer."""
 _JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
 
+_log = logging.getLogger("thinkclock")
+
 
 class ProxyApp:
     """The proxy as an ASGI app. `proxy_app` makes one.
@@ -72,8 +95,14 @@ class ProxyApp:
         backends: Its models.
     """
 
-    def __init__(self, backends: Sequence[Backend], settings: ProxySettings) -> None:
+    def __init__(
+        self,
+        backends: Sequence[Backend],
+        settings: ProxySettings,
+        config: ConfigWatch | None = None,
+    ) -> None:
         self.backends = backends
+        self._config = config
         self._api_key = settings.api_key
         self._handler = Handler(backends, settings)
         self._watching: list[asyncio.Task[None]] | None = None
@@ -82,6 +111,7 @@ class ProxyApp:
         routes = [
             *(Route(wire.path, self._handler, methods=["POST"]) for wire in WIRES),
             Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
+            Route("/v1/feedback", self._handler.take_feedback, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
             Route("/policy", self._policy),
@@ -123,8 +153,10 @@ class ProxyApp:
             if not backend.starts_on_demand:
                 backend.governor.start()
             if backend.watch is not None:
-                watching = backend.watch.run(backend.name, backend.governor)
-                self._watching.append(asyncio.create_task(watching))
+                self._watching.append(asyncio.create_task(backend.watch.run(backend.reload_policy)))
+        if self._config is not None:
+            watching = self._config.file.run(partial(self._config.reload, self.backends))
+            self._watching.append(asyncio.create_task(watching))
 
     async def _close(self) -> None:
         self._is_closed = True
@@ -134,6 +166,8 @@ class ProxyApp:
         await asyncio.gather(*watching, return_exceptions=True)
         if self._handler.log is not None:
             self._handler.log.file.close()
+        if self._handler.tracer is not None:
+            await asyncio.to_thread(self._handler.tracer.flush)
         for backend in self.backends:
             await backend.governor.aclose()
 
@@ -181,7 +215,11 @@ class ProxyApp:
             if self._api_key:
                 named = None if _has_key(http.headers, self._api_key) else ()
             records[backend.name] = backend.record(named)
-        return JSONResponse(_health(self.backends, records, self._handler.log))
+        health = _health(self.backends, records, self._handler.log)
+        health["config"] = None if self._config is None else self._config.file.record()
+        if self._config is not None and self._config.file.is_broken and health["status"] == OK:
+            health["status"] = DEGRADED
+        return JSONResponse(health)
 
     async def _ready(self, _: Request) -> Response:
         return JSONResponse({"ready": not self._is_draining}, 503 if self._is_draining else 200)
@@ -197,6 +235,7 @@ def _health(backends: Sequence[Backend], models: dict[str, Json], log: LogWriter
         "status": max((backend.status for backend in backends), key=STATUSES.index),
         "miss_rate": misses / ran if ran else None,
         "promise_broken_by": next(filter(None, causes), None),
+        "stale": next(filter(None, (each.staleness.cause for each in governors)), None),
         "drifted": any(each.drifted for each in governors),
         "log_lines_lost": None if log is None else log.file.lost_lines,
     }
@@ -226,6 +265,7 @@ class Handler:
     Attributes:
         log: The request log, if one is kept.
         metrics: What Prometheus scrapes.
+        tracer: What records spans, if anything does.
     """
 
     def __init__(self, backends: Sequence[Backend], settings: ProxySettings) -> None:
@@ -233,9 +273,12 @@ class Handler:
         self._settings = settings
         self.log = None
         if settings.log is not None:
-            keys = [settings.api_key, *(backend.key for backend in backends)]
+            keys = [settings.api_key, *(each.spec.key for each in backends if each.spec)]
             self.log = LogWriter(settings.log, keys, with_bodies=settings.log_bodies)
-        self.metrics = Metrics(backends, None if self.log is None else self.log.file)
+        self.metrics = Metrics(
+            backends, None if self.log is None else self.log.file, settings.prices
+        )
+        self.tracer = _tracer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Handle a request as raw ASGI, in order to notice a client that leaves before a reply."""
@@ -257,6 +300,8 @@ class Handler:
                 await self._serve(http, wire, outcome, forwarded, send)
         except Exception as error:  # even a fault of ours gets a reply and a line in the log
             outcome.refusal = refusal_for(error)
+            if outcome.has_begun_reply:
+                return  # the caller's connection breaks off, as the upstream's did
             headers = _headers(outcome) | outcome.refusal.headers
             response = JSONResponse(wire.error(outcome.refusal), outcome.refusal.status, headers)
             await response(scope, receive, send)
@@ -273,33 +318,103 @@ class Handler:
     ) -> None:
         """Authenticate and parse a request, then send its reply, whole or streamed."""
         check_key(http.headers, self._settings.api_key)
-        body = await _read_body(http, self._settings)
-        backend = backend_for(take(body, "model", str), self._backends)
-        outcome.model = backend.name
-        outcome.slo = _take_slo(body, http.headers, backend.deadline_s, outcome.slo.arrived_s)
-        if outcome.slo.scenario is not None:
-            outcome.scenario_known = outcome.slo.scenario in backend.governor.policy.scenarios
-        is_streamed = take(body, "stream", bool)
-        if not is_streamed:
-            outcome.slo = _or_declared_timeout(outcome.slo, http.headers)
-        request, writer = wire.read(body, backend.name)
-        outcome.request = replace(request, headers=forwarded)
+        content = await _receive(http, self._settings.max_body_bytes, self._settings)
+        body = _parsed(content, self._settings)
+        backend = backend_for(take(dict(body), "model", str), self._backends)
+        self._take_terms(body, http.headers, backend, outcome)
+        if outcome.arm is not Arm.GOVERNED and backend.relay is not None:
+            # Only our own object is taken out, and the model given the server's name for it.
+            upstream_name = backend.governor.model.name
+            if b'"thinkclock"' in content or body.get("model") != upstream_name:
+                content = json_bytes(body | {"model": upstream_name})
+            try:
+                relaying = backend.relay.pass_on(
+                    http, content, wire, outcome, _headers(outcome), send
+                )
+                if await _unless_client_leaves(relaying, http.receive) is not False:
+                    return
+            finally:
+                with suppress(Refusal):  # for the log; the server is the judge of this request
+                    outcome.request, _ = wire.read(_for_wire(body), backend.name)
 
-        if is_streamed:
-            replying = _send_stream(backend.governor, outcome, writer, send)
+        request, writer = wire.read(_for_wire(body), backend.name)
+        outcome.request = replace(request, headers=forwarded)
+        outcome.reply_id = writer.id
+        governor = backend.governor if outcome.arm is Arm.GOVERNED else backend.passive_governor
+        if body.get("stream"):
+            replying = _send_stream(governor, outcome, writer, send)
         else:
-            replying = _send_whole(backend.governor, outcome, writer, http, send)
+            replying = _send_whole(governor, outcome, writer, http, send)
         await _unless_client_leaves(replying, http.receive)
 
+    def _take_terms(
+        self, body: Json, headers: Mapping[str, str], backend: Backend, outcome: HttpOutcome
+    ) -> None:
+        """Settle a request's model, arm and deadline, and take our own object out of its body."""
+        governor = backend.governor
+        outcome.model = backend.name
+        outcome.policy = governor.policy_hash
+        outcome.session = session_of(body, headers)
+        outcome.arm = backend.rollout.arm_of(outcome.session)
+        outcome.share = 0.0 if backend.rollout.shadow else backend.rollout.share
+        outcome.slo = _take_slo(body, headers, backend.deadline_s, outcome.slo.arrived_s)
+        if outcome.slo.scenario is not None:
+            outcome.scenario_known = outcome.slo.scenario in governor.policy.scenarios
+        if not take(dict(body), "stream", bool):
+            outcome.slo = _or_declared_timeout(outcome.slo, headers)
+        outcome.slo = governor.under_policy(outcome.slo)
+
+    async def take_feedback(self, http: Request) -> Response:
+        """POST /v1/feedback."""
+        check_key(http.headers, self._settings.api_key)
+        content = await _receive(http, feedback.MOST_BYTES, self._settings)
+        line = feedback.feedback_in(_parsed(content, self._settings))
+        if self.log is None:
+            raise Refusal(409, "no_log", "Feedback goes into the log; start the proxy with one.")
+        self.log.add_feedback(line)
+        self.metrics.count_feedback(line)
+        return JSONResponse({"id": line.id, "recorded": True})
+
     def _record(self, outcome: HttpOutcome) -> None:
-        """Add a finished request to the metrics, the upstream's health and the log."""
+        """Add a finished request to the upstream's health, the metrics, the log and any trace."""
         if outcome.ended_s is None:
             outcome.ended_s = _now_s()
-        self.metrics.count(outcome)
         if outcome.model is not None:
-            backend_for(outcome.model, self._backends).health.note(outcome)
+            backend = backend_for(outcome.model, self._backends)
+            backend.health.note(outcome)
+            if outcome.arm is not Arm.GOVERNED:
+                backend.governor.staleness.saw_identity(outcome.calls.identity)
+            if outcome.arm is Arm.SHADOW and outcome.refusal is None:
+                outcome.shadow = backend.shadow.forecast(outcome)
+            if self.tracer is not None:
+                self.tracer.record(outcome, backend)
+        self.metrics.count(outcome)
         if self.log is not None:
             self.log.add(outcome)
+
+
+def _for_wire(body: Json) -> Json:
+    """A copy of a body for a wire to read, without the fields that the handler has read."""
+    return {name: value for name, value in body.items() if name not in ("model", "stream")}
+
+
+def _tracer() -> "Tracer | None":
+    """What records spans, if the environment names a collector or the program has set one up."""
+    names = ("OTEL_EXPORTER_OTLP_ENDPOINT", "OTEL_EXPORTER_OTLP_TRACES_ENDPOINT")
+    api = sys.modules.get("opentelemetry.trace")
+    is_set_up = api is not None and not isinstance(
+        api.get_tracer_provider(), api.ProxyTracerProvider
+    )
+    if not is_set_up and not any(os.environ.get(name) for name in names):
+        return None
+    try:
+        from thinkclock.proxy.tracing import Tracer
+
+        return Tracer()
+    except ImportError:
+        # A cluster may set those variables for every program, so this must not stop the proxy.
+        _log.warning(Notice("no_opentelemetry"))
+        return None
 
 
 async def _send_whole(
@@ -352,12 +467,16 @@ def _stream_start(outcome: HttpOutcome) -> dict[str, Any]:
 def _headers(outcome: HttpOutcome) -> dict[str, str]:
     """The headers of every reply. OpenAI's and Anthropic's SDKs each read their own id header."""
     headers = {"x-request-id": outcome.id, "request-id": outcome.id}
+    if outcome.model is not None:
+        headers["x-thinkclock-arm"] = outcome.arm.value
     if outcome.scenario_known is not None:
         headers["x-thinkclock-scenario-known"] = str(outcome.scenario_known).lower()
     return headers
 
 
-async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receive) -> None:
+async def _unless_client_leaves(
+    work: Coroutine[Any, Any, Result], receive: Receive
+) -> Result | None:
     """Run the work, but cancel it, and so the upstream call, if the client hangs up."""
     working = asyncio.create_task(work)
     # Once the body is read, the only thing left to receive is that the client has gone.
@@ -368,8 +487,7 @@ async def _unless_client_leaves(work: Coroutine[Any, Any, None], receive: Receiv
         client_gone.cancel()
         working.cancel()
         await asyncio.wait([working])
-    if not working.cancelled():
-        working.result()  # raises what the work raised
+    return None if working.cancelled() else working.result()
 
 
 def _now_s() -> float:
@@ -396,13 +514,8 @@ def _has_key(headers: Mapping[str, str], api_key: str) -> bool:
     )
 
 
-async def _read_body(http: Request, settings: ProxySettings) -> Json:
+def _parsed(content: bytes, settings: ProxySettings) -> Json:
     """A request's body, as a JSON object that can be sent on upstream."""
-    try:
-        content = await _receive(http, settings)
-    except TimeoutError:
-        silence = format_duration(settings.client_timeout_s)
-        raise Refusal(408, "request_timeout", f"The body stopped coming for {silence}.") from None
     most_values = max(settings.max_body_bytes, defaults.MAX_BODY_MIB * MIB) // _BYTES_A_VALUE
     if _has_more_values(content, most_values):
         raise Refusal(413, "body_too_large", f"The body has over {most_values:,} JSON values.")
@@ -480,19 +593,22 @@ def _or_declared_timeout(slo: Slo, headers: Mapping[str, str]) -> Slo:
     return replace(slo, deadline_s=min(chosen_s), calls_left=1, is_timeout=True)
 
 
-async def _receive(http: Request, settings: ProxySettings) -> bytes:
-    """Read the body, with a size limit and an idle timeout between its chunks."""
-    limit = settings.max_body_bytes
+async def _receive(http: Request, limit: int, settings: ProxySettings) -> bytes:
+    """Read the body, with a limit on its bytes and an idle timeout between its chunks."""
     too_large = Refusal(413, "body_too_large", f"The body is past the limit of {limit} bytes.")
     if int(http.headers.get("content-length", 0)) > limit:
         raise too_large
     body = bytearray()
-    async with asyncio.timeout(settings.client_timeout_s) as patience:
-        async for chunk in http.stream():
-            body += chunk
-            if len(body) > limit:
-                raise too_large
-            patience.reschedule(asyncio.get_running_loop().time() + settings.client_timeout_s)
+    try:
+        async with asyncio.timeout(settings.client_timeout_s) as patience:
+            async for chunk in http.stream():
+                body += chunk
+                if len(body) > limit:
+                    raise too_large
+                patience.reschedule(_now_s() + settings.client_timeout_s)
+    except TimeoutError:
+        silence = format_duration(settings.client_timeout_s)
+        raise Refusal(408, "request_timeout", f"The body stopped coming for {silence}.") from None
     return bytes(body)
 
 

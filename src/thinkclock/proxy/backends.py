@@ -1,18 +1,22 @@
-"""The models behind the proxy: each one's governor, its upstream's health and its policy file."""
+"""The models behind the proxy: each one's governor, rollout, upstream's health and files."""
 
 import asyncio
+import hashlib
 import json
 import logging
 import math
 import os
+import random
 import re
 import shlex
 import time
 from collections import deque
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Container, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 from pathlib import Path
+from typing import NamedTuple
 
 import msgspec
 
@@ -20,16 +24,25 @@ from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Unprobed
-from thinkclock.core.records import INVALID
+from thinkclock.core.records import INVALID, Arm
 from thinkclock.core.time import parse_duration
-from thinkclock.formats.serve_config import ServedModel
+from thinkclock.formats.serve_config import ServedModel, read_config
 from thinkclock.formats.state import StateFile
 from thinkclock.govern.governor import AsyncGovernor
 from thinkclock.govern.outcome import Status
 from thinkclock.govern.promise import Cause
-from thinkclock.govern.settings import open_governor, policy_for, spec_of, with_models_found
+from thinkclock.govern.settings import (
+    check_settings,
+    open_governor,
+    policy_for,
+    spec_of,
+    with_models_found,
+)
+from thinkclock.govern.shadow import PassiveGovernor, Shadow
+from thinkclock.models.chat_stream import HasServer
 from thinkclock.models.protocol import Control, ModelError, OutOfFiles
 from thinkclock.models.providers import ModelSpec
+from thinkclock.proxy.relay import Relay
 from thinkclock.proxy.wires.base import HttpOutcome, Refusal
 
 OK = "ok"
@@ -39,6 +52,8 @@ STATUSES = (OK, DEGRADED, FAILING)
 """From best to worst."""
 
 _HIDDEN_SCENARIO = "(hidden)"
+_SESSION_DIGITS = 13
+"""The hexadecimal digits of a session's hash: as many as a float holds."""
 _RECENT_REQUESTS = 20
 _IN_A_ROW = 3
 _QUIET_S = 10.0
@@ -46,7 +61,7 @@ _QUIET_S = 10.0
 
 
 _EVERY_S = 0.5
-"""How often the policy file is polled."""
+"""How often a policy or a config is polled."""
 _RETRY_S = 60.0
 """A file that was refused is tried again this often: the disk or the server may be at fault."""
 
@@ -117,34 +132,39 @@ def without_quotes(error: ModelError) -> str:
     return f"The server gave {what}{code}."
 
 
-class PolicyWatch:
-    """Reloads a policy file when it changes. It polls, to work on any mount and swapped symlinks.
+class FileWatch:
+    """Takes up a file again when it changes. It polls, to work on any mount and swapped symlinks.
 
-    Make it before the policy is first read, so that no change can fall between the two.
+    Make it before the file is first read, so that no change can fall between the two.
 
     Attributes:
+        path: The file.
         is_broken: Whether the file, as it stands, was refused.
     """
 
-    def __init__(self, path: Path, spec: ModelSpec) -> None:
-        self._path = path
-        self._spec = spec
+    def __init__(self, path: Path) -> None:
+        self.path = path
         self._seen = self._fingerprint()
         self._loaded_at = time.time()
         self._reloads = 0
         self.is_broken = False
         self._retry_at_s = 0.0
 
-    async def run(self, name: str, governor: AsyncGovernor) -> None:
-        """Keep the governor of the model with this name on the latest policy, until cancelled."""
+    async def run(self, reload: Callable[[], Awaitable[bool]]) -> None:
+        """Call `reload` after each change, until cancelled. It returns whether it took the file."""
         while True:
             await asyncio.sleep(_EVERY_S)
             # In a thread, since a network's disk may stall.
             fingerprint = await asyncio.to_thread(self._fingerprint)
             is_retry_due = self.is_broken and time.monotonic() >= self._retry_at_s
-            if fingerprint != self._seen or is_retry_due:
-                self._seen = fingerprint
-                await self._reload(name, governor)
+            if fingerprint == self._seen and not is_retry_due:
+                continue
+            self._seen = fingerprint
+            self.is_broken = not await reload()
+            self._retry_at_s = time.monotonic() + _RETRY_S
+            if not self.is_broken:
+                self._reloads += 1
+                self._loaded_at = time.time()
 
     def record(self) -> Json:
         """Its part of /health."""
@@ -154,27 +174,79 @@ class PolicyWatch:
             "file_is_broken": self.is_broken,
         }
 
-    async def _reload(self, name: str, governor: AsyncGovernor) -> None:
-        """Load the policy file. If it is refused, keep the old policy and schedule a retry."""
-        try:
-            await governor.adopt(await asyncio.to_thread(policy_for, self._spec, self._path))
-        except Exception as error:  # whatever it is, the watch must go on
-            self.is_broken = True
-            self._retry_at_s = time.monotonic() + _RETRY_S
-            _log.error(Notice("policy_not_reloaded", model=name, error=str(error)))
-            return
-        self.is_broken = False
-        self._reloads += 1
-        self._loaded_at = time.time()
-        _log.info("%s has taken up the changed policy in %s.", name, self._path)
-
     def _fingerprint(self) -> tuple[int, ...] | None:
         """The file's inode, size and times, to detect a change; None if it cannot be read."""
         try:
-            facts = self._path.stat()
+            facts = self.path.stat()
         except OSError:
             return None
         return facts.st_ino, facts.st_size, facts.st_mtime_ns, facts.st_ctime_ns
+
+
+class Rollout(NamedTuple):
+    """How much of a model's traffic is governed.
+
+    Attributes:
+        shadow: Whether none is, and each request gets a forecast instead.
+        share: Otherwise the share that is. The rest is the control.
+    """
+
+    shadow: bool = False
+    share: float = 1.0
+
+    def arm_of(self, session: str | None) -> Arm:
+        """A request's arm. A session's is the same on every replica, and as `share` grows."""
+        if self.shadow:
+            return Arm.SHADOW
+        draw = random.random() if session is None else int(session, 16) / 16 ** len(session)
+        return Arm.GOVERNED if draw < self.share else Arm.CONTROL
+
+
+def session_of(body: Json, headers: Mapping[str, str]) -> str | None:
+    """A hash of who sent a request, by any API's field for that, or else its X-Session."""
+    metadata = body.get("metadata")
+    user_id = metadata.get("user_id") if isinstance(metadata, dict) else None
+    names = [body.get("user"), body.get("safety_identifier"), user_id, headers.get("x-session")]
+    name = next((str(each) for each in names if each not in (None, "")), None)
+    return name and hashlib.sha256(f"thinkclock {name}".encode()).hexdigest()[:_SESSION_DIGITS]
+
+
+class ConfigWatch:
+    """Takes up changes to `shadow` and `share` in a config file. Any other needs a restart.
+
+    Args:
+        path: The file.
+        defaults: The settings of a table that does not give its own.
+    """
+
+    def __init__(self, path: Path, defaults: ServedModel) -> None:
+        self.file = FileWatch(path)
+        self._defaults = defaults
+        self.models = read_config(path, defaults)
+
+    async def reload(self, backends: Sequence["Backend"]) -> bool:
+        """Give each model its table's rollout, unless the file is refused."""
+        try:
+            models = await asyncio.to_thread(read_config, self.file.path, self._defaults)
+            for each in models:
+                with _naming_the_table(each):
+                    check_settings(each)
+        except (InputError, OSError) as error:
+            _log.error(Notice("config_not_reloaded", error=str(error)))
+            return False
+        rollouts = {each.name: Rollout(each.shadow, each.share) for each in models}
+        for backend in backends:
+            rollout = rollouts.get(backend.name, backend.rollout)
+            if rollout != backend.rollout:
+                backend.rollout = rollout
+                _log.info("%s now has shadow = %s, and share = %g.", backend.name, *rollout)
+        if _apart_from_rollout(models) != _apart_from_rollout(self.models):
+            _log.warning(Notice("config_needs_restart", file=self.file.path))
+        return True
+
+
+def _apart_from_rollout(models: Sequence[ServedModel]) -> list[ServedModel]:
+    return [replace(each, shadow=False, share=1.0) for each in models]
 
 
 @dataclass
@@ -186,8 +258,9 @@ class Backend:
         governor: What holds its requests to their deadlines.
         deadline_s: The deadline of a request that names none.
         takes_any_name: Whether it is the only model, so that a request's `model` is ignored.
-        watch: What takes up changes to its policy, if that is in a file.
-        key: Its server's key, if the user named a variable for it.
+        watch: What notices changes to its policy, if that is in a file.
+        spec: How its model is reached.
+        rollout: How much of its traffic is governed.
         starts_on_demand: Whether its server is left alone until a request names it.
     """
 
@@ -195,20 +268,44 @@ class Backend:
     governor: AsyncGovernor
     deadline_s: float = math.inf
     takes_any_name: bool = True
-    watch: PolicyWatch | None = None
-    key: str | None = field(default=None, repr=False)
+    watch: FileWatch | None = None
+    spec: ModelSpec | None = None
+    rollout: Rollout = field(default_factory=Rollout)
     starts_on_demand: bool = False
 
     def __post_init__(self) -> None:
         self.health = UpstreamHealth(self.name)
+        self.shadow = Shadow(self.governor)
+        model = self.governor.model
+        self.relay = Relay(model) if isinstance(model, HasServer) else None
+
+    @cached_property
+    def passive_governor(self) -> PassiveGovernor:
+        """What serves a request that is not governed, and that cannot be relayed."""
+        return PassiveGovernor(self.governor)
+
+    async def reload_policy(self) -> bool:
+        """Load the policy's file again. If it is refused, the old policy stays."""
+        assert self.watch is not None and self.spec is not None  # noqa: PT018
+        try:
+            policy = await asyncio.to_thread(policy_for, self.spec, self.watch.path)
+            await self.governor.adopt(policy)
+        except Exception as error:  # whatever it is, the watch must go on
+            _log.error(Notice("policy_not_reloaded", model=self.name, error=str(error)))
+            return False
+        _log.info("%s has taken up the changed policy in %s.", self.name, self.watch.path)
+        return True
 
     @property
     def status(self) -> str:
         """`ok`, `degraded` or `failing`."""
-        if self.governor.failure is not None:
-            return FAILING
+        governor = self.governor
+        if governor.failure is not None:
+            # Under shadow, no request depends on forcing.
+            return DEGRADED if self.rollout.shadow else FAILING
         is_policy_broken = self.watch is not None and self.watch.is_broken
-        if self.health.status == OK and (is_policy_broken or self.governor.promise.broken_by):
+        is_amiss = is_policy_broken or governor.promise.broken_by or governor.staleness.cause
+        if self.health.status == OK and is_amiss:
             return DEGRADED
         return self.health.status
 
@@ -223,6 +320,11 @@ class Backend:
         return {
             "status": self.status,
             **self.health.record(),
+            **self.rollout._asdict(),
+            "stale": governor.staleness.cause,
+            "upstream_model": governor.staleness.latest.model,
+            "fingerprint": governor.staleness.latest.fingerprint,
+            "policy_hash": governor.policy_hash,
             "miss_rate": governor.miss_rate,
             "promise": governor.promise.record(),
             "lag_s": governor.lag.lag_s,
@@ -278,7 +380,7 @@ def open_backend(
         deadline_s = parse_duration(served.deadline, "`deadline`") if served.deadline else math.inf
         watch = None
         if isinstance(served.policy, str | os.PathLike):
-            watch = PolicyWatch(Path(served.policy), spec)
+            watch = FileWatch(Path(served.policy))
         governor = open_governor(served, state, proxy_key)
         return Backend(
             name=governor.model.name if served.name is None else served.name,
@@ -286,7 +388,8 @@ def open_backend(
             deadline_s=deadline_s,
             takes_any_name=served.name is None,
             watch=watch,
-            key=spec.key,
+            spec=spec,
+            rollout=Rollout(served.shadow, served.share),
             starts_on_demand=served.is_one_of_many,
         )
 

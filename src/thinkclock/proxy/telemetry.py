@@ -22,8 +22,19 @@ from prometheus_client.registry import Collector
 
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
-from thinkclock.core.records import LoggedRequest, LoggedSpeed, Tuning
+from thinkclock.core.prices import Prices
+from thinkclock.core.records import (
+    GAVE_UP_S,
+    LONGEST_ID,
+    Arm,
+    LoggedFeedback,
+    LoggedRequest,
+    LoggedSpeed,
+    Rehearsed,
+    Tuning,
+)
 from thinkclock.formats.files import OWNER_ONLY
+from thinkclock.govern.enforcement import Stale
 from thinkclock.govern.latency import LONGEST_SCENARIO, LatencySample
 from thinkclock.govern.outcome import Status
 from thinkclock.govern.promise import Cause
@@ -32,7 +43,7 @@ from thinkclock.models.protocol import ModelError
 from thinkclock.proxy.backends import Backend, without_quotes
 from thinkclock.proxy.wires.base import HttpOutcome
 
-_CALLERS_TEXT = ("id", "scenario", "upstream_error", "request", "reply")
+_CALLERS_TEXT = ("id", "reply_id", "scenario", "upstream_error", "request", "reply")
 """The log fields that can hold a caller's text, and so have keys redacted."""
 
 _MOST_WAITING_BYTES = 64 * 1024**2
@@ -86,6 +97,12 @@ class LogWriter:
         line.scenario = line.scenario and line.scenario[:LONGEST_SCENARIO]
         self.file.add(msgspec.json.encode(line))
 
+    def add_feedback(self, line: LoggedFeedback) -> None:
+        """Queue a line of feedback."""
+        line.id = self._redact(line.id)
+        line.answer = line.answer and self._redact(line.answer)
+        self.file.add(msgspec.json.encode(line))
+
     def _without_keys(self, value: object) -> object:
         """JSON with every known API key redacted, in its names and its values."""
         if isinstance(value, dict):
@@ -97,13 +114,22 @@ class LogWriter:
 
 def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
     slo = outcome.slo
+    identity = outcome.calls.identity
     line = LoggedRequest(
         id=outcome.id,
+        reply_id=outcome.reply_id and outcome.reply_id[:LONGEST_ID],
         time=outcome.time.isoformat(timespec="milliseconds"),
         trace_id=outcome.traceparent and outcome.traceparent.split("-")[1],
         api=outcome.api,
         model=outcome.model,
+        upstream_model=identity.model,
+        fingerprint=identity.fingerprint,
+        policy=outcome.policy,
+        arm=outcome.arm.value,
+        share=outcome.share,
+        session=outcome.session,
         scenario=slo.scenario,
+        form=outcome.request.form.value if outcome.request.messages else None,
         deadline_s=slo.deadline_s if slo.deadline_s < math.inf else None,
         calls_left=slo.calls_left,
         ceiling=None if outcome.ceiling is None else outcome.ceiling.value,
@@ -115,19 +141,23 @@ def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
         seconds=outcome.since_arrival(outcome.ended_s) or 0.0,
         speed=_speed_of(outcome.sample),
         tuning=outcome.tuning,
+        rehearsed=outcome.rehearsed,
+        shadow=outcome.shadow,
         outcome=outcome.label,
         missed_by=outcome.missed_by,
         promise_broken_by=outcome.promise_broken_by,
     )
     reply = outcome.reply
+    spent = outcome.spent
+    line.prompt_tokens = spent.prompt_tokens
+    line.cached_tokens = spent.cached_tokens
+    line.thinking_tokens = spent.thinking_tokens
+    line.output_tokens = spent.output_tokens
+    line.usage_estimated = None if spent.output_tokens is None else True
     if reply is not None:
         line.status = 200
         line.budget = reply.budget
         line.stopped_by = reply.stopped_by
-        line.prompt_tokens = reply.prompt_tokens
-        line.cached_tokens = reply.usage.cached_tokens
-        line.thinking_tokens = reply.thinking_tokens
-        line.output_tokens = reply.output_tokens
         line.usage_estimated = reply.usage_estimated
     if outcome.refusal is not None:
         line.status = outcome.refusal.status
@@ -156,6 +186,15 @@ def _speed_of(sample: LatencySample | None) -> LoggedSpeed | None:
     )
 
 
+def _ends_amid_line(path: Path) -> bool:
+    """Whether a file's last line was torn, as by a kill, and so would spoil the next."""
+    if not path.is_file() or not path.stat().st_size or not os.access(path, os.R_OK):
+        return False
+    with path.open("rb") as file:
+        file.seek(-1, os.SEEK_END)
+        return file.read(1) != b"\n"
+
+
 class LogFile:
     """Appends lines from a thread of its own. Those that cannot be written are counted and lost.
 
@@ -169,7 +208,7 @@ class LogFile:
         self._path = path
         try:
             if not path.is_fifo():  # opening one waits for its reader
-                self._append(b"")
+                self._append(b"\n" if _ends_amid_line(path) else b"")
         except OSError as error:
             raise InputError(
                 f"`log`: cannot write {path}: {error.strerror}; choose another place."
@@ -243,8 +282,9 @@ class LogFile:
 class Metrics(Collector):
     """One proxy's metrics, in a registry of their own. Those with no `model` cover all models."""
 
-    def __init__(self, backends: Sequence[Backend], log: LogFile | None) -> None:
+    def __init__(self, backends: Sequence[Backend], log: LogFile | None, prices: Prices) -> None:
         self._backends = backends
+        self._prices = prices.of_models([backend.name for backend in backends])
         self._log = log
         self._registry = CollectorRegistry()
         self._registry.register(self)
@@ -269,6 +309,42 @@ class Metrics(Collector):
             "thinking_tokens", "Thinking spent.", labels, buckets=_TOKEN_BUCKETS, **ours
         )
 
+        by_arm = ["model", "arm"]
+        self._arms = Counter("arm_requests", "By arm and outcome.", [*by_arm, "outcome"], **ours)
+        self._tokens = Counter("tokens", "Of all calls.", [*by_arm, "kind"], **ours)
+        self._dollars = Counter("dollars", "What those tokens cost.", by_arm, **ours)
+        self._rescues = Counter("rescues", "On time after a cut, or forecast so.", by_arm, **ours)
+        self._feedback = Counter("feedback", "By what it says.", ["verdict"], **ours)
+
+    def count_feedback(self, line: LoggedFeedback) -> None:
+        """Count feedback. Its arm is known only to `report`, which joins it to its request."""
+        verdicts = {
+            True: "correct",
+            False: "wrong",
+            None: "answer" if line.score is None else "score",
+        }
+        self._feedback.labels(verdicts[line.correct]).inc()
+
+    def _count_by_arm(self, model: str, outcome: HttpOutcome) -> None:
+        labels = (model, outcome.arm.value)
+        seconds = outcome.since_arrival(outcome.ended_s) or 0.0
+        has_timed_out = outcome.status is None and seconds >= outcome.slo.deadline_s - GAVE_UP_S
+        self._arms.labels(*labels, Status.MISSED if has_timed_out else outcome.label).inc()
+
+        reply = outcome.reply
+        is_rescued = reply is not None and reply.stopped_by == "deadline" and not reply.late
+        would_be = outcome.shadow is not None and outcome.shadow.would_rescue
+        self._rescues.labels(*labels).inc(is_rescued or would_be)
+
+        spent, rehearsed = outcome.spent, outcome.rehearsed or Rehearsed()
+        prompt = (spent.prompt_tokens or 0) + rehearsed.prompt_tokens
+        cached = (spent.cached_tokens or 0) + rehearsed.cached_tokens
+        output = (spent.output_tokens or 0) + rehearsed.output_tokens
+        for kind, tokens in (("prompt", prompt), ("cached", cached), ("output", output)):
+            self._tokens.labels(*labels, kind).inc(max(0, tokens))
+        if price := self._prices[model]:
+            self._dollars.labels(*labels).inc(max(0.0, price.dollars(prompt, cached, output)))
+
     def count(self, outcome: HttpOutcome) -> None:
         """Count a request that has ended."""
         model = outcome.model or ""
@@ -280,15 +356,19 @@ class Metrics(Collector):
             self._unknown.labels(model).inc()
         self._outcomes.labels(model, scenario, outcome.label).inc()
 
+        if outcome.model is not None:
+            self._count_by_arm(outcome.model, outcome)
+
         reply = outcome.reply
-        if reply is None or outcome.step is None:
+        if reply is None:
             return
-        if reply.forced:
-            self._forced.inc()
-        self._stops.labels(reply.stopped_by).inc()
-        self._steps.labels(str(outcome.step.budget)).inc()
-        if isinstance(reply.budget, int):
-            self._budgets.observe(reply.budget)
+        if outcome.arm is Arm.GOVERNED and outcome.step is not None:
+            if reply.forced:
+                self._forced.inc()
+            self._stops.labels(reply.stopped_by).inc()
+            self._steps.labels(str(outcome.step.budget)).inc()
+            if isinstance(reply.budget, int):
+                self._budgets.observe(reply.budget)
         self._seconds.labels(model, scenario).observe(reply.seconds)
         self._thinking.labels(model, scenario).observe(reply.thinking_tokens)
         first_answer_s = outcome.since_arrival(outcome.first_answer_s)
@@ -321,13 +401,20 @@ class Metrics(Collector):
         broken = GaugeMetricFamily(
             "thinkclock_promise_broken", "1 while it is, by cause.", labels=["model", "cause"]
         )
+        stale = GaugeMetricFamily(
+            "thinkclock_policy_stale", "1 while it is, by cause.", labels=["model", "cause"]
+        )
         for backend in self._backends:
+            for reason in Stale:
+                is_so = backend.governor.staleness.cause is reason
+                stale.add_metric([backend.name, reason.value], is_so)
             promise = backend.governor.promise
             promised.add_metric([backend.name], promise.on_time)
             for cause in Cause:
                 broken.add_metric([backend.name, cause.value], promise.broken_by is cause)
         yield promised
         yield broken
+        yield stale
 
     def _tuning(self) -> Iterator[Metric]:
         """Gauges, since learning anew sets them back. Segments that share labels are combined."""

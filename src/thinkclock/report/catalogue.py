@@ -210,6 +210,23 @@ _TABLES = {
         "{trials:#trial} took over {seconds} s and recorded 0 tokens, which is likely a missing "
         "count. It is used as recorded."
     ),
+    "feedback_for_unknown_ids": (
+        "Left out: {count:#line} of feedback, for ids that no request in these logs has: "
+        "{ids:quoted}. Give the logs of every replica, and the rotated ones."
+    ),
+    "feedback_ungraded": (
+        "Left out: the right answers to {count:#request}, whose replies could not be graded. That "
+        "needs a log with bodies, from `log_bodies=True`."
+    ),
+    "several_upstreams": (
+        "The server of {model:quoted} has had several builds or models: {builds:quoted}. Compare "
+        "the days, and see that the policy is not stale."
+    ),
+    "tokens_uncounted": (
+        "{count:,} of {requests:,} {arm} requests lack a count of tokens, and are left out of the "
+        "means and costs that need it. A caller gave up before its reply, or streamed without "
+        "asking for usage. The first are the long ones, so their arm looks cheaper than it was."
+    ),
     "broken_log_lines": "{file}: left out {count:#broken line} ({lines:list}).",
 }
 
@@ -346,6 +363,10 @@ _CHECK = {
 }
 
 _RUNS = {
+    "nothing_measured": (
+        "No trial was made: {run} already held them all[, the latest from {date}]. To measure the "
+        "model as it is now, give a new `out`."
+    ),
     "calls_failed": (
         "[{trials:#trial}][{episodes:#episode}] ended in an error ({error}); `retry_errors=True` "
         "runs them again."
@@ -456,6 +477,14 @@ _LOGGED = {
     ),
     "probes_failing": "Probes fail ({error})" + _CAPS_ALONE,
     "probes_without_logprobs": "The server gives no logprobs" + _CAPS_ALONE,
+    "upstream_changed": (
+        "{model}: the server now has {now:quoted}, in place of {earlier:quoted}. Any policy is "
+        "stale; measure again, and score it with plan and `policy`."
+    ),
+    "too_many_cuts": (
+        "{model}: {share:.0%} of the latest requests spent their whole budgets, where the policy "
+        "expects {expected:.0%}. The model or the traffic has changed; measure and plan again."
+    ),
     # Self-tuning
     "threshold_contradicted": (
         _SEGMENT + "the audits contradict the threshold of {threshold:g}, since too many answers "
@@ -497,6 +526,15 @@ _LOGGED = {
     "state_not_saved": "`state` is not being saved. {error}",
     # The proxy
     "upstream_failure": "{model}: upstream failure {failures}: {cause}",
+    "config_not_reloaded": "The changed config is refused, and the earlier one stays. {error}",
+    "config_needs_restart": (
+        '{file} has changed in more than "shadow" and "share". The rest needs a restart.'
+    ),
+    "shadow_without_log": "`shadow` has nowhere to write what it finds; add `log`.",
+    "no_opentelemetry": (
+        "The environment names an OpenTelemetry collector, but no spans are sent; for that, "
+        "install thinkclock with the extra otel."
+    ),
     "few_open_files": (
         "This process may open {limit:,} files, and a full queue needs about {needed:,}; raise "
         "its limit with ulimit -n, or lower `max_in_flight`."
@@ -529,6 +567,18 @@ WARNINGS = {
 """The warnings, under the headings that the reference gives them."""
 
 NOTES = {
+    # Live traffic
+    "arms_compared": (
+        "The arms are compared within each model and share, and the intervals allow for one user's "
+        "requests being alike. Both arms share a server, so what governing saves also speeds up "
+        "the control. Feedback is taken to be as likely on a wrong answer as on a right one, in "
+        "both arms; a request that got no answer has none."
+    ),
+    "traffic_counted": (
+        "Tokens are those of every call, with second calls, probes and rehearsals. A request "
+        "whose caller left before its deadline is not counted as on time or late. One with no "
+        "deadline is on time if it was answered. Days are in UTC."
+    ),
     # Serving
     "welcome": (
         "It promises {on_time:percent} of requests on time[, and at most {max_changed:percent} of "

@@ -13,7 +13,7 @@ from thinkclock.core.time import (
     format_duration,
 )
 from thinkclock.planning.estimators import ROUNDING_ERROR
-from thinkclock.planning.policies import Gain
+from thinkclock.planning.policies import Gain, LiveScore
 from thinkclock.planning.results import Arm, Comparison, Constraints, Plan, Row
 from thinkclock.report.loads import load_of, loaded_comparisons
 from thinkclock.report.notices import sentence
@@ -321,3 +321,18 @@ def _within(plan: Plan) -> str:
     if plan.question.deadline_for is DeadlineFor.FIRST_ANSWER:
         return f"with the answer begun {within}"
     return within
+
+
+def live_score(score: LiveScore) -> str:
+    """How a policy that is in use does on new trials, and whether to replace it."""
+    verdict = "These trials cannot tell the two apart."
+    if score.gain_low > 0:
+        verdict = "It is stale: save a new one."
+    elif score.gain_high < 0:
+        verdict = "Keep it."
+    return (
+        f"The policy in use gets {percent(score.pass_1)}% right and on time on these trials (95% "
+        f"interval {percent_range(score.low, score.high)}), by its steps alone. One that is fitted "
+        f"to them gets {percent(score.refitted)}% on held-out tasks: {score.gain * 100:+.1f} "
+        f"points ({score.gain_low * 100:+.1f} to {score.gain_high * 100:+.1f}). {verdict}"
+    )

@@ -2,15 +2,16 @@
 
 import re
 from collections.abc import AsyncIterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import partial
+from pathlib import Path
 
 from thinkclock.core.budgets import Budget, Ending, no_effect, overshoots
 from thinkclock.core.chat import Request
-from thinkclock.core.errors import InputError
+from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import CheckRecord, NoticeRecord
-from thinkclock.core.reply import Reply, Trace
+from thinkclock.core.reply import Identity, Reply, Trace
 from thinkclock.models.protocol import (
     Control,
     Model,
@@ -21,7 +22,7 @@ from thinkclock.models.protocol import (
 )
 from thinkclock.run.failures import Retries, Retrying
 from thinkclock.thinking.calls import Calls, Transcript
-from thinkclock.thinking.check import check_forcing
+from thinkclock.thinking.check import QUESTION, check_forcing
 from thinkclock.thinking.loop import Limits, LoopSettings, ThinkingLoop
 from thinkclock.thinking.probing import why_probes_fail
 
@@ -48,6 +49,7 @@ class Check:
         had_endings: Whether it has had endings or probes, whose settings it then has to keep.
         makes_calls: Whether to try the server at all. If not, the best control is trusted.
         wants_probes: Whether the run's traces are to be probed.
+        earlier_identity: What the server called its model in the run's earlier checks.
     """
 
     request: Request
@@ -58,6 +60,7 @@ class Check:
     had_endings: bool = False
     makes_calls: bool = True
     wants_probes: bool = False
+    earlier_identity: Identity = field(default_factory=Identity)
 
     @property
     def has_brief_answers(self) -> bool:
@@ -86,6 +89,7 @@ class Check:
                 raise InputError(
                     f"The check before the run failed: the server {cause} ({error}); {advice}."
                 ) from None
+        identity = checker.identity
         keeps_prefix = self.has_brief_answers or self.had_endings
         yield CheckRecord(
             control=control.value,
@@ -97,7 +101,38 @@ class Check:
             brief_prefix=self.limits.brief_prefix if keeps_prefix else None,
             has_switch=checker.has_switch,
             can_probe=can_probe if self.wants_probes else None,
+            upstream_model=identity.model or self.earlier_identity.model,
+            fingerprint=identity.fingerprint or self.earlier_identity.fingerprint,
         )
+
+
+@dataclass(frozen=True)
+class SameModelCheck:
+    """The job that refuses to extend a run if the server's model has changed since it began.
+
+    Attributes:
+        measured_on: What the server called its model then.
+        out: The run's folder, for the error.
+    """
+
+    measured_on: Identity
+    out: Path
+
+    async def run(self, model: Model) -> AsyncIterator[CheckRecord]:
+        request = replace(Request.of_prompt(QUESTION), max_tokens=SHORT_TOKENS)
+        try:
+            reply = await ThinkingLoop(model, request, LoopSettings(default_thinking=True)).run()
+        except ModelError:
+            return  # the trials meet the same error, and have their own retries and advice
+        if reply.identity.differs_from(self.measured_on, is_hosted=model.capabilities.is_hosted):
+            raise InputError(
+                f"{self.out} was measured on {quoted(str(self.measured_on), 200)}, and the server "
+                f"now has {quoted(str(reply.identity), 200)}. Trials of both would mislead; give "
+                "a new `out`, and plan on both folders to compare them. If the model is the same, "
+                "`check=False` goes on."
+            )
+        return
+        yield  # a job is a generator, and this one has no record to give
 
 
 class _Checker:
@@ -110,6 +145,14 @@ class _Checker:
         self.warnings: list[Notice] = []
         self.prefill = check.earlier_prefill
         self.has_switch = check.limits.has_switch
+
+    @property
+    def identity(self) -> Identity:
+        """What the server has called its model."""
+        identity = Identity()
+        for reply in self._replies:
+            identity = identity.updated(*reply.identity)
+        return identity
 
     async def working_control(self, controls: list[Control]) -> Control:
         """The first of the controls that works on this server."""

@@ -7,6 +7,7 @@ import msgspec
 
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.records import RunConfig, TaskRecord
+from thinkclock.core.reply import Identity
 from thinkclock.core.tasks import Task
 from thinkclock.formats.runs.folder import CONFIG, LOG, Run, began_as_version1, is_run, read_run
 from thinkclock.formats.runs.packing import task_record
@@ -73,6 +74,13 @@ def kept_prefill(earlier: Run | None) -> Prefill | None:
     if earlier is None or earlier.check is None or earlier.check.control != Control.CUT:
         return None
     return Prefill(earlier.check.prefill or Prefill.CONTENT)
+
+
+def kept_identity(earlier: Run | None) -> Identity:
+    """What the server called its model when a run's results were made, if that is known."""
+    if earlier is None or earlier.check is None or not earlier.has_results:
+        return Identity()
+    return Identity(earlier.check.upstream_model, earlier.check.fingerprint)
 
 
 def kept_brief_prefix(earlier: Run | None) -> str | None:

@@ -20,11 +20,17 @@ from thinkclock.core.tasks import Task, seed_of
 from thinkclock.formats.runs.folder import Run
 from thinkclock.models.protocol import Control, Prefill, usable_controls
 from thinkclock.models.providers import ModelSpec
-from thinkclock.run.check import Check
+from thinkclock.run.check import Check, SameModelCheck
 from thinkclock.run.executors import Executor, Job, JobOutput, Placement
 from thinkclock.run.failures import FailureStreak
 from thinkclock.run.log import Log, start_or_resume
-from thinkclock.run.resuming import earlier_run, kept_brief_prefix, kept_control, kept_prefill
+from thinkclock.run.resuming import (
+    earlier_run,
+    kept_brief_prefix,
+    kept_control,
+    kept_identity,
+    kept_prefill,
+)
 from thinkclock.thinking.loop import Limits
 
 Progress: TypeAlias = Callable[[int], AbstractContextManager[Callable[[], None]]]
@@ -189,6 +195,10 @@ async def complete(workload: Workload, earlier: Run | None, progress: Progress) 
         # An embedded model runs the check as it loads, so that no trial pays for a cold cache.
         warm_up = replace(check, makes_calls=True) if settings.spec.embedded else None
         async with aclosing(settings.placement.open(settings.spec, warm_up)) as executor:
+            lacking = workload.count_lacking(log.run)
+            if lacking and check.makes_calls and any(check.earlier_identity):
+                same_model = SameModelCheck(check.earlier_identity, settings.out)
+                await executor.run([same_model], log.append, 1)
             found = await _checked(log, executor, check)
             limits = replace(
                 check.limits,
@@ -196,7 +206,7 @@ async def complete(workload: Workload, earlier: Run | None, progress: Progress) 
                 prefill=Prefill(found.prefill or Prefill.CONTENT),
                 has_switch=found.has_switch,
             )
-            with progress(workload.count_lacking(log.run)) as on_trial:
+            with progress(lacking) as on_trial:
                 await workload.carry_out(Runner(log, executor, limits, on_trial))
         return log.run
 
@@ -212,6 +222,7 @@ def _check_for(workload: Workload, earlier: Run | None) -> Check:
         had_endings=kept_brief_prefix(earlier) is not None,
         makes_calls=settings.check,
         wants_probes=settings.probes,
+        earlier_identity=kept_identity(earlier),
     )
 
 

@@ -86,7 +86,8 @@ def load_tasks(
         if renames:
             raise InputError(f"`columns` has no use for the request log {source}; leave it out.")
         sample = sample_of(log, count or _LOG_COUNT, seed)
-        return TaskSet(sample.tasks, AGREE, notes=sample.notes, warnings=sample.warnings)
+        tasks = TaskSet(sample.tasks, notes=sample.notes, warnings=sample.warnings)
+        return tasks if sample.tasks[0].has_gold else replace(tasks, grader=AGREE)
     family = _family(source, count or _FAMILY_COUNT, seed)
     if family is None:
         return _file(source, count, renames, out)

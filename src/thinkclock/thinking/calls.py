@@ -497,6 +497,13 @@ class Calls:
             seconds=last.started_s + last.latest_s,
         )
 
+    def spent(self) -> Usage:
+        """As `usage`, but for any request: one with no answer is counted as far as it got."""
+        if not any(each.first_token_s is not None for each in self.transcripts):
+            return Usage()
+        output_tokens = sum(each.output_tokens for each in self.every_call)
+        return replace(self.usage(), output_tokens=output_tokens)
+
     @property
     def _other_probes(self) -> list[ProbeCall]:
         """The probes that are not among `transcripts`."""

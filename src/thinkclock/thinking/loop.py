@@ -289,6 +289,7 @@ class ThinkingLoop:
             forced=self._was_cut or not last.call.may_think,
             fields=last.answer_fields,
             logprobs=last.end.logprobs,
+            identity=self._calls.identity,
         )
 
 

@@ -22,7 +22,13 @@ from thinkclock.core.trials import StoredEpisode
 from thinkclock.formats.policies import policy_document, write_policy
 from thinkclock.planning.capacity import Capacities
 from thinkclock.planning.findings import findings
-from thinkclock.planning.policies import Fit, Gain, cross_validated_gain
+from thinkclock.planning.policies import (
+    Fit,
+    Gain,
+    LiveScore,
+    cross_validated_gain,
+    score_live_policy,
+)
 from thinkclock.planning.results import Arm, Plan, Solver
 from thinkclock.planning.stopping import Stopping
 from thinkclock.planning.sweep import Sweep
@@ -117,6 +123,7 @@ class PlanResult(ChartedResult):
         else:
             self._warnings = _with_findings(answer.plan).warnings
             self._requirements = self._requirements_of(answer.plan, answer.solve)
+        self._live_score: LiveScore | None = None
         self._shows_policy = False
         self._has_saved_policy = False
 
@@ -236,6 +243,18 @@ class PlanResult(ChartedResult):
         shown._shows_policy = True
         return shown
 
+    def _with_score_of(self, policy: Policy) -> Self:
+        """A copy that also shows how a policy which is in use does on its trials."""
+        answer = self._answer
+        assert isinstance(answer, BudgetPlan)
+        plan, served = answer.plan, answer.plan.served
+        if answer.sweep is None or plan.played or isinstance(served.clock, Paused):
+            raise InputError('`policy` is scored on trials under a deadline; add `deadline="5s"`.')
+        fit = Fit(answer.sweep, served.clock, served.best.arm.model, plan.question)
+        scored = copy.copy(self)
+        scored._live_score = score_live_policy(fit, policy, plan.question.deadlines)
+        return scored
+
     @cached_property
     def _fitted(self) -> tuple[Policy, Gain | None]:
         """The policy, and its gain if that is known. Fitting takes about as long as planning."""
@@ -269,8 +288,9 @@ class PlanResult(ChartedResult):
 
         Returns:
             `rows` and `best`, as in `table` and `best`; `stopping`, from probes; `capacity`;
-            `notes`, `warnings` and `notices`; and `policy` and `policy_gain`, which take time to
-            fit, and so are None except in the copy from `with_policy`, or after `save_policy`.
+            `policy_score`, for a given policy; `notes`, `warnings` and `notices`; and `policy`
+            and `policy_gain`, which take time to fit, and so are None except in the copy from
+            `with_policy`, or after `save_policy`.
             A comparison of budgets adds `k`, `steps`, `deadline_for`, `max_cost` and `on_time`,
             as used; `speeds`, from a benchmark file; and `requirements`, one for each clock.
         """
@@ -298,6 +318,7 @@ class PlanResult(ChartedResult):
             "capacity": [] if self._capacities is None else self._capacities.records(),
             "policy": None if policy is None else policy_document(policy),
             "policy_gain": None if gain is None else asdict(gain),
+            "policy_score": None if self._live_score is None else asdict(self._live_score),
             **self._warning_keys(),
         }
 
@@ -336,6 +357,8 @@ class PlanResult(ChartedResult):
 
     def _fixed_sections(self) -> Iterator[page.Section]:
         """The optional sections, which a report's controls do not change."""
+        if self._live_score is not None:
+            yield page.Section("The policy in use", [sentences.live_score(self._live_score)])
         if self._stopping is not None:
             yield from stopping_report.sections(self._stopping)
         if self._capacities is not None:

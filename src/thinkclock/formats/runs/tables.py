@@ -55,8 +55,9 @@ def policy_settings(run: Run) -> dict[str, str | bool]:
         "control": check.control,
         "answer_prefix": run.config.answer_prefix,
     }
-    if check.prefill is not None:
-        settings["prefill"] = check.prefill
+    for name in ("prefill", "upstream_model", "fingerprint"):
+        if (value := getattr(check, name)) is not None:
+            settings[name] = value
     if check.brief_prefix is not None:
         settings["brief_prefix"] = check.brief_prefix
         settings["has_switch"] = check.has_switch

@@ -5,6 +5,8 @@ import json
 from collections import Counter
 from typing import NamedTuple
 
+from msgspec import UNSET
+
 from thinkclock.core.chat import Request
 from thinkclock.core.errors import InputError, counted
 from thinkclock.core.notices import Notice
@@ -26,7 +28,7 @@ class _Candidate(NamedTuple):
 
 
 def sample_of(log: RequestLog, count: int, seed: int) -> TaskFile:
-    """Up to `count` distinct requests, as tasks with no gold.
+    """Up to `count` distinct requests, as tasks. If some have right answers, it takes only those.
 
     Each is ranked by a hash of the seed and itself. So a larger sample holds the smaller, and a
     run can be extended though the log has grown.
@@ -36,6 +38,11 @@ def sample_of(log: RequestLog, count: int, seed: int) -> TaskFile:
         raise InputError(
             f"`tasks`: {log.name} holds no prompts; serve with `log_bodies=True` to keep them."
         )
+    without_gold = sum(_gold(each.logged) is None for each in candidates)
+    gold_note = "The replies that were served are not taken as gold."
+    if without_gold < len(candidates):
+        candidates = [each for each in candidates if _gold(each.logged) is not None]
+        gold_note = f"They have right answers; {without_gold:,} that have none are left out."
     has_scenarios = any(each.logged.scenario for each in candidates)
     tasks: list[Task] = []
     unusable = []
@@ -56,7 +63,7 @@ def sample_of(log: RequestLog, count: int, seed: int) -> TaskFile:
         )
     note = (
         f"A sample of {len(tasks):,} of the {counted(len(candidates), 'distinct request')} in "
-        f"{log.name}, by seed {seed}. The replies that were served are not taken as gold."
+        f"{log.name}, by seed {seed}. {gold_note}"
     )
     return TaskFile(tasks, True, [note, *log.models_note], warnings)
 
@@ -71,6 +78,8 @@ def _distinct(log: RequestLog, seed: int) -> list[_Candidate]:
         content = json.dumps([seed, logged.scenario, logged.request], sort_keys=True)
         rank = hashlib.sha256(content.encode()).digest()
         if rank in candidates:
+            if _gold(logged) is not None:
+                candidates[rank] = candidates[rank]._replace(logged=logged)
             continue
         uses[logged.id] += 1
         task_id = logged.id if uses[logged.id] == 1 else f"{logged.id} #{uses[logged.id]}"
@@ -78,8 +87,16 @@ def _distinct(log: RequestLog, seed: int) -> list[_Candidate]:
     return list(candidates.values())
 
 
+def _gold(logged: LoggedRequest) -> str | None:
+    """A request's right answer as a text, if it has been given one."""
+    if logged.answer in (UNSET, None, ""):
+        return None
+    answer = logged.answer
+    return answer if isinstance(answer, str) else json.dumps(answer, ensure_ascii=False)
+
+
 def _task(candidate: _Candidate, file: str, has_scenarios: bool) -> Task:
-    """A logged request as a task with no gold. Raises RowError if it cannot be sent again."""
+    """A logged request as a task. Raises RowError if it cannot be sent again."""
     fields = dict(candidate.logged.request or {})
     messages = checked_messages(fields.pop("messages", None))
     if messages[-1].role == "assistant":
@@ -88,4 +105,4 @@ def _task(candidate: _Candidate, file: str, has_scenarios: bool) -> Task:
     check_answer_fields(request)
     scenario = candidate.logged.scenario or (UNNAMED_SCENARIO if has_scenarios else None)
     place = f"{file}, line {candidate.line}"
-    return Task(candidate.id, request, None, scenario=scenario, place=place)
+    return Task(candidate.id, request, _gold(candidate.logged), scenario=scenario, place=place)

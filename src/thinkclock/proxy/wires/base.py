@@ -15,7 +15,7 @@ from thinkclock.core.budgets import take_ceiling
 from thinkclock.core.chat import Json, Request, check_request
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
-from thinkclock.core.records import ABANDONED, INVALID
+from thinkclock.core.records import ABANDONED, INVALID, Arm, ShadowForecast
 from thinkclock.govern.outcome import DeadlineError, Outcome, OverloadedError, Status
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import (
@@ -76,6 +76,13 @@ class HttpOutcome(Outcome):
         model: The name of the model that it is for.
         scenario_known: Whether the policy has steps for its scenario; None if it names none.
         refusal: The error that its client got.
+        reply_id: The id in its reply's body.
+        has_begun_reply: Whether a relayed reply's status has been sent.
+        policy: The hash of its model's policy.
+        arm: How it is treated.
+        share: The share of its model's requests that are governed.
+        session: A hash of who sent it, if it says.
+        shadow: What governing would have done, under shadow.
     """
 
     api: str
@@ -85,13 +92,20 @@ class HttpOutcome(Outcome):
     model: str | None = None
     scenario_known: bool | None = None
     refusal: Refusal | None = None
+    reply_id: str | None = None
+    has_begun_reply: bool = False
+    policy: str | None = None
+    arm: Arm = Arm.GOVERNED
+    share: float = 1.0
+    session: str | None = None
+    shadow: ShadowForecast | None = None
 
     @property
     def label(self) -> str:
         """How it ended, in the words of the log: a Status, INVALID or ABANDONED."""
         if self.refusal is not None:
             return str(self.refusal.outcome)
-        return ABANDONED if self.reply is None else str(self.status)
+        return str(self.status or ABANDONED)
 
 
 def invalid(message: str) -> Refusal:
@@ -145,7 +159,13 @@ def _upstream_refusal(error: ModelError) -> Refusal:
 
 
 class Writer(Protocol):
-    """Writes one reply: either whole, or as chunks and then their end."""
+    """Writes one reply: either whole, or as chunks and then their end.
+
+    Attributes:
+        id: The reply's own id.
+    """
+
+    id: str
 
     def whole(self, outcome: HttpOutcome) -> Json:
         """The body for a client that does not stream."""
@@ -190,7 +210,11 @@ class Wire(Protocol):
 def governor_facts(outcome: HttpOutcome) -> Json:
     """What the governor did with an answered request: a reply's `thinkclock` object."""
     reply = outcome.answered
+    identity = outcome.calls.identity
     return {
+        "arm": outcome.arm.value,
+        "upstream_model": identity.model,
+        "fingerprint": identity.fingerprint,
         "budget": reply.budget,
         "ceiling": reply.ceiling,
         "ending": reply.ending,

@@ -20,6 +20,7 @@ from thinkclock.proxy.wires.base import (
     server_sent,
     take,
     take_max_tokens,
+    without_nulls,
 )
 
 _FINISHES = ("stop", "length", "tool_calls", "content_filter", "function_call")
@@ -64,7 +65,7 @@ class _ChatWriter(Writer):
     def __init__(self, model: str, include_usage: bool) -> None:
         self._model = model
         self._include_usage = include_usage
-        self._id = f"chatcmpl-{uuid.uuid4().hex}"
+        self.id = f"chatcmpl-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._role_sent = False
 
@@ -78,7 +79,7 @@ class _ChatWriter(Writer):
         if reply.thinking:
             message["reasoning_content"] = reply.thinking
         body = self._body("chat.completion", _choice("message", message, _finish(outcome)))
-        return body | {"usage": _usage(outcome), "thinkclock": governor_facts(outcome)}
+        return body | {"usage": _usage(outcome)} | _facts(outcome)
 
     def chunk(self, event: Thinking | Answer) -> bytes:
         if isinstance(event, Thinking) and self._role_sent:
@@ -94,7 +95,7 @@ class _ChatWriter(Writer):
         return server_sent(self._chunk_body(delta, finish=None))
 
     def last_chunks(self, outcome: HttpOutcome) -> bytes:
-        finishing = self._chunk_body({}, _finish(outcome)) | {"thinkclock": governor_facts(outcome)}
+        finishing = self._chunk_body({}, _finish(outcome)) | _facts(outcome)
         events = server_sent(finishing)
         if self._include_usage:
             events += server_sent(finishing | {"choices": [], "usage": _usage(outcome)})
@@ -120,7 +121,7 @@ class _ChatWriter(Writer):
     def _body(self, kind: str, choice: Json) -> Json:
         """The envelope around a choice. `kind` says whether it is a whole reply or a chunk."""
         return {
-            "id": self._id,
+            "id": self.id,
             "object": kind,
             "created": self._created,
             "model": self._model,
@@ -131,6 +132,12 @@ class _ChatWriter(Writer):
 def _finish(outcome: HttpOutcome) -> str:
     """The finish reason. A nonstandard one, such as `eos`, becomes `stop`."""
     return outcome.answered.finish if outcome.answered.finish in _FINISHES else "stop"
+
+
+def _facts(outcome: HttpOutcome) -> Json:
+    """What the governor did; and the server's fingerprint, which clients watch for upgrades."""
+    fingerprint = without_nulls({"system_fingerprint": outcome.calls.identity.fingerprint})
+    return fingerprint | {"thinkclock": governor_facts(outcome)}
 
 
 def _choice(part: str, content: Json, finish: str | None) -> Json:

@@ -242,8 +242,8 @@ class _MessageWriter(SegmentWriter):
 
     def __init__(self, model: str) -> None:
         super().__init__()
-        message_id = f"msg_{uuid.uuid4().hex}"
-        self._head = {"id": message_id, "type": "message", "role": "assistant", "model": model}
+        self.id = f"msg_{uuid.uuid4().hex}"
+        self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
 
     def started(self) -> list[Json]:
         # The upstream server counts the prompt only at its end, so `message_delta` has that.

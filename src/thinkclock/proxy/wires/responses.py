@@ -231,9 +231,10 @@ class _ResponseWriter(SegmentWriter):
     def __init__(self, model: str, echoed: Json) -> None:
         super().__init__()
         self._token = uuid.uuid4().hex
+        self.id = f"resp_{self._token}"
         self._sequence = count()
         self._head: Json = {
-            "id": f"resp_{self._token}",
+            "id": self.id,
             "object": "response",
             "created_at": int(time.time()),
             "model": model,

@@ -1,0 +1,184 @@
+"""Requests that are not governed: serving them as they are, and what governing would have done.
+
+The forecast makes no call. It replays a request's own speed and lengths through the governor's
+own margin. It leaves out that governed traffic loads the server less, and any stopping when sure.
+"""
+
+import math
+from collections import deque
+from dataclasses import dataclass, field, replace
+from statistics import median
+from typing import Any
+
+from thinkclock.core.budgets import UNLIMITED, most_tokens
+from thinkclock.core.chat import tool_calls_of
+from thinkclock.core.records import GAVE_UP_S, ShadowForecast
+from thinkclock.govern.attempt import Chunks
+from thinkclock.govern.decide import DELIVERY_S, Situation, affordable_tokens, choose_margin
+from thinkclock.govern.governor import AsyncGovernor
+from thinkclock.govern.latency import TAIL, ByScenario, planned_answer_tokens
+from thinkclock.govern.outcome import GovernedReply, Outcome
+from thinkclock.govern.promise import ErrorHistory, Residual
+from thinkclock.models.protocol import Control
+from thinkclock.thinking.calls import Transcript
+
+
+class PassiveGovernor(AsyncGovernor):
+    """Lets a model think on, for a request in an API that its server does not speak.
+
+    Args:
+        governor: The model's real governor.
+    """
+
+    def __init__(self, governor: AsyncGovernor) -> None:
+        controls = governor.model.capabilities.controls
+        # With any control but a cut, there is no forcing to check.
+        control = next((each for each in controls if each is not Control.CUT), Control.CUT)
+        super().__init__(governor.model, None, control)
+        self.staleness = governor.staleness
+
+    async def answer(self, outcome: Outcome, chunks: Chunks | None = None) -> GovernedReply:
+        slo = outcome.slo
+        outcome.slo = replace(slo, deadline_s=math.inf, is_timeout=False)
+        try:
+            reply = await super().answer(outcome, chunks)
+        finally:
+            outcome.slo = slo
+        outcome.reply = _held_against_deadline(reply, outcome)
+        return outcome.reply
+
+    def _situation(self, *arguments: Any) -> Situation:
+        # It keeps no room under `max_tokens` for an answer, since the server would not.
+        return replace(super()._situation(*arguments), max_tokens=None)
+
+
+def untouched_reply(outcome: Outcome) -> GovernedReply:
+    """The account of a reply that was relayed as it came, in one call that has ended."""
+    [call] = outcome.calls.transcripts
+    assert call.end is not None
+    usage = outcome.calls.usage()
+    reply = GovernedReply(
+        answer="".join(call.answer_parts),
+        thinking=call.trace.text,
+        budget=UNLIMITED,
+        forced=False,
+        fallback=False,
+        late=False,
+        seconds=outcome.since_arrival(outcome.ended_s) or 0.0,
+        time_left_s=None,
+        calls=1,
+        prompt_tokens=usage.prompt_tokens,
+        output_tokens=call.output_tokens,
+        thinking_tokens=_thinking_tokens(call),
+        usage_estimated=not call.counted,
+        finish=call.end.finish,
+        tool_calls=tool_calls_of(call.answer_fields),
+        usage=usage,
+        fields=call.answer_fields,
+    )
+    return _held_against_deadline(reply, outcome)
+
+
+def _held_against_deadline(reply: GovernedReply, outcome: Outcome) -> GovernedReply:
+    """A reply, marked late if it was, although nothing was done to prevent that."""
+    slo = outcome.slo
+    if slo.deadline_s == math.inf:
+        return reply
+    timed_s = outcome.since_arrival(outcome.first_answer_s) if slo.is_for_start else None
+    time_left_s = slo.deadline_s - (reply.seconds if timed_s is None else timed_s)
+    return replace(reply, late=time_left_s < 0, time_left_s=time_left_s)
+
+
+def _thinking_tokens(call: Transcript) -> int:
+    """A call's thinking: by the server's count, or else as its share of the text."""
+    if not call.thinking_estimated:
+        return call.thinking_tokens or 0
+    thinking = len(call.trace.text)
+    answer = len("".join(call.answer_parts)) + len(str(call.answer_fields or ""))
+    return round(call.output_tokens * thinking / (thinking + answer))
+
+
+@dataclass
+class _Scenario:
+    """What the latest replies of one scenario were like."""
+
+    errors: ErrorHistory = field(default_factory=ErrorHistory)
+    answer_tokens: deque[int] = field(default_factory=lambda: deque(maxlen=TAIL))
+    token_s: deque[float] = field(default_factory=lambda: deque(maxlen=TAIL))
+
+
+class Shadow:
+    """Forecasts what a governor would have done with requests that were left alone.
+
+    Args:
+        governor: The governor, for its policy, its promise and its control.
+    """
+
+    def __init__(self, governor: AsyncGovernor) -> None:
+        self._governor = governor
+        self._scenarios = ByScenario(_Scenario)
+
+    def forecast(self, outcome: Outcome) -> ShadowForecast | None:
+        """The forecast for a request that has ended; None if there is nothing to go by."""
+        governor, slo, reply = self._governor, outcome.slo, outcome.reply
+        if outcome.error is not None or governor.control is not Control.CUT or governor.failure:
+            return None
+        seen = self._scenarios[slo.scenario]
+        seconds = outcome.since_arrival(outcome.ended_s) or 0.0
+        wait_s = outcome.since_arrival(outcome.first_token_s) or 0.0
+        long_answer = planned_answer_tokens(governor.policy, None)
+        if reply is not None:
+            token_s = (seconds - wait_s) / max(1, reply.output_tokens)
+            thinking = reply.thinking_tokens
+            answer = reply.output_tokens - thinking
+            has_missed = reply.late
+        elif seen.token_s:
+            # Its caller has left, so it is taken to be like the others, as far as it got.
+            token_s = median(seen.token_s)
+            thought_s = outcome.since_arrival(outcome.first_answer_s) or seconds
+            thinking = round((thought_s - wait_s) / token_s)
+            answer = round(median(seen.answer_tokens))
+            has_missed = seconds >= slo.deadline_s - GAVE_UP_S
+        else:
+            return None
+        if token_s <= 0:
+            return None
+
+        timed_answer = 0 if slo.is_for_start else answer
+        prior = Residual(0.0, 1.0, 0.0 if slo.is_for_start else float(long_answer))
+        allowed = self._allowed_thinking(outcome, seen.errors, prior, wait_s, token_s)
+        if reply is not None:
+            seen.errors.add(Residual(0.0, 1.0, float(timed_answer)))
+            seen.answer_tokens.append(answer)
+            seen.token_s.append(token_s)
+        if thinking <= allowed:
+            return ShadowForecast()
+
+        # A cut takes a second call, which is taken to wait as long as the first did.
+        would_take_s = 2 * wait_s + (allowed + timed_answer) * token_s
+        saved = round(thinking - allowed) - (0 if reply else answer)
+        prompt_tokens = None if reply is None else reply.prompt_tokens
+        return ShadowForecast(
+            would_cut=True,
+            would_rescue=has_missed and would_take_s <= slo.deadline_s - DELIVERY_S / 2,
+            output_tokens_saved=saved,
+            seconds_saved=round(saved * token_s - wait_s, 3),
+            extra_prompt_tokens=(prompt_tokens or 0) + round(allowed),
+        )
+
+    def _allowed_thinking(
+        self,
+        outcome: Outcome,
+        errors: ErrorHistory,
+        prior: Residual[float],
+        wait_s: float,
+        token_s: float,
+    ) -> float:
+        """The thinking that the policy's step and the deadline would have left a request."""
+        slo, governor = outcome.slo, self._governor
+        budget = most_tokens(governor.policy.step(slo.share_s, slo.scenario).budget)
+        if slo.deadline_s == math.inf:
+            return budget
+        risk = 1 - governor.promise.on_time
+        margin = choose_margin(errors, prior, risk, slo.share_s, wait_s, token_s, wait_s)
+        return max(0.0, min(budget, affordable_tokens(slo.share_s, 2 * wait_s, token_s, margin)))
