@@ -19,6 +19,7 @@ ALL = [
         "fitting",
         "stopping",
         "tuning",
+        "traffic",
         "load",
         "noise",
         "tokens",

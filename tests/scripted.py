@@ -76,6 +76,7 @@ class Script:
     context: int = 10**9  # the most `max_tokens` that a request may ask for
     rewrite: Callable = lambda chunk: chunk  # or None, which ends the stream there
     models: tuple = ("Qwen/Qwen3-8B",)
+    identity: dict = field(default_factory=lambda: {"model": "m"})
     url: str = ""
     requests: list = field(default_factory=list)
     keys: list = field(default_factory=list)
@@ -145,7 +146,7 @@ class Script:
         budget = body.get("thinking_token_budget", body.get("reasoning_budget_tokens"))
         budget = EFFORTS.get(body.get("reasoning_effort"), budget)
         most = body.get("max_tokens") or body.get("max_completion_tokens") or 10**9
-        head = {"id": handle, "object": "chat.completion.chunk", "created": 0, "model": "m"}
+        head = {"id": handle, "object": "chat.completion.chunk", "created": 0} | self.identity
 
         is_asked = body.get("stream_options", {}).get("continuous_usage_stats")
         sent = []
@@ -256,7 +257,7 @@ class Script:
             return JSONResponse({"error": {"message": "no prefill"}}, 400)
         field = "content" if is_prefilled and self.prefill == "continue" else "reasoning"
         words = sum(len(message["content"].split()) for message in body["messages"])
-        chunk = {"choices": [{"delta": {field: "42"}, "finish_reason": "stop"}]}
+        chunk = {"choices": [{"delta": {field: "42"}, "finish_reason": "stop"}]} | self.identity
         if self.usage != "none":
             chunk["usage"] = {"prompt_tokens": words, "completion_tokens": 1}
         return StreamingResponse([f"data: {json.dumps(chunk)}\n\n"], media_type="text/event-stream")

@@ -254,7 +254,7 @@ def test_a_new_identity_ends_the_stopping_with_the_first_request_that_shows_it(n
     first, *_, last = swapped_midway(server, lambda: setattr(server, "identity", new))
     assert (first.stopped_by, first.tuning.learning, first.tuning.audits) == ("model", True, 0)
     assert last.tuning.threshold == 0.95
-    assert codes(caplog) == ["model_changed"]
+    assert codes(caplog) == ["model_changed", "upstream_changed"]
 
 
 def test_two_replicas_of_different_builds_do_not_keep_it_from_learning():

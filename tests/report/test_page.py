@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 
 import thinkclock
 from tests.conftest import DATA
+from tests.logged import feedback, line, text_of
 from tests.players import as_the_model
 from tests.run.test_pictures_and_history import Lamp
 from thinkclock.api.demo import TRIALS
@@ -363,3 +364,23 @@ def test_a_notebook_gets_the_table_and_the_chart(smollm2, tmp_path):
     assert all(part in result._repr_html_() for part in ("<table>", "57.1", "image/svg+xml"))
     result.save_chart(tmp_path / "chart.svg")
     assert "thinking budget (tokens)" in (tmp_path / "chart.svg").read_text()
+
+
+@pytest.mark.parametrize("viewport", [PHONE, A4_TEXT_WIDTH])
+def test_the_page_on_traffic_fits_and_its_callers_text_stays_text(view, write, tmp_path, viewport):
+    lines = [
+        line(
+            number,
+            ["governed", "control"][number % 2],
+            scenario=HOSTILE[number % 3],
+            time=f"2026-12-0{1 + number % 5}T10:00:00.000+00:00",
+        )
+        for number in range(60)
+    ]
+    log = write(text_of([*lines, feedback(HOSTILE[0], correct=True)]), "log.jsonl")
+    thinkclock.traffic_report(log, price="1,4").save_report(tmp_path / "report.html")
+    page = view(viewport=viewport)
+    assert page.locator("dt").all_inner_texts() == ["On time", "Saved", "Quality", "Next"]
+    assert set(HOSTILE) <= set(page.locator("td").all_inner_texts())
+    assert page.locator("main b").count() == 0
+    assert page.evaluate("document.documentElement.scrollWidth") <= viewport["width"]

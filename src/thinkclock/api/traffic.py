@@ -229,12 +229,19 @@ class TrafficResult(Result):
             return "add_control"
         on_time, dollars = gaps["on_time"], gaps["dollars"]
         if quality["verdict"] == "worse":
-            return "roll_back"
+            return "weigh_lateness" if _gains_on_balance(on_time, gaps["accuracy"]) else "roll_back"
         if on_time and dollars and dollars.low > 0 and on_time.low <= 0:
             return "check_costs"
         if not self._read.cells["feedback"].sum():
             return "send_feedback"
         return "keep_running" if quality["verdict"] == "unknown" else "raise_share"
+
+
+def _gains_on_balance(on_time: Difference | None, accuracy: Difference | None) -> bool:
+    """Whether more governed answers are right and on time, however late and wrong ones overlap."""
+    if on_time is None or accuracy is None or on_time.low <= 0:
+        return False
+    return on_time.governed + accuracy.governed - 1 > min(on_time.control, accuracy.control)
 
 
 def _priced(sums: pl.DataFrame, prices: Mapping[str | None, Price | None]) -> pl.DataFrame:

@@ -280,10 +280,10 @@ class Tuner:
         self._is_settled = still_to_gain <= _WORTH_LEARNING * self._payoff.mean_tokens
 
     def _supported(self) -> list[Tally]:
-        """The thresholds that are shown to keep the promise, and have kept to their own bounds."""
+        """The thresholds that are shown to keep the promise, and that have kept it since."""
 
         def is_supported(tally: Tally) -> bool:
-            return _share_changed(tally) <= tally.bound <= self._max_changed
+            return max(tally.bound, _share_changed(tally)) <= self._max_changed
 
         return list(takewhile(is_supported, self.state.tallies))
 

@@ -1,6 +1,6 @@
 """The report on live traffic, in words, tables and charts. Its first screen is for a manager."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any
 
 from thinkclock.core.chat import Json
@@ -29,6 +29,10 @@ _NEXT = {
         "Lower `share`, and look below for the scenario that loses. Then give it more time, or "
         "measure it and plan a policy."
     ),
+    "weigh_lateness": (
+        "Far more answers are in time than are lost in quality. Raise `share` if a late answer is "
+        "of no use to you; if it is of some, allow more time."
+    ),
     "check_costs": (
         "Governing costs more, and no more requests are shown to be on time. See that the server's "
         "prefix cache is on, or stop governing."
@@ -50,6 +54,10 @@ def headline(report: Json) -> str:
         )
     if Arm.SHADOW in arms and Arm.GOVERNED not in arms:
         shadow = report["shadow"]
+        if not shadow["missed"]:
+            return (
+                f"Under shadow, none of {counted(report['requests'], 'request')} missed a deadline."
+            )
         return (
             f"{shadow['missed']:,} of {counted(arms[Arm.SHADOW]['requests'], 'request')} were not "
             f"on time. Governing would have rescued about {shadow['would_rescue']:,} of them."
@@ -88,8 +96,7 @@ def _on_time(report: Json) -> Iterator[str]:
         yield f"Governing made a difference of {_points(gap)}."
     if Arm.GOVERNED in arms:
         yield f"{arms[Arm.GOVERNED]['rescued']:,} were on time after a cut at their deadlines."
-    if Arm.SHADOW in arms:
-        shadow = report["shadow"]
+    if (shadow := report["shadow"]) and shadow["missed"]:
         yield (
             f"Of the {shadow['missed']:,} that missed under shadow, a cut would have rescued "
             f"{shadow['would_rescue']:,}, by a model of each one's own speed."
@@ -99,20 +106,18 @@ def _on_time(report: Json) -> Iterator[str]:
 def _savings(report: Json) -> Iterator[str]:
     saved, arms = report["saved"], _arms(report)
     if saved["output_tokens"] is not None:
-        yield "Against the control, the governed requests"
-        yield _tokens_sentence("wrote", saved["output_tokens"]) + "."
-        if saved["prompt_tokens"] is None:
-            yield "Their input cannot be compared, since too few requests have counts of it."
-        else:
-            yield f"They {_tokens_sentence('read', saved['prompt_tokens'])}."
         if saved["dollars"] is not None:
             yield f"{_dollars_sentence(saved['dollars'])}, input included."
-        elif saved["prompt_tokens"] is not None:
+        yield f"Against the control, governed requests {_tokens_sentence('wrote', saved['output_tokens'])}."
+        if saved["prompt_tokens"] is None:
+            yield "Their input cannot be compared, since too few requests have counts of it."
+            return
+        yield f"They {_tokens_sentence('read', saved['prompt_tokens'])}."
+        if saved["dollars"] is None:
             yield spelt("For dollars, add `price`.")
     elif Arm.GOVERNED in arms:
         yield "That cannot be told until each arm has requests of several users, at one share."
-    if Arm.SHADOW in arms:
-        shadow = report["shadow"]
+    if (shadow := report["shadow"]) and shadow["would_cut"]:
         yield (
             f"Under shadow, {counted(shadow['would_cut'], 'cut')} would have written "
             f"{_more_or_fewer(shadow['output_tokens_saved'])} tokens, and read "
@@ -123,25 +128,40 @@ def _savings(report: Json) -> Iterator[str]:
             yield f"With no prefix cache, that would have {verb} {format_dollars(abs(dollars))}."
 
 
+def _rounded(count: float) -> str:
+    """An estimated count, to three digits.
+
+    >>> _rounded(1_820_558), _rounded(54_321), _rounded(7)
+    ('1.82 million', '54,300', '7')
+    """
+    count = float(f"{count:.3g}")
+    for unit, name in ((1e9, "billion"), (1e6, "million")):
+        if count >= unit:
+            return f"{count / unit:g} {name}"
+    return f"{count:,.0f}"
+
+
 def _more_or_fewer(saved: float) -> str:
-    return f"{abs(saved):,.0f} {'fewer' if saved >= 0 else 'more'}"
+    return f"{_rounded(abs(saved))} {'fewer' if saved >= 0 else 'more'}"
+
+
+def _interval(saved: Json, amount: Callable[[float], str], less: str) -> str:
+    """A saving's interval. Only one that lies across 0 needs to say which way each end is."""
+    low, high = saved["low"], saved["high"]
+    if low < 0 < high:
+        return f"95% interval {amount(-low)} more to {amount(high)} {less}"
+    return f"95% interval {' to '.join(map(amount, sorted([abs(low), abs(high)])))}"
 
 
 def _tokens_sentence(verb: str, saved: Json) -> str:
     share = "" if saved["share"] is None else f", or {abs(saved['share']):.0%}"
-    ends = sorted([saved["low"], saved["high"]], key=abs)
-    return (
-        f"{verb} {_more_or_fewer(saved['total'])} tokens{share} "
-        f"(95% interval {' to '.join(map(_more_or_fewer, ends))})"
-    )
+    interval = _interval(saved, _rounded, "fewer")
+    return f"{verb} {_more_or_fewer(saved['total'])} tokens{share} ({interval})"
 
 
 def _dollars_sentence(saved: Json) -> str:
-    def amount(dollars: float) -> str:
-        return f"{format_dollars(abs(dollars))} {'less' if dollars >= 0 else 'more'}"
-
-    ends = sorted([saved["low"], saved["high"]], key=abs)
-    return f"They cost {amount(saved['total'])} ({' to '.join(map(amount, ends))})"
+    amount = f"{format_dollars(abs(saved['total']))} {'less' if saved['total'] >= 0 else 'more'}"
+    return f"Governing cost {amount} ({_interval(saved, format_dollars, 'less')})"
 
 
 def _points(gap: Json) -> str:
@@ -183,20 +203,28 @@ def _quality(report: Json) -> Iterator[str]:
 def sections(report: Json) -> list[Section]:
     """The evidence: each arm, and the same by day, scenario, model and policy."""
     found = [Section("Each arm", [_grid("", "", report["arms"])])]
+    same = []
     for key, name in _BREAKDOWNS.items():
         rows = [row for row in report["rows"] if row["by"] == key]
         charts = {}
-        if key == "day" and len({row["value"] for row in rows}) > 1:
+        values = {row["value"] for row in rows}
+        if len(values) == 1:
+            same.append(f"one {key}, {values.pop() or '(none)'}")
+            continue
+        if key == "day":
             charts = {"days": _day_chart(rows)}
         found.append(Section(f"By {name}", [_grid("", key, rows)], charts))
-    return [*found, Section("How to read this", report["notes"])]
+    notes = ["Input and output are the mean tokens of a request.", *report["notes"]]
+    if same:
+        notes.insert(0, f"All requests are of {'; '.join(same)}.")
+    return [*found, Section("How to read this", notes)]
 
 
 def _grid(title: str, key: str, rows: Sequence[Mapping[str, Any]]) -> Grid:
     """A table with a row for each arm, or for each arm under each value of `key`."""
     is_priced = any(row["dollars"] is not None for row in rows)
     labels = [key, "arm"] if key else ["arm"]
-    header = [*labels, "requests", "on time %", "mean input", "mean output", "feedback", "right %"]
+    header = [*labels, "requests", "on time %", "input", "output", "feedback", "right %"]
     cells = []
     for row in rows:
         means = (row["mean_prompt_tokens"], row["mean_output_tokens"])
@@ -234,7 +262,7 @@ def _day_chart(rows: Sequence[Json]) -> Spec:
                 "scale": {"type": "utc", "padding": 12},
                 "axis": day_axis | {"labelOverlap": "parity", "labelSeparation": 12},
             },
-            "y": rate_axis("On time"),
+            "y": rate_axis("On time") | {"scale": {"domain": [0, 1]}},
             "color": {"field": "arm", "scale": {"domain": present, "range": colours}},
             "shape": {"field": "arm", "scale": {"domain": present}},
         },
