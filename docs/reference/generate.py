@@ -254,6 +254,7 @@ def json_type(kind: msgspec.inspect.Type, inner: list[type]) -> str:
         case types.NamedTupleType(fields=fields):
             return f"({', '.join(field.name for field in fields)})"
     return {
+        types.AnyType: "anything",
         types.BoolType: "boolean",
         types.BytesType: "base64",
         types.DictType: "object",

@@ -24,7 +24,7 @@ def sections(text):
 def test_the_main_commands_come_first_and_the_research_commands_last(cli):
     assert list(sections(cli("--help").out).items()) == [
         ("Options", ["--version", "--help"]),
-        ("Main commands", ["serve", "measure", "plan"]),
+        ("Main commands", ["serve", "report", "measure", "plan"]),
         ("Other commands", ["demo", "show", "grade"]),
         ("Research commands", ["play", "simulate", "reproduce"]),
     ]

@@ -137,6 +137,37 @@ def test_the_servers_errors_pass_through_but_never_its_key(script, started, log)
     ]
 
 
+def test_an_odd_reply_is_passed_on_whole_and_a_broken_one_is_logged_as_an_error(
+    script, started, log
+):
+    url = started(share=0)
+    odd = {"usage": {"completion_tokens": "4"}, "note": KEY}
+    script.rewrite = lambda chunk: (
+        chunk | odd if chunk["choices"] else chunk | {"usage": {"prompt_tokens": "2"}}
+    )
+    text = ask(url, stream=True).text
+    assert text.endswith("data: [DONE]\n\n")
+    assert KEY not in text
+    script.rewrite = lambda chunk: None if "t9 " in str(chunk) else chunk
+    assert "t8 " in ask(url, stream=True).text
+    assert [line["outcome"] for line in lines_in(log, 2)] == ["on_time", "error"]
+
+
+def test_the_tokens_of_a_whole_reply_that_is_given_up_are_estimated_and_marked(
+    script, started, log
+):
+    url = started(share=0)
+    script.token_s = 0.002
+    ask(url)
+    script.length = 2000
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(url + CHAT, json={"messages": MESSAGES}, timeout=0.5)
+    counted, given_up = lines_in(log, 2)
+    assert (given_up["usage_estimated"], given_up["prompt_tokens"]) == (True, 200)
+    tokens_per_s = counted["output_tokens"] / counted["seconds"]
+    assert given_up["output_tokens"] == pytest.approx(given_up["seconds"] * tokens_per_s, rel=0.3)
+
+
 def test_an_api_that_the_server_lacks_is_translated_and_still_not_governed(script, log):
     scripted = script.app()
 

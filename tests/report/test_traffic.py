@@ -125,6 +125,22 @@ def test_a_small_loss_of_quality_beside_many_rescues_is_no_reason_to_roll_back(r
     assert (result["quality"]["verdict"], result["next"]) == ("worse", "weigh_lateness")
 
 
+def test_it_claims_nothing_that_its_log_cannot_show(cli, write):
+    def words(lines):
+        return cli("report", write(text_of(lines), "log.jsonl")).words
+
+    never_read = line(99, model=None, outcome="abandoned")
+    unforecast = words([*(line(n, "shadow", outcome="late") for n in range(9)), never_read])
+    assert unforecast.startswith("9 of 9 requests were not on time. On time:")
+    assert "Next: Govern a tenth" in unforecast
+
+    uncounted = line(99, "control", outcome="abandoned", seconds=5, output_tokens=None)
+    assert "Saved: That cannot be told" in words([*both_arms(20), uncounted])
+
+    later = [line(number, share=1, outcome="missed") for number in range(20, 100)]
+    assert words(both_arms(20) + later).startswith("20 of 100 requests were on time.")
+
+
 def test_later_feedback_replaces_earlier_by_either_id_and_from_any_replica(write):
     first = [
         line(0, reply_id="chatcmpl-0"),

@@ -30,7 +30,7 @@ from thinkclock.report.text import Grid
 _FEEDBACK_NEEDED = math.ceil(2 * 0.8 * 0.2 * (1.96 / TOLERANCE) ** 2 / 100) * 100
 """The verdicts in each arm that give an interval of TOLERANCE each way, if 80% are right."""
 _NOTABLE_SHARE = 0.01
-"""Requests with no counts of tokens are warned of from this share of an arm."""
+"""If more than this share of an arm has no counts of tokens, the arms' are not compared."""
 
 
 def traffic_report(
@@ -65,7 +65,7 @@ def traffic_report(
     reader = TrafficReader()
     for path in paths:
         reader.read(path)
-    read = reader.traffic(run_to_end(_graded(paths, reader.answers)))
+    read = reader.traffic(run_to_end(_graded(paths, reader.answers if reader.has_bodies else {})))
     return TrafficResult(read, prices.of_models(read.cells["model"].unique().to_list()), call)
 
 
@@ -116,7 +116,8 @@ class TrafficResult(Result):
         )
         self._call = call
         self._arms = _records(self._read.cells, [])
-        self._warnings = [*read.warnings, *_missing_counts(self._read.cells)]
+        self._uncounted = list(_missing_counts(self._read.cells))
+        self._warnings = [*read.warnings, *self._uncounted]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints: `requests`, `arms`, `comparison`, `saved`, `quality` and more."""
@@ -129,6 +130,9 @@ class TrafficResult(Result):
             "output_tokens": difference(clusters, "output_tokens", "with_output"),
             "dollars": difference(clusters, "dollars", "with_price"),
         }
+        for warning in self._uncounted:
+            if warning.figures["arm"] != Arm.SHADOW:
+                gaps[f"{warning.figures['kind']}_tokens"] = gaps["dollars"] = None
         quality = self._quality(gaps["accuracy"])
         shadow = self._shadow()
         notes = [Notice("arms_compared")] if gaps["on_time"] else []
@@ -207,7 +211,7 @@ class TrafficResult(Result):
         sums = cells.select(*SUMS, "would_save_dollars", "with_price").sum().row(0, named=True)
         return {
             "missed": sums["timed"] - sums["on_time"],
-            "forecast": sums["forecast"],
+            "missed_with_forecast": sums["missed_with_forecast"],
             "would_cut": sums["would_cut"],
             "would_rescue": sums["would_rescue"],
             "output_tokens_saved": sums["would_save_tokens"],
@@ -223,8 +227,9 @@ class TrafficResult(Result):
         if Arm.GOVERNED not in arms:
             if not self._read.cells["with_deadline"].sum():
                 return "give_deadlines"
-            has_rescues = shadow is None or shadow["would_rescue"] > 0
-            return "start_canary" if has_rescues else "nothing_to_rescue"
+            is_known = shadow is not None and shadow["missed_with_forecast"] == shadow["missed"]
+            has_none = shadow is not None and is_known and not shadow["would_rescue"]
+            return "nothing_to_rescue" if has_none else "start_canary"
         if Arm.CONTROL not in arms:
             return "add_control"
         on_time, dollars = gaps["on_time"], gaps["dollars"]
@@ -271,7 +276,7 @@ def _records(cells: pl.DataFrame, keys: Sequence[str]) -> list[Json]:
     order = pl.col("arm").replace_strict(list(Arm), list(range(len(Arm))), default=len(Arm))
     records = sums.sort(*keys, order).select(
         *keys,
-        *("arm", "requests", "on_time", "rescued", "errors"),
+        *("arm", "requests", "on_time", "rescued", "errors", "estimated"),
         *("prompt_tokens", "cached_tokens", "output_tokens", "feedback", "correct"),
         dollars=pl.when(pl.col("with_price") > 0).then("dollars"),
         on_time_rate=mean("on_time", "timed"),
@@ -296,9 +301,11 @@ def _saving(gap: Difference | None) -> Json | None:
 
 def _missing_counts(cells: pl.DataFrame) -> Iterator[Notice]:
     """A warning for each arm in which many requests have no counts of tokens."""
-    sums = cells.group_by("arm").agg(pl.col("requests", "with_prompt").sum()).sort("arm")
-    for arm, requests, with_counts in sums.iter_rows():
-        if requests - with_counts > _NOTABLE_SHARE * requests:
-            yield Notice(
-                "tokens_uncounted", arm=arm, count=requests - with_counts, requests=requests
-            )
+    sums = cells.group_by("arm").agg(pl.col("ran", "with_prompt", "with_output").sum()).sort("arm")
+    for row in sums.iter_rows(named=True):
+        for kind in ("output", "prompt"):
+            count = row["ran"] - row[f"with_{kind}"]
+            if count > _NOTABLE_SHARE * row["ran"]:
+                yield Notice(
+                    "tokens_uncounted", arm=row["arm"], kind=kind, count=count, requests=row["ran"]
+                )

@@ -22,6 +22,8 @@ _MOST_SEQUENCES = 256
 _LONGEST_SEQUENCE = 256
 """Stop sequences are limited since every chunk is searched for them, on the shared event loop."""
 MEGABYTE = 1_000_000
+CHARACTERS_A_TOKEN = 4
+"""A rough figure, for a prompt that its server has not counted."""
 
 MAX_DEPTH = 100
 LOGPROB_FIELDS = frozenset({"logprobs", "top_logprobs"})

@@ -11,7 +11,7 @@ described there. `make reference` gathers both into the manual.
 from enum import StrEnum
 from typing import Annotated, Any, NamedTuple, TypeAlias
 
-from msgspec import UNSET, Meta, Struct, UnsetType
+from msgspec import UNSET, Meta, Struct
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json, ToolCall
@@ -681,7 +681,8 @@ class LoggedRequest(Struct, kw_only=True):
         cached_tokens: Those of them that came from the server's cache.
         thinking_tokens: The tokens of thinking.
         output_tokens: The tokens that all its calls wrote, thinking and probes included.
-        usage_estimated: Whether some of those were counted in chunks.
+        usage_estimated: Whether some of those were counted in chunks; or, for a request that was
+            passed through, estimated from others like it.
         queued_s: The time from its arrival to its first call.
         first_token_s: The time from its arrival to the first token, of thinking or answer.
         first_answer_s: The time from its arrival to the first token of the answer.
@@ -745,4 +746,4 @@ class LoggedRequest(Struct, kw_only=True):
     upstream_error: str | None = None
     request: Json | None = None
     reply: Json | None = None
-    answer: str | float | int | bool | list[Any] | Json | UnsetType | None = UNSET
+    answer: Any = UNSET

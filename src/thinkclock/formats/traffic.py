@@ -40,6 +40,7 @@ _BLOCK_BYTES = 16 * 1024**2
 _LONGEST_LINE = 64 * 1024**2
 _MOST_NAMED = 20
 """How many torn lines, and how many unknown ids, are named."""
+_MARK_OF_BODY = b'"messages":'
 _GZIP_MAGIC = b"\x1f\x8b"
 
 _SCHEMA = pl.Schema(
@@ -49,7 +50,7 @@ _SCHEMA = pl.Schema(
         **dict.fromkeys(["upstream_model", "fingerprint"], pl.String()),
         **dict.fromkeys(["version", "prompt_tokens", "cached_tokens", "output_tokens"], pl.Int64()),
         **dict.fromkeys(["share", "deadline_s", "seconds", "score"], pl.Float64()),
-        "correct": pl.Boolean(),
+        **dict.fromkeys(["usage_estimated", "correct"], pl.Boolean()),
         "rehearsed": pl.Struct(
             dict.fromkeys(["prompt_tokens", "cached_tokens", "output_tokens"], pl.Int64())
         ),
@@ -87,13 +88,15 @@ _COUNTS = {
     "on_time": _IS_ON_TIME,
     "rescued": _IS_ON_TIME & (pl.col("stopped_by") == "deadline"),
     "errors": pl.col("outcome") == "error",
+    "ran": ~pl.col("outcome").is_in(["error", "refused"]),
+    "estimated": pl.col("usage_estimated"),
     "with_output": _HAS_OUTPUT,
     "output_tokens": _with_rehearsals("output_tokens"),
     "with_prompt": _HAS_BOTH,
     "prompt_tokens": _with_rehearsals("prompt_tokens") * _HAS_BOTH,
     "cached_tokens": _with_rehearsals("cached_tokens") * _HAS_BOTH,
     "priced_output_tokens": _with_rehearsals("output_tokens") * _HAS_BOTH,
-    "forecast": pl.col("shadow").is_not_null(),
+    "missed_with_forecast": pl.col("shadow").is_not_null() & ~_IS_ON_TIME & ~_LEFT_EARLY,
     **{name: pl.col("shadow").struct[name] for name in ("would_cut", "would_rescue")},
     "would_save_tokens": pl.col("shadow").struct["output_tokens_saved"],
     "would_read_tokens": pl.col("shadow").struct["extra_prompt_tokens"],
@@ -132,16 +135,20 @@ class TrafficReader:
 
     Attributes:
         answers: The right answer that feedback has given with no verdict, by its id and time.
+        has_bodies: Whether any line has a prompt, so that such an answer may be graded.
     """
 
     answers: dict[tuple[str, str], str] = field(default_factory=dict)
+    has_bodies: bool = False
     _cells: pl.DataFrame | None = None
     _clusters: pl.DataFrame | None = None
     _tuning: pl.DataFrame | None = None
-    _builds: set[tuple[str, str, str]] = field(default_factory=set)
+    _builds: dict[tuple[str, str], set[str]] = field(default_factory=dict)
+    """The values of `upstream_model` and of `fingerprint`, by model and by that key."""
     _scenarios: set[str] = field(default_factory=set)
-    _requests: list[tuple[pl.DataFrame, pl.DataFrame]] = field(default_factory=list)
-    """For each block: its requests' keys, and the cells that those refer to."""
+    _keys: list[pl.DataFrame] = field(default_factory=list)
+    """For each block: its requests' hashed ids, with their times, clusters and numbered cells."""
+    _numbered_cells: list[pl.DataFrame] = field(default_factory=list)
     _feedback: list[pl.DataFrame] = field(default_factory=list)
     _invalid: int = 0
     _torn_lines: int = 0
@@ -156,6 +163,7 @@ class TrafficReader:
             torn += len(unreadable)
             torn_lines = [*torn_lines, *unreadable][:_MOST_NAMED]
             lines += frame.height
+            self.has_bodies = self.has_bodies or _MARK_OF_BODY in block
             self._add_feedback(frame.filter(format=FEEDBACK_FORMAT), block)
             self._add_requests(frame.filter(format=FORMAT))
             if torn > 1 and not lines:
@@ -183,10 +191,11 @@ class TrafficReader:
             warnings.append(Notice("feedback_for_unknown_ids", count=len(unknown_ids), ids=ids))
         if ungraded := judged["value"].null_count():
             warnings.append(Notice("feedback_ungraded", count=ungraded))
-        for model in sorted({model for model, *_ in self._builds}):
-            builds = sorted(" ".join(rest).strip() for name, *rest in self._builds if name == model)
-            if len(builds) > 1:
-                warnings.append(Notice("several_upstreams", model=model, builds=builds))
+        for (model, key), values in sorted(self._builds.items()):
+            if len(values) > 1:
+                warnings.append(
+                    Notice("several_upstreams", model=model, key=key, values=sorted(values))
+                )
 
         def with_feedback(sums: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:
             value = pl.col("value")
@@ -215,7 +224,8 @@ class TrafficReader:
                     self.answers[parsed.id, parsed.time] = parsed.answer
 
     def _add_requests(self, lines: pl.DataFrame) -> None:
-        valid = lines.filter(pl.col("outcome") != INVALID)
+        # One with no model never got as far as an arm: its caller left amid its body.
+        valid = lines.filter(pl.col("outcome") != INVALID, pl.col("model").is_not_null())
         self._invalid += lines.height - valid.height
         if valid.is_empty():
             return
@@ -230,7 +240,8 @@ class TrafficReader:
             share=pl.col("share").fill_null(1.0),
             cluster=(unit % CLUSTERS).cast(pl.UInt16),
         )
-        requests = requests.with_columns(cell=pl.struct(CELL).hash().rank("dense") - 1)
+        numbered = sum(cells.height for cells in self._numbered_cells)
+        requests = requests.with_columns(cell=pl.struct(CELL).hash().rank("dense") + numbered)
         counts = requests.select(
             *CELL,
             "cell",
@@ -243,7 +254,8 @@ class TrafficReader:
         self._clusters = _summed(self._clusters, counts.group_by(CLUSTER).agg(sums), CLUSTER)
 
         keys = requests.select(pl.col("id", "reply_id").hash(), "cell", "cluster", time=_TIME)
-        self._requests.append((keys, cells.select("cell", *CELL)))
+        self._keys.append(keys)
+        self._numbered_cells.append(cells.select("cell", *CELL))
         self._note_latest(requests)
 
     def _few_scenarios(self, scenarios: pl.Series) -> pl.Expr:
@@ -263,9 +275,11 @@ class TrafficReader:
         self._tuning = tuned.filter(pl.col("time") == pl.col("time").max().over(segment))
         self._tuning = self._tuning.unique(segment, keep="last")
 
-        builds = requests.select("model", "upstream_model", "fingerprint").unique().drop_nulls()
-        if len(self._builds) < _MOST_SCENARIOS:
-            self._builds.update(builds.head(_MOST_SCENARIOS).iter_rows())
+        for key in ("upstream_model", "fingerprint"):
+            for model, value in requests.select("model", key).unique().drop_nulls().iter_rows():
+                values = self._builds.setdefault((model, key), set())
+                if len(values) < _MOST_NAMED:
+                    values.add(value)
 
     def _judged_requests(
         self, verdicts: dict[tuple[str, str], bool]
@@ -302,23 +316,23 @@ class TrafficReader:
 
     def _requests_named_by(self, hashes: pl.Series) -> pl.DataFrame:
         """A row for each id of a request that is among some hashes, in the order of time."""
-        numbered = 0
-        found = []
-        for keys, cells in self._requests:
-            keys = keys.with_row_index("request", offset=numbered)
-            numbered += keys.height
-            for name in ("id", "reply_id"):
-                named = keys.filter(pl.col(name).is_in(hashes.implode()))
-                named = named.select("request", "time", "cluster", "cell", key=name)
-                found.append(named.join(cells, on="cell").drop("cell"))
-        return pl.concat(found).sort("time")
+        keys = pl.concat(self._keys).with_row_index("request")
+        found = [
+            keys.filter(pl.col(name).is_in(hashes.implode())).select(
+                "request", "time", "cluster", "cell", key=name
+            )
+            for name in ("id", "reply_id")
+        ]
+        cells = pl.concat(self._numbered_cells)
+        return pl.concat(found).join(cells, on="cell").drop("cell").sort("time")
 
 
 def requests_with_ids(paths: Sequence[Path], ids: Collection[str]) -> Iterator[LoggedRequest]:
-    """The requests that have one of some ids, whole. It reads the logs again."""
+    """The requests with bodies that have one of some ids. It reads the logs again."""
     for path in paths:
         for _, block in blocks_of(path):
-            for line in map(_line_or_none, block.splitlines()):
+            with_bodies = (line for line in block.splitlines() if _MARK_OF_BODY in line)
+            for line in map(_line_or_none, with_bodies):
                 if isinstance(line, LoggedRequest) and (line.id in ids or line.reply_id in ids):
                     yield line
 

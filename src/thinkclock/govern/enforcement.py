@@ -33,6 +33,8 @@ _SEARCHES_AFTER_ERRORS = 3
 
 _LATEST_REPLIES = 100
 """Whether a policy is stale is judged by this many replies."""
+_MOST_BUILDS = 8
+"""With no policy, so many builds of the model may serve side by side."""
 _FAR_MORE_CUTS = 0.25
 """It is if the share that spend their budgets is this much above that of its trials, and is so by
 `_STANDARD_ERRORS` too. Live traffic is never quite like the tasks that were measured."""
@@ -334,6 +336,7 @@ class Staleness:
         self._expected = (
             Identity(policy.upstream_model, policy.fingerprint) if policy else Identity()
         )
+        self._accepted: deque[Identity] = deque(maxlen=_MOST_BUILDS)
         self._differed: deque[bool] = deque(maxlen=_LATEST_REPLIES)
         self._spent: deque[tuple[bool, float]] = deque(maxlen=_LATEST_REPLIES)
         self._has_many_cuts = False
@@ -351,14 +354,15 @@ class Staleness:
             return
         self.latest = self.latest.updated(*identity)
         differs = self.latest.differs_from(self._expected, is_hosted=self._is_hosted)
+        differs = differs and self.latest not in self._accepted
         if differs and self.cause is not Stale.IDENTITY:
             names = {"earlier": str(self._expected), "now": str(self.latest)}
             _log.warning(Notice("upstream_changed", model=self._name, **names))
         self._differed.append(differs)
         # Any part that the policy does not name is expected to stay as it first was.
         self._expected = self.latest.updated(*self._expected)
-        if not self._has_policy:
-            self._expected = self.latest  # there is nothing to refit, so the alarm passes
+        if differs and not self._has_policy:
+            self._accepted.append(self.latest)  # there is nothing to refit, so the alarm passes
 
     def saw_thinking(self, step: Step, thinking_tokens: int, stopped_by: str) -> None:
         """Take in an answer. One that was stopped short of its step's budget shows nothing."""

@@ -201,7 +201,9 @@ class AsyncGovernor:
 
     def learnt_policy(self) -> Policy:
         """The policy, with all that has been learnt, for a governor that is to learn no more."""
-        upstream_model, fingerprint = self.staleness.latest
+        # What the policy was measured on stays, or saving it would pass for measuring again.
+        measured_on = (self.policy.upstream_model, self.policy.fingerprint)
+        upstream_model, fingerprint = self.staleness.latest.updated(*measured_on)
         policy = replace(
             self.latency.as_prior_of(self.policy),
             model=self.model.name,

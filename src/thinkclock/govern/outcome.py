@@ -10,7 +10,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request, ToolCall
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.policy import Step
-from thinkclock.core.records import Rehearsed, Tuning
+from thinkclock.core.records import GAVE_UP_S, Rehearsed, Tuning
 from thinkclock.core.reply import Usage
 from thinkclock.govern.latency import LatencySample
 from thinkclock.govern.promise import Cause
@@ -189,6 +189,7 @@ class Outcome:
         sample: What it showed of the server's latency.
         tuning: Where self-tuning stood when it ended.
         rehearsed: The rehearsals that have ended since the request before it did.
+        estimated: Its tokens, if it was relayed and its reply gave no counts.
         reply: Its answer.
         error: Why it has none.
         was_given_up: Whether its caller left once it was overdue, as one with a timeout does.
@@ -209,6 +210,7 @@ class Outcome:
     sample: LatencySample | None = None
     tuning: Tuning | None = None
     rehearsed: Rehearsed | None = None
+    estimated: Usage | None = None
     reply: GovernedReply | None = None
     error: Exception | None = None
     was_given_up: bool = False
@@ -225,9 +227,17 @@ class Outcome:
         return None if self.error is None else Status.ERROR
 
     @property
+    def has_timed_out(self) -> bool:
+        """Whether its caller left, with no answer, at about its deadline."""
+        seconds = self.since_arrival(self.ended_s) or 0.0
+        return self.status is None and seconds >= self.slo.deadline_s - GAVE_UP_S
+
+    @property
     def spent(self) -> Usage:
         """The tokens of all its calls. With no answer, they are counted as far as they got."""
         reply = self.reply
+        if self.estimated is not None:
+            return self.estimated
         if reply is None:
             return self.calls.spent()
         return replace(

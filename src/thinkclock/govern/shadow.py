@@ -11,8 +11,9 @@ from statistics import median
 from typing import Any
 
 from thinkclock.core.budgets import UNLIMITED, most_tokens
-from thinkclock.core.chat import tool_calls_of
-from thinkclock.core.records import GAVE_UP_S, ShadowForecast
+from thinkclock.core.chat import CHARACTERS_A_TOKEN, tool_calls_of
+from thinkclock.core.records import ShadowForecast
+from thinkclock.core.reply import Usage
 from thinkclock.govern.attempt import Chunks
 from thinkclock.govern.decide import DELIVERY_S, Situation, affordable_tokens, choose_margin
 from thinkclock.govern.governor import AsyncGovernor
@@ -58,8 +59,9 @@ def untouched_reply(outcome: Outcome) -> GovernedReply:
     assert call.end is not None
     usage = outcome.calls.usage()
     reply = GovernedReply(
-        answer="".join(call.answer_parts),
-        thinking=call.trace.text,
+        # Half of a surrogate pair could not be logged.
+        answer="".join(call.answer_parts).encode(errors="replace").decode(),
+        thinking=call.trace.text.encode(errors="replace").decode(),
         budget=UNLIMITED,
         forced=False,
         fallback=False,
@@ -96,6 +98,52 @@ def _thinking_tokens(call: Transcript) -> int:
     thinking = len(call.trace.text)
     answer = len("".join(call.answer_parts)) + len(str(call.answer_fields or ""))
     return round(call.output_tokens * thinking / (thinking + answer))
+
+
+class UsageEstimator:
+    """Estimates the tokens of relayed requests whose replies give no counts, from those that do.
+
+    A caller who gives up on a whole reply shows none, and those are the longest requests. Left
+    out, they would make the control look cheaper than it was.
+
+    Args:
+        is_hosted: Whether the model hides its thinking, so that a stream's chunks count too little.
+    """
+
+    def __init__(self, *, is_hosted: bool) -> None:
+        self._is_hosted = is_hosted
+        self._token_s: deque[float] = deque(maxlen=TAIL)
+        self._template_tokens: deque[int] = deque(maxlen=TAIL)
+        """What the latest prompts had beyond the tokens that their characters suggest."""
+
+    def learn(self, outcome: Outcome) -> None:
+        """Take in a request of any arm that has ended."""
+        if not outcome.calls.transcripts:
+            return
+        call = outcome.calls.transcripts[0]
+        if call.prompt.tokens is not None and outcome.request.messages:
+            self._template_tokens.append(call.prompt.tokens - _rough_tokens(outcome))
+        if call.counted and call.output_tokens:
+            self._token_s.append(call.latest_s / call.output_tokens)
+
+    def estimate(self, outcome: Outcome) -> Usage | None:
+        """A relayed request's usage with its gaps filled; None if it has none, or if it failed."""
+        spent = outcome.spent
+        is_counted = outcome.reply is not None and not outcome.reply.usage_estimated
+        if is_counted or outcome.error is not None or outcome.admitted_s is None:
+            return None
+        if spent.output_tokens is None or self._is_hosted:
+            seconds = outcome.since_arrival(outcome.ended_s) or 0.0
+            token_s = median(self._token_s) if self._token_s else 0.0
+            spent = replace(spent, output_tokens=round(seconds / token_s) if token_s else None)
+        if spent.prompt_tokens is None and self._template_tokens:
+            prompt_tokens = _rough_tokens(outcome) + round(median(self._template_tokens))
+            spent = replace(spent, prompt_tokens=max(1, prompt_tokens))
+        return spent
+
+
+def _rough_tokens(outcome: Outcome) -> int:
+    return outcome.request.characters // CHARACTERS_A_TOKEN
 
 
 @dataclass
@@ -138,7 +186,7 @@ class Shadow:
             thought_s = outcome.since_arrival(outcome.first_answer_s) or seconds
             thinking = round((thought_s - wait_s) / token_s)
             answer = round(median(seen.answer_tokens))
-            has_missed = seconds >= slo.deadline_s - GAVE_UP_S
+            has_missed = outcome.has_timed_out
         else:
             return None
         if token_s <= 0:
@@ -157,13 +205,13 @@ class Shadow:
         # A cut takes a second call, which is taken to wait as long as the first did.
         would_take_s = 2 * wait_s + (allowed + timed_answer) * token_s
         saved = round(thinking - allowed) - (0 if reply else answer)
-        prompt_tokens = None if reply is None else reply.prompt_tokens
+        prompt_tokens = outcome.spent.prompt_tokens or _rough_tokens(outcome)
         return ShadowForecast(
             would_cut=True,
             would_rescue=has_missed and would_take_s <= slo.deadline_s - DELIVERY_S / 2,
             output_tokens_saved=saved,
             seconds_saved=round(saved * token_s - wait_s, 3),
-            extra_prompt_tokens=(prompt_tokens or 0) + round(allowed),
+            extra_prompt_tokens=prompt_tokens + round(allowed),
         )
 
     def _allowed_thinking(

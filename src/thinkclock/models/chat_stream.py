@@ -18,10 +18,12 @@ from urllib.request import getproxies, proxy_bypass
 import aiohttp
 import httpx2
 import msgspec
+from aiohttp.typedefs import LooseHeaders
 
 from thinkclock.core.chat import Json
 from thinkclock.core.reply import End, Identity, PromptCounts, whole_output
 from thinkclock.models import signed_thinking
+from thinkclock.models.keys import SHORTEST_KEY
 from thinkclock.models.protocol import (
     TIMEOUT_S,
     Answer,
@@ -103,9 +105,7 @@ class Client:
         async with response:
             raise await self.refusal(response)
 
-    async def send(
-        self, url: str, content: bytes, headers: Mapping[str, str]
-    ) -> aiohttp.ClientResponse:
+    async def send(self, url: str, content: bytes, headers: LooseHeaders) -> aiohttp.ClientResponse:
         """The response to some bytes, whatever its status, with its body yet to be read."""
         if self._session is None:
             self._session = self._new_session()  # now that there is an event loop
@@ -119,9 +119,11 @@ class Client:
         error = server_error(message, self._key, response.status, response.headers, code)
         return Refused(response.status, text, error)
 
-    def without_key(self, text: str) -> str:
-        """A server's text, with the key blotted out if it quotes that."""
-        return text.replace(self._key, "[key]") if self._key else text
+    def without_key(self, received: bytes) -> bytes:
+        """What a server sent, with the key blotted out if it quotes that."""
+        if self._key is None or len(self._key) < SHORTEST_KEY:
+            return received
+        return received.replace(self._key.encode(), b"[key]")
 
     async def events(self, response: aiohttp.ClientResponse) -> AsyncGenerator[list[Json], None]:
         """The JSON of a stream's events: each time, all those that have come."""

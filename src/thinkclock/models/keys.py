@@ -18,7 +18,7 @@ Redactor: TypeAlias = Callable[[str], str]
 
 _KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
 """The suffixes of the environment variables that hold API keys."""
-_SHORTEST_KEY = 8
+SHORTEST_KEY = 8
 """A shorter key is a placeholder such as "none", and redacting it would mangle other text."""
 
 _log = logging.getLogger("thinkclock")
@@ -72,7 +72,7 @@ def redactor(keys: Iterable[str | None] = ()) -> Redactor:
     from_environment = [key for name, key in os.environ.items() if name.endswith(_KEY_NAMES)]
     stripped = [key.strip() for key in (*keys, *from_environment) if key]
     # Longest first, since one key may be the start of another.
-    secrets = sorted((key for key in stripped if len(key) >= _SHORTEST_KEY), key=len, reverse=True)
+    secrets = sorted((key for key in stripped if len(key) >= SHORTEST_KEY), key=len, reverse=True)
     if not secrets:
         return str
     return partial(re.compile("|".join(map(re.escape, secrets))).sub, "[key]")

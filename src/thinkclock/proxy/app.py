@@ -331,7 +331,8 @@ class Handler:
                 relaying = backend.relay.pass_on(
                     http, content, wire, outcome, _headers(outcome), send
                 )
-                if await _unless_client_leaves(relaying, http.receive) is not False:
+                speaks_api = await _unless_client_leaves(relaying, http.receive)
+                if speaks_api or speaks_api is None:  # with None, the caller has left
                     return
             finally:
                 with suppress(Refusal):  # for the log; the server is the judge of this request
@@ -381,11 +382,7 @@ class Handler:
             outcome.ended_s = _now_s()
         if outcome.model is not None:
             backend = backend_for(outcome.model, self._backends)
-            backend.health.note(outcome)
-            if outcome.arm is not Arm.GOVERNED:
-                backend.governor.staleness.saw_identity(outcome.calls.identity)
-            if outcome.arm is Arm.SHADOW and outcome.refusal is None:
-                outcome.shadow = backend.shadow.forecast(outcome)
+            backend.note(outcome)
             if self.tracer is not None:
                 self.tracer.record(outcome, backend)
         self.metrics.count(outcome)

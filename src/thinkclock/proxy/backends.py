@@ -38,7 +38,7 @@ from thinkclock.govern.settings import (
     spec_of,
     with_models_found,
 )
-from thinkclock.govern.shadow import PassiveGovernor, Shadow
+from thinkclock.govern.shadow import PassiveGovernor, Shadow, UsageEstimator
 from thinkclock.models.chat_stream import HasServer
 from thinkclock.models.protocol import Control, ModelError, OutOfFiles
 from thinkclock.models.providers import ModelSpec
@@ -278,6 +278,20 @@ class Backend:
         self.shadow = Shadow(self.governor)
         model = self.governor.model
         self.relay = Relay(model) if isinstance(model, HasServer) else None
+        self._estimator = UsageEstimator(is_hosted=model.capabilities.is_hosted)
+
+    def note(self, outcome: HttpOutcome) -> None:
+        """Learn from a request that has ended, and add what is modelled of an ungoverned one."""
+        self.health.note(outcome)
+        if self.rollout != Rollout():
+            self._estimator.learn(outcome)
+        if outcome.arm is Arm.GOVERNED:
+            return
+        if outcome.step is None:  # it was relayed, so no governor has seen it
+            self.governor.staleness.saw_identity(outcome.calls.identity)
+            outcome.estimated = self._estimator.estimate(outcome)
+        if outcome.arm is Arm.SHADOW and outcome.refusal is None:
+            outcome.shadow = self.shadow.forecast(outcome)
 
     @cached_property
     def passive_governor(self) -> PassiveGovernor:

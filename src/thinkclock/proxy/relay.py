@@ -15,9 +15,10 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from thinkclock.core.chat import Json
+from thinkclock.core.reply import End
 from thinkclock.govern.shadow import untouched_reply
 from thinkclock.models.chat_stream import ChunkReader, EventReader, HasServer
-from thinkclock.models.protocol import Call, ModelError
+from thinkclock.models.protocol import Call, ModelError, ended_early
 from thinkclock.proxy.wires.base import HttpOutcome, Wire, refusal_for
 from thinkclock.thinking.calls import Transcript
 
@@ -34,6 +35,7 @@ _NOT_SENT_BACK = _OF_THE_CONNECTION | {"date", "server", "set-cookie"}
 _NO_SUCH_ROUTE = (404, 405, 501)
 _MOST_READ_BYTES = 16 * 1024**2
 """A longer whole reply is passed on, but not read."""
+_COUNTS = ("prompt_tokens", "cached_tokens", "thinking_tokens", "output_tokens")
 _UNREADABLE = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 """What a reply that is not as its API defines may raise. It is passed on all the same."""
 
@@ -74,7 +76,11 @@ class Relay:
         url = client.base_url + wire.path.removeprefix("/v1")
         if http.url.query:
             url += f"?{http.url.query}"
-        theirs = {name: value for name, value in http.headers.items() if name not in _NOT_SENT_ON}
+        theirs = [
+            (name.decode(), value.decode(errors="replace"))
+            for name, value in http.headers.raw
+            if name.decode() not in _NOT_SENT_ON
+        ]
         outcome.admitted_s = _now_s()
         try:
             with client.as_model_errors():
@@ -83,7 +89,7 @@ class Relay:
                         return False
                     if response.ok:
                         self._known_apis.add(wire.name)
-                        await _pass_reply(response, ReplyWatcher(wire, outcome), headers, send)
+                        await self._pass_reply(response, ReplyWatcher(wire, outcome), headers, send)
                     else:
                         await self._pass_error(response, outcome, headers, send)
         except ModelError as error:
@@ -102,21 +108,25 @@ class Relay:
         outcome.refusal = refusal_for(refused.error)
         outcome.refusal.status = response.status
         await send(_start_of(response, headers))
-        body = self._model.client.without_key(refused.text).encode()
+        body = self._model.client.without_key(refused.text.encode())
         await send({"type": "http.response.body", "body": body})
 
-
-async def _pass_reply(
-    response: ClientResponse, watcher: "ReplyWatcher", headers: Mapping[str, str], send: Send
-) -> None:
-    is_stream = response.content_type == "text/event-stream"
-    await send(_start_of(response, headers))
-    watcher.outcome.has_begun_reply = True
-    async for received in response.content.iter_any():
-        await send({"type": "http.response.body", "body": received, "more_body": True})
-        watcher.feed(received, is_stream=is_stream)
-    watcher.end()
-    await send({"type": "http.response.body", "body": b""})
+    async def _pass_reply(
+        self,
+        response: ClientResponse,
+        watcher: "ReplyWatcher",
+        headers: Mapping[str, str],
+        send: Send,
+    ) -> None:
+        is_stream = response.content_type == "text/event-stream"
+        await send(_start_of(response, headers))
+        watcher.outcome.has_begun_reply = True
+        async for received in response.content.iter_any():
+            body = self._model.client.without_key(received)  # an error amid a stream may quote it
+            await send({"type": "http.response.body", "body": body, "more_body": True})
+            watcher.feed(received, is_stream=is_stream)
+        watcher.end()
+        await send({"type": "http.response.body", "body": b""})
 
 
 def _start_of(response: ClientResponse, ours: Mapping[str, str]) -> Json:
@@ -154,18 +164,35 @@ class ReplyWatcher:
             self.outcome.first_token_s = self.outcome.first_token_s or _now_s()
         if self._transcript.answering:
             self.outcome.first_answer_s = self.outcome.first_answer_s or _now_s()
-        if self._events.is_done or self._reader.has_finished:
-            self.end()  # a client may hang up as soon as it has read this
+        if self._is_finished:
+            self._settle()  # a client may hang up as soon as it has read this
 
     def end(self) -> None:
-        """Say that the reply is whole. More may follow, such as its usage."""
-        outcome = self.outcome
-        outcome.ended_s = _now_s()
-        if self._whole:
+        """Say that the body has ended. A reply that is not whole by now is the server's failure."""
+        is_too_long = len(self._whole) > _MOST_READ_BYTES
+        if self._whole and not is_too_long:
             with suppress(*_UNREADABLE):
                 self._read(json.loads(self._whole))
-            self._whole.clear()
-        self._transcript.add(self._reader.so_far(), self._elapsed_s)
+        if self._is_finished or is_too_long:
+            self._settle()
+        elif self.outcome.error is None:
+            self.outcome.error = ended_early()
+
+    @property
+    def _is_finished(self) -> bool:
+        return self._events.is_done or self._reader.has_finished
+
+    def _settle(self) -> None:
+        """Give the outcome its reply. More may yet follow, such as the usage."""
+        outcome = self.outcome
+        outcome.ended_s = _now_s()
+        end = End()
+        with suppress(*_UNREADABLE):
+            counted = self._reader.so_far()
+            counts = [getattr(counted, name) for name in _COUNTS]
+            if all(each is None or type(each) is int for each in counts):
+                end = counted
+        self._transcript.add(end, self._elapsed_s)
         if outcome.error is None:
             outcome.reply = untouched_reply(outcome)
 

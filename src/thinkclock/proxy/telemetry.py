@@ -24,7 +24,6 @@ from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.prices import Prices
 from thinkclock.core.records import (
-    GAVE_UP_S,
     LONGEST_ID,
     Arm,
     LoggedFeedback,
@@ -327,9 +326,7 @@ class Metrics(Collector):
 
     def _count_by_arm(self, model: str, outcome: HttpOutcome) -> None:
         labels = (model, outcome.arm.value)
-        seconds = outcome.since_arrival(outcome.ended_s) or 0.0
-        has_timed_out = outcome.status is None and seconds >= outcome.slo.deadline_s - GAVE_UP_S
-        self._arms.labels(*labels, Status.MISSED if has_timed_out else outcome.label).inc()
+        self._arms.labels(*labels, Status.MISSED if outcome.has_timed_out else outcome.label).inc()
 
         reply = outcome.reply
         is_rescued = reply is not None and reply.stopped_by == "deadline" and not reply.late

@@ -219,13 +219,13 @@ _TABLES = {
         "needs a log with bodies, from `log_bodies=True`."
     ),
     "several_upstreams": (
-        "The server of {model:quoted} has had several builds or models: {builds:quoted}. Compare "
+        "The server of {model:quoted} has given more than one {key}: {values:quoted}. Compare "
         "the days, and see that the policy is not stale."
     ),
     "tokens_uncounted": (
-        "{count:,} of {requests:,} {arm} requests lack a count of tokens, and are left out of the "
-        "means and costs that need it. A caller gave up before its reply, or streamed without "
-        "asking for usage. The first are the long ones, so their arm looks cheaper than it was."
+        "{count:,} of {requests:,} {arm} requests have no count of their {kind} tokens. A caller "
+        "gave up before its reply, or streamed without asking for usage. Those may be the long "
+        "ones, so no saving is given that rests on them."
     ),
     "broken_log_lines": "{file}: left out {count:#broken line} ({lines:list}).",
 }

@@ -13,6 +13,7 @@ from thinkclock.report.charts import COLOURS, CONFIG, WIDTH, Spec, rate_axis
 from thinkclock.report.page import Section
 from thinkclock.report.text import MISSING, Grid, percent
 
+_NEARLY_ALL = 0.9
 _BREAKDOWNS = {"day": "day", "scenario": "scenario", "model": "model", "policy": "policy's version"}
 _NEXT = {
     "give_deadlines": (
@@ -47,7 +48,7 @@ def headline(report: Json) -> str:
     """What matters most, in a sentence or two."""
     arms = _arms(report)
     on_time = report["comparison"]["on_time"]
-    if on_time is not None:
+    if on_time is not None and _is_most(on_time, report):
         return (
             f"Governed requests were on time {percent(on_time['governed'])}% of the time, and the "
             f"control's {percent(on_time['control'])}%. {_QUALITY[report['quality']['verdict']]}"
@@ -58,10 +59,12 @@ def headline(report: Json) -> str:
             return (
                 f"Under shadow, none of {counted(report['requests'], 'request')} missed a deadline."
             )
-        return (
-            f"{shadow['missed']:,} of {counted(arms[Arm.SHADOW]['requests'], 'request')} were not "
-            f"on time. Governing would have rescued about {shadow['would_rescue']:,} of them."
+        missed = (
+            f"{shadow['missed']:,} of {counted(report['requests'], 'request')} were not on time."
         )
+        if not _is_forecast(shadow):
+            return missed
+        return f"{missed} Governing would have rescued about {shadow['would_rescue']:,} of them."
     on_time_count = sum(arm["on_time"] for arm in arms.values())
     return f"{on_time_count:,} of {counted(report['requests'], 'request')} were on time."
 
@@ -88,19 +91,35 @@ def _arms(report: Json) -> dict[str, Json]:
     return {arm["arm"]: arm for arm in report["arms"]}
 
 
+def _is_most(gap: Json, report: Json) -> bool:
+    """Whether a comparison covers nearly all the governed requests, and so may speak for them."""
+    return bool(gap["requests"] >= _NEARLY_ALL * _arms(report)[Arm.GOVERNED]["requests"])
+
+
+def _is_forecast(shadow: Json) -> bool:
+    """Whether nearly all that missed under shadow have a forecast."""
+    return bool(shadow["missed_with_forecast"] >= _NEARLY_ALL * shadow["missed"])
+
+
 def _on_time(report: Json) -> Iterator[str]:
     arms = _arms(report)
     counts = [f"{arm['on_time']:,} of {arm['requests']:,} {name}" for name, arm in arms.items()]
     yield f"{'; '.join(counts)}."
     if gap := report["comparison"]["on_time"]:
         yield f"Governing made a difference of {_points(gap)}."
+        if not _is_most(gap, report):
+            yield f"That, and all below, is for the {gap['requests']:,} that had a control."
     if Arm.GOVERNED in arms:
         yield f"{arms[Arm.GOVERNED]['rescued']:,} were on time after a cut at their deadlines."
     if (shadow := report["shadow"]) and shadow["missed"]:
-        yield (
-            f"Of the {shadow['missed']:,} that missed under shadow, a cut would have rescued "
-            f"{shadow['would_rescue']:,}, by a model of each one's own speed."
-        )
+        if forecast := shadow["missed_with_forecast"]:
+            yield f"Of {forecast:,} that missed under shadow, a cut would have rescued"
+            yield f"{shadow['would_rescue']:,}, by a model of each one's own speed."
+        if unknown := shadow["missed"] - forecast:
+            yield (
+                f"For {unknown:,} that missed under shadow there is no forecast: they failed, or "
+                "their thinking cannot be cut, or no reply had yet shown the server's speed."
+            )
 
 
 def _savings(report: Json) -> Iterator[str]:
@@ -108,13 +127,18 @@ def _savings(report: Json) -> Iterator[str]:
     if saved["output_tokens"] is not None:
         if saved["dollars"] is not None:
             yield f"{_dollars_sentence(saved['dollars'])}, input included."
-        yield f"Against the control, governed requests {_tokens_sentence('wrote', saved['output_tokens'])}."
+        wrote = _tokens_sentence("wrote", saved["output_tokens"])
+        yield f"Against the control, governed requests {wrote}."
+        if estimated := arms[Arm.CONTROL]["estimated"]:
+            yield f"The tokens of {estimated:,} of the control's requests are estimates."
         if saved["prompt_tokens"] is None:
             yield "Their input cannot be compared, since too few requests have counts of it."
             return
         yield f"They {_tokens_sentence('read', saved['prompt_tokens'])}."
         if saved["dollars"] is None:
             yield spelt("For dollars, add `price`.")
+    elif report["comparison"]["on_time"] is not None:
+        yield "That cannot be told, since too many requests have no counts of tokens."
     elif Arm.GOVERNED in arms:
         yield "That cannot be told until each arm has requests of several users, at one share."
     if (shadow := report["shadow"]) and shadow["would_cut"]:

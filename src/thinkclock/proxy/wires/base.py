@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import msgspec
 
 from thinkclock.core.budgets import take_ceiling
-from thinkclock.core.chat import Json, Request, check_request
+from thinkclock.core.chat import CHARACTERS_A_TOKEN, Json, Request, check_request
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import ABANDONED, INVALID, Arm, ShadowForecast
@@ -27,7 +27,6 @@ from thinkclock.models.protocol import (
     is_bad_request,
 )
 
-_CHARACTERS_A_TOKEN = 4
 _MOST_TOKENS = 2**63
 _ASCII_JSON = json.JSONEncoder(separators=(",", ":"))
 _TYPE_NAMES = {
@@ -240,7 +239,7 @@ def prompt_tokens(outcome: HttpOutcome) -> int:
     if reply.prompt_tokens is not None:
         return reply.prompt_tokens
     characters = outcome.request.characters + len(json.dumps(outcome.request.tools or ""))
-    return max(1, characters // _CHARACTERS_A_TOKEN) * reply.calls
+    return max(1, characters // CHARACTERS_A_TOKEN) * reply.calls
 
 
 def server_sent(body: Json) -> bytes:
