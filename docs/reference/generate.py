@@ -268,8 +268,10 @@ def json_type(kind: msgspec.inspect.Type, inner: list[type]) -> str:
 def stored_default(field: msgspec.inspect.Field) -> str:
     if field.required:
         return "required"
-    if field.default is msgspec.NODEFAULT:
+    if field.default_factory is not msgspec.NODEFAULT:
         return f"`{json.dumps(field.default_factory())}`"
+    if field.default is msgspec.NODEFAULT:
+        return "absent"
     return f"`{json.dumps(field.default)}`"
 
 

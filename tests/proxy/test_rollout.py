@@ -263,7 +263,7 @@ def upgrade(script, model, fingerprint):
     script.identity = {"model": model, "system_fingerprint": fingerprint}
 
 
-def test_d1_an_upgrade_is_passed_on_logged_and_warned_of(script, started, log, policy, caplog):
+def test_an_upgrade_is_passed_on_logged_and_warned_of(script, started, log, policy, caplog):
     path = policy({0: 50})
     url = started(policy=path)
     upgrade(script, "m-1", "fp1")
@@ -308,7 +308,7 @@ def test_a_policy_keeps_what_it_was_measured_on_and_how_often_it_cuts(
     assert httpx.get(f"{url}/health").json()["stale"] == "identity"
 
 
-def test_d2_and_d3_a_run_is_not_extended_after_an_upgrade_but_compared(script, measure, cli, tasks):
+def test_and_d3_a_run_is_not_extended_after_an_upgrade_but_compared(script, measure, cli, tasks):
     upgrade(script, "m-1", "fp1")
     assert measure().code == 0
     assert "No trial was made: run already held them all, the latest from 20" in measure().words
@@ -335,7 +335,7 @@ def test_d2_and_d3_a_run_is_not_extended_after_an_upgrade_but_compared(script, m
     assert [each["pass_1"] for each in scores] == [1, 0]
 
 
-def test_d4_an_answer_that_is_added_to_a_line_is_the_gold(script, started, log, cli):
+def test_an_answer_that_is_added_to_a_line_is_the_gold(script, started, log, cli):
     ask(started(log_bodies=True))
     [line] = lines_in(log, 1)
     Path("labelled.jsonl").write_text(json.dumps(line | {"answer": 7}))
@@ -347,7 +347,7 @@ def test_d4_an_answer_that_is_added_to_a_line_is_the_gold(script, started, log, 
 
 
 @pytest.mark.parametrize("share", [0, 1])
-def test_d5_the_log_has_what_a_request_spent_before_its_caller_left(script, started, log, share):
+def test_the_log_has_what_a_request_spent_before_its_caller_left(script, started, log, share):
     script.length, script.token_s = 100_000, 0.001
     body = {"model": "m", "messages": MESSAGES, "stream": True}
     with httpx.stream("POST", started(share=share) + CHAT, json=body) as reply:
@@ -358,7 +358,7 @@ def test_d5_the_log_has_what_a_request_spent_before_its_caller_left(script, star
     assert 244 <= line["thinking_tokens"] == line["output_tokens"] <= script.generated
 
 
-def test_d6_a_torn_last_line_spoils_no_other_and_a_key_is_no_propertys_name(started, log):
+def test_a_torn_last_line_spoils_no_other_and_a_key_is_no_propertys_name(started, log):
     log.write_text('{"format":"thinkclock.request","version":1,"id":"to')
     tools = [
         {"type": "function", "function": {"name": "f", "parameters": {"properties": {KEY: {}}}}}
@@ -370,7 +370,7 @@ def test_d6_a_torn_last_line_spoils_no_other_and_a_key_is_no_propertys_name(star
     assert KEY not in log.read_text()
 
 
-def test_d7_a_misspelt_key_of_a_step_is_warned_of_and_text_after_a_policy_refused(
+def test_a_misspelt_key_of_a_step_is_warned_of_and_text_after_a_policy_refused(
     script, write, caplog
 ):
     step = {"from_s": 0, "budget": 9, "endng": "brief"}
