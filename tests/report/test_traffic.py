@@ -125,6 +125,14 @@ def test_a_small_loss_of_quality_beside_many_rescues_is_no_reason_to_roll_back(r
     assert (result["quality"]["verdict"], result["next"]) == ("worse", "weigh_lateness")
 
 
+def test_a_governed_arm_that_fails_is_rolled_back_whatever_its_quality(report):
+    lines = both_arms(400)
+    for each in lines[:200]:
+        if each["arm"] == "governed":
+            each["outcome"] = "error"
+    assert report(lines)["next"] == "roll_back"
+
+
 def test_it_claims_nothing_that_its_log_cannot_show(cli, write):
     def words(lines):
         return cli("report", write(text_of(lines), "log.jsonl")).words

@@ -233,6 +233,8 @@ class TrafficResult(Result):
         if Arm.CONTROL not in arms:
             return "add_control"
         on_time, dollars = gaps["on_time"], gaps["dollars"]
+        if on_time and on_time.high < 0:
+            return "roll_back"
         if quality["verdict"] == "worse":
             return "weigh_lateness" if _gains_on_balance(on_time, gaps["accuracy"]) else "roll_back"
         if on_time and dollars and dollars.low > 0 and on_time.low <= 0:

@@ -27,8 +27,8 @@ _NEXT = {
     ),
     "add_control": "Keep a control to compare with, by `share=0.9`, and send feedback on replies.",
     "roll_back": (
-        "Lower `share`, and look below for the scenario that loses. Then give it more time, or "
-        "measure it and plan a policy."
+        "Lower `share`, and look in the log for errors, and below for the scenario that loses. "
+        "Then give it more time, or measure it and plan a policy."
     ),
     "weigh_lateness": (
         "Far more answers are in time than are lost in quality. Raise `share` if a late answer is "
@@ -64,6 +64,8 @@ def headline(report: Json) -> str:
         )
         if not _is_forecast(shadow):
             return missed
+        if not shadow["missed_with_forecast"]:
+            return f"{missed} Shadow cannot tell how many of them governing would have rescued."
         return f"{missed} Governing would have rescued about {shadow['would_rescue']:,} of them."
     on_time_count = sum(arm["on_time"] for arm in arms.values())
     return f"{on_time_count:,} of {counted(report['requests'], 'request')} were on time."
