@@ -1,6 +1,7 @@
 """The ending is part of the choice: measured from one trace, planned on, and served."""
 
 import json
+from dataclasses import replace
 
 import pytest
 from hypothesis import given
@@ -177,7 +178,9 @@ def test_a_policy_steps_from_brief_to_full_and_back_as_the_stored_sample_does(cr
         (3, "0 full", 190),
         (5, "256 brief", 54),
     ]
-    assert policy == read_policy(DATA / "policy-v2.json")
+    # The sample is from a release that stored no `spent_share`.
+    steps = tuple(replace(step, spent_share=None) for step in policy.steps)
+    assert replace(policy, steps=steps) == read_policy(DATA / "policy-v2.json")
 
 
 def test_a_column_of_that_name_about_something_else_is_left_out(write):
