@@ -38,10 +38,11 @@ def sample_of(log: RequestLog, count: int, seed: int) -> TaskFile:
         raise InputError(
             f"`tasks`: {log.name} holds no prompts; serve with `log_bodies=True` to keep them."
         )
-    without_gold = sum(_gold(each.logged) is None for each in candidates)
+    with_gold = [each for each in candidates if _gold(each.logged) is not None]
     gold_note = "The replies that were served are not taken as gold."
-    if without_gold < len(candidates):
-        candidates = [each for each in candidates if _gold(each.logged) is not None]
+    if with_gold:
+        without_gold = len(candidates) - len(with_gold)
+        candidates = with_gold
         gold_note = f"They have right answers; {without_gold:,} that have none are left out."
     has_scenarios = any(each.logged.scenario for each in candidates)
     tasks: list[Task] = []
