@@ -119,10 +119,15 @@ def test_the_check_holds_it_to_a_budget_that_it_claims_to_take():
         thinkclock.check_model(model)
 
 
-@pytest.mark.parametrize("model", [None, 7, object(), Counter, lambda call: "7"])
+@pytest.mark.parametrize("model", [7, object(), Counter, lambda call: "7"])
 def test_what_is_no_model_is_refused(model):
     with pytest.raises(thinkclock.InputError, match="`model` is "):
         thinkclock.Governor(model, POLICY)
+
+
+def test_with_no_model_it_asks_for_a_server_to_find_one_on():
+    with pytest.raises(thinkclock.InputError, match="Give the address of a model server"):
+        thinkclock.Governor(None, POLICY)
 
 
 def test_a_hosted_answer_that_holds_a_closing_tag_comes_whole_through_play(tmp_path, monkeypatch):

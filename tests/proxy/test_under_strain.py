@@ -139,7 +139,8 @@ def test_too_few_files_get_a_warning_at_the_start_and_are_not_blamed_on_the_serv
         clients = [stack.enter_context(socket.create_connection(address)) for _ in range(36)]
         for client in clients:
             client.sendall((head + body).encode())
-        assert "too many open files" in server.stderr.readline()
+        # What is left of its greeting comes first.
+        assert any("too many open files" in line for line in server.stderr)
         assert watcher.get("/health").json()["upstream_failures"] == 0
 
 

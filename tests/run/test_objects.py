@@ -155,7 +155,7 @@ def test_earlier_trials_are_graded_again_only_if_the_grader_has_changed(tmp_path
     calls = model.calls
     changed = run(grader=Within(0), attempts=2)
     assert verdicts(changed) == [True, True, False, False]
-    assert "Graded 4 earlier trials again" in " ".join(changed.warnings)
+    assert "Graded 4 earlier trials again" in changed.warnings[0]
     assert model.calls == calls
 
 
@@ -171,7 +171,7 @@ def test_an_edited_module_is_noticed_when_its_run_is_extended(tmp_path, monkeypa
 def test_a_changed_row_is_stored_and_its_task_alone_is_graded_again(tmp_path):
     measure(grader=is_accepted, out=tmp_path / "run")
     run = measure([ROWS[0], ROWS[1] | {"accepted": []}], grader=is_accepted, out=tmp_path / "run")
-    assert "Graded 1 earlier trial again" in " ".join(run.warnings)
+    assert "Graded 1 earlier trial again" in run.warnings[0]
     assert verdicts(run) == verdicts(thinkclock.grade(run, is_accepted)) == [True, False]
 
 

@@ -38,7 +38,9 @@ def test_it_drops_beaten_budgets_and_stops_when_clear(race, script):
     assert planned.best.select("budget", "tasks").row(0) == (40, tasks[40])
     assert "Dropped early" in str(planned.warnings)
     script.requests.clear()
-    assert race().to_dict() == run.to_dict()
+    again = race().to_dict()
+    assert [notice["code"] for notice in again["notices"]] == ["nothing_measured"]
+    assert again | {"warnings": [], "notices": []} == run.to_dict()
     assert not script.requests
 
 

@@ -231,13 +231,12 @@ async def measure_async(
     notices.before_run(read_as, warnings)
     bar = partial(progress_bar, noun="trials", shown=progress)
     run = await complete(workload, earlier, bar)
+    warnings += measurement.grading.warnings
     if earlier is not None and _offsets(run) == _offsets(earlier):
         started = max((each.facts.started_at or 0 for each in run.trials.values()), default=0)
         date = datetime.fromtimestamp(started, UTC).date().isoformat() if started else None
         warnings.append(Notice("nothing_measured", run=run.path, date=date))
-    return RunResult(
-        run, warnings + measurement.grading.warnings, read_as=read_as, told=notices.told
-    )
+    return RunResult(run, warnings, read_as=read_as, told=notices.told)
 
 
 measure = blocking(measure_async)
