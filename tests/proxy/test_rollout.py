@@ -323,7 +323,10 @@ def test_and_d3_a_run_is_not_extended_after_an_upgrade_but_compared(script, meas
     script.answer = lambda prompt, thought: "-1"
     flags = f"--model vllm:m --base-url {script.url} --budgets 0,20,40,80 --tasks {tasks}"
     assert cli(f"measure {flags} --out new").code == 0
-    rows = cli("plan run new --json").json["rows"]
+    both = cli("plan new run --json").json
+    assert both["best"][0]["model"] == "vllm:m (new)"
+    assert 'measured on "m-1 fp1", and vllm:m (new) later on "m-2 fp2"' in both["warnings"][0]
+    rows = both["rows"]
     at_80 = {row["model"]: row["pass_1"] for row in rows if row["budget"] == 80}
     assert at_80 == {"vllm:m (run)": 1, "vllm:m (new)": 0}
     scores = [

@@ -125,12 +125,47 @@ def test_a_small_loss_of_quality_beside_many_rescues_is_no_reason_to_roll_back(r
     assert (result["quality"]["verdict"], result["next"]) == ("worse", "weigh_lateness")
 
 
-def test_a_governed_arm_that_fails_is_rolled_back_whatever_its_quality(report):
+def test_a_governed_arm_that_fails_is_rolled_back_whatever_its_quality(report, cli):
     lines = both_arms(400)
     for each in lines[:200]:
         if each["arm"] == "governed":
             each["outcome"] = "error"
-    assert report(lines)["next"] == "roll_back"
+    result = report(lines)
+    assert result["next"] == "roll_back"
+    assert result["comparison"]["output_tokens"]["requests"] == 100
+    assert "ended in an error: 100 governed." in cli("report log.jsonl").words
+
+
+def test_a_small_scenario_that_collapses_is_not_hidden_by_the_rest(report):
+    lines = both_arms(4000)
+    for each in lines[:30]:
+        each["scenario"] = "sql"
+    verdicts = [feedback(f"r{n}", correct=n % 2 == (n < 30) or n > 60) for n in range(4000)]
+    result = report(lines + verdicts)
+    assert (result["quality"]["verdict"], result["next"]) == ("no_loss", "check_scenarios")
+    assert result["notices"][0]["figures"] == {
+        "scenario": "sql",
+        "what": "right",
+        "governed": 0,
+        "control": 1,
+    }
+
+
+def test_reading_more_and_saving_nothing_is_a_cost_at_any_price(report):
+    assert report(both_arms(40, {"prompt_tokens": 300}))["next"] == "check_costs"
+
+
+def test_a_copy_of_part_of_a_log_is_warned_of(report):
+    lines = both_arms(20)
+    assert report(lines + lines[5:8])["notices"] == [
+        {"code": "requests_repeated", "figures": {"count": 3}}
+    ]
+
+
+def test_an_answer_that_cannot_be_graded_erases_no_verdict(report):
+    later = feedback("r0", "2026-12-09T00:00:00.000000+00:00", answer="42")
+    [arm] = report([line(0), feedback("r0", correct=True), later])["arms"]
+    assert (arm["feedback"], arm["correct"]) == (1, 1)
 
 
 def test_it_claims_nothing_that_its_log_cannot_show(cli, write):

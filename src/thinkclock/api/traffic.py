@@ -22,7 +22,7 @@ from thinkclock.core.tasks import FinalAnswer, Task
 from thinkclock.formats.files import write_file
 from thinkclock.formats.request_log import request_meant
 from thinkclock.formats.traffic import SUMS, Traffic, TrafficReader, requests_with_ids
-from thinkclock.planning.arms import TOLERANCE, Difference, difference
+from thinkclock.planning.arms import TOLERANCE, Difference, difference, losing_scenarios
 from thinkclock.report import page, traffic
 from thinkclock.report.notices import sentences
 from thinkclock.report.text import Grid
@@ -117,7 +117,8 @@ class TrafficResult(Result):
         self._call = call
         self._arms = _records(self._read.cells, [])
         self._uncounted = list(_missing_counts(self._read.cells))
-        self._warnings = [*read.warnings, *self._uncounted]
+        self._losses = list(losing_scenarios(read.cells))
+        self._warnings = [*self._losses, *read.warnings, *self._uncounted]
 
     def to_dict(self) -> dict[str, Any]:
         """What `--json` prints: `requests`, `arms`, `comparison`, `saved`, `quality` and more."""
@@ -232,16 +233,26 @@ class TrafficResult(Result):
             return "nothing_to_rescue" if has_none else "start_canary"
         if Arm.CONTROL not in arms:
             return "add_control"
-        on_time, dollars = gaps["on_time"], gaps["dollars"]
+        on_time = gaps["on_time"]
         if on_time and on_time.high < 0:
             return "roll_back"
         if quality["verdict"] == "worse":
             return "weigh_lateness" if _gains_on_balance(on_time, gaps["accuracy"]) else "roll_back"
-        if on_time and dollars and dollars.low > 0 and on_time.low <= 0:
+        if self._losses:
+            return "check_scenarios"
+        if on_time and on_time.low <= 0 and _costs_more(gaps):
             return "check_costs"
         if not self._read.cells["feedback"].sum():
             return "send_feedback"
         return "keep_running" if quality["verdict"] == "unknown" else "raise_share"
+
+
+def _costs_more(gaps: Mapping[str, Difference | None]) -> bool:
+    """Whether governing clearly costs more. With no price, it has to read more and save nothing."""
+    dollars, read, written = gaps["dollars"], gaps["prompt_tokens"], gaps["output_tokens"]
+    if dollars is not None:
+        return dollars.low > 0
+    return read is not None and written is not None and read.low > 0 and written.high >= 0
 
 
 def _gains_on_balance(on_time: Difference | None, accuracy: Difference | None) -> bool:

@@ -110,6 +110,7 @@ class Trials:
         settings_by_run: For each run among the sources, by its name, how it held its trials to
             their budgets: the fields of a Policy from `control` on.
         dropped: The pairs of model and budget that a run gave up on early.
+        replaced: The models of earlier runs, which their server has since replaced by another.
         episodes: The episodes of any runs among the sources, for a report to show.
         batching: If any source is a run, a row beside each of `frame`: the name of its `run`,
             and the fields of Batching. They are null for a trial from another source.
@@ -123,6 +124,7 @@ class Trials:
     warnings: tuple[Notice, ...] = ()
     settings_by_run: Mapping[str, Mapping[str, Any]] = field(default_factory=dict)
     dropped: frozenset[tuple[str, int | str]] = frozenset()
+    replaced: frozenset[str] = frozenset()
     episodes: tuple[StoredEpisode, ...] = ()
     batching: pl.DataFrame | None = None
     by_agreement: bool = False

@@ -51,6 +51,7 @@ class Table:
         rows: Each whole row by its number, under the file's own column names, if asked for.
         suite: The evaluation that the table holds, if another tool's log names one.
         settings: For a run, how it held its trials to their budgets.
+        measured_at: For a run of trials, when the latest began, in seconds since 1970.
         dropped: For a run, the pairs of model and budget that it gave up on early.
         episodes: For a run of episodes, each of them.
         batching: For a run of trials, how each row was batched.
@@ -69,6 +70,7 @@ class Table:
     rows: dict[int, dict[str, Any]] = field(default_factory=dict)
     suite: str | None = None
     settings: Mapping[str, object] = field(default_factory=dict)
+    measured_at: float = 0.0
     dropped: list[tuple[str, int | str]] = field(default_factory=list)
     episodes: list[StoredEpisode] = field(default_factory=list)
     batching: list[Batching] = field(default_factory=list)

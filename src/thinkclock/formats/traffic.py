@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 import msgspec
+import numpy as np
 import polars as pl
 
 from thinkclock.core.errors import InputError
@@ -191,6 +192,8 @@ class TrafficReader:
             warnings.append(Notice("feedback_for_unknown_ids", count=len(unknown_ids), ids=ids))
         if ungraded := judged["value"].null_count():
             warnings.append(Notice("feedback_ungraded", count=ungraded))
+        if repeated := self._repeated_requests():
+            warnings.append(Notice("requests_repeated", count=repeated))
         for (model, key), values in sorted(self._builds.items()):
             if len(values) > 1:
                 warnings.append(
@@ -212,6 +215,13 @@ class TrafficReader:
             unknown_feedback=len(unknown_ids),
             warnings=warnings,
         )
+
+    def _repeated_requests(self) -> int:
+        """How many lines have the ids and the time of another, as a log and its copy do."""
+        line_hash = pl.col("id") ^ pl.col("reply_id").hash(1) ^ pl.col("time").hash(2)
+        hashes = np.concatenate([keys.select(line_hash).to_series() for keys in self._keys])
+        hashes.sort()  # in place, where a set would take several times the memory
+        return int(np.count_nonzero(hashes[1:] == hashes[:-1]))
 
     def _add_feedback(self, lines: pl.DataFrame, block: bytes) -> None:
         value = pl.coalesce(pl.col("correct").cast(pl.Float64), "score")
@@ -310,7 +320,11 @@ class TrafficReader:
             for strategy in ("backward", "forward")
         )
         feedback = feedback.with_columns(request=before.fill_null(after))
-        latest = feedback.drop_nulls("request").unique("request", keep="last")
+        # An answer that could not be graded says nothing, and so replaces no verdict.
+        known = feedback.drop_nulls("request").sort(
+            pl.col("value").is_not_null(), maintain_order=True
+        )
+        latest = known.unique("request", keep="last")
         judged = latest.select("request", "value").join(candidates.unique("request"), on="request")
         return judged, feedback.filter(pl.col("request").is_null())["id"]
 

@@ -12,6 +12,7 @@ from thinkclock.core.budgets import Budget, Ending, overshoots
 from thinkclock.core.episodes import CAUSE_PHRASES
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Note, Notice
+from thinkclock.core.reply import Identity
 from thinkclock.core.time import parse_clock
 from thinkclock.core.trials import (
     COLUMNS,
@@ -62,13 +63,14 @@ def to_trials(tables: Sequence[Table]) -> Trials:
     """The trials of one or more tables, checked and joined into one sweep."""
     frames = [_typed(table) for table in tables]
     frames, notes = _with_models_named(frames, [table.name for table in tables])
-    frames, more_notes = _with_repeats_named(frames, tables)
-    notes += more_notes
+    frames, repeats = _with_repeats_named(frames, tables)
+    notes += [f"{listed(runs)} are runs of one model, shown side by side." for runs in repeats]
+    upgrades = [upgrade for runs in repeats for upgrade in _upgrades(runs)]
     frame = pl.concat(frames)
     _refuse_duplicates(frame)
     _refuse_missing_budgets(frame)
 
-    warnings = _pooling_warnings(frames)
+    warnings = [*upgrades, *_pooling_warnings(frames)]
     dropped = []
     episodes = []
     for table in tables:
@@ -82,6 +84,7 @@ def to_trials(tables: Sequence[Table]) -> Trials:
         warnings=(*warnings, *_count_warnings(frame), *_failed_budget_warnings(frame)),
         settings_by_run={table.name: table.settings for table in tables if table.settings},
         dropped=frozenset(dropped),
+        replaced=frozenset(upgrade.figures["earlier"] for upgrade in upgrades),
         episodes=tuple(episodes),
         batching=_batching(tables),
         by_agreement=any(table.by_agreement for table in tables),
@@ -275,14 +278,18 @@ def _with_models_named(
 
 def _with_repeats_named(
     frames: Sequence[pl.DataFrame], tables: Sequence[Table]
-) -> tuple[list[pl.DataFrame], list[Note]]:
-    """Set runs that measured one model again side by side, as in "vllm:m (old)" and "(new)"."""
+) -> tuple[list[pl.DataFrame], list[dict[str, Table]]]:
+    """Set runs that measured one model again side by side, as in "vllm:m (old)" and "(new)".
+
+    Returns:
+        The frames; and for each such model, its runs by those new names.
+    """
     runs_by_model = defaultdict(list)
     for index, (frame, table) in enumerate(zip(frames, tables, strict=True)):
         if table.settings and not frame.is_empty():
             runs_by_model[frame["model"][0]].append(index)
     named = list(frames)
-    notes: list[Note] = []
+    repeats = []
     for model, runs in runs_by_model.items():
         folders = [PurePath(os.path.abspath(tables[index].name)) for index in runs]
         names = [folder.name for folder in folders]
@@ -290,10 +297,26 @@ def _with_repeats_named(
             names = [f"{folder.parent.name}/{folder.name}" for folder in folders]
         is_distinct = len(set(names)) == len(names) > 1
         if is_distinct and _repeat_each_other([frames[index] for index in runs]):
-            for index, name in zip(runs, names, strict=True):
-                named[index] = frames[index].with_columns(model=pl.lit(f"{model} ({name})"))
-            notes.append(f"{listed(names)} measured {model} again, and are shown side by side.")
-    return named, notes
+            labels = {index: f"{model} ({name})" for index, name in zip(runs, names, strict=True)}
+            for index, label in labels.items():
+                named[index] = frames[index].with_columns(model=pl.lit(label))
+            repeats.append({label: tables[index] for index, label in labels.items()})
+    return named, repeats
+
+
+def _upgrades(runs: Mapping[str, Table]) -> Iterator[Notice]:
+    """A warning for each run whose server had another model than the latest run's."""
+    identities = {
+        name: Identity().updated(
+            run.settings.get("upstream_model"), run.settings.get("fingerprint")
+        )
+        for name, run in runs.items()
+    }
+    latest = max(runs, key=lambda name: runs[name].measured_at)
+    for name, identity in identities.items():
+        if identity.differs_from(identities[latest], is_hosted=False):
+            was, now = str(identity), str(identities[latest])
+            yield Notice("model_replaced", earlier=name, was=was, latest=latest, now=now)
 
 
 def _pooling_warnings(frames: Sequence[pl.DataFrame]) -> list[Notice]:

@@ -6,12 +6,14 @@ jackknife over clusters of sessions, since one user's requests are not independe
 """
 
 import math
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
 import polars as pl
 from scipy.special import stdtrit
 
+from thinkclock.core.notices import Notice
 from thinkclock.core.records import Arm
 from thinkclock.core.reply import Floats
 from thinkclock.planning.estimators import ALPHA
@@ -20,6 +22,7 @@ TOLERANCE = 0.02
 """A loss of accuracy that is shown to be under this counts as none."""
 _FEWEST_CLUSTERS = 3
 """An arm with fewer sessions than this in a stratum shows nothing of how sessions vary."""
+_WIDE_GAP = 0.1
 _ARMS = (Arm.GOVERNED, Arm.CONTROL)
 
 
@@ -31,7 +34,8 @@ class Difference:
         governed, control: The two means, with the strata weighted by their governed requests.
         difference: The first minus the second.
         low, high: The 95% interval of that.
-        requests: The governed requests in the strata that could be compared.
+        requests: The governed requests in the strata that could be compared. For tokens and
+            dollars, that leaves out those that failed, which saved nothing.
     """
 
     governed: float
@@ -57,7 +61,8 @@ def difference(
     """Compare the arms on the mean `total / count`. None if no stratum has enough of both.
 
     Args:
-        clusters: A row for each `model`, `share`, `arm` and `cluster`, with its `requests`.
+        clusters: A row for each `model`, `share`, `arm` and `cluster`, with its `requests`,
+            and how many of them `ran` without failing.
         total: The column with the sum of what is compared.
         count: The column with the number of requests in that sum.
         is_rate: Whether each request gives from 0 to 1.
@@ -67,12 +72,36 @@ def difference(
     for _, stratum in clusters.group_by("model", "share", maintain_order=True):
         stratum_counts = _by_arm_and_cluster(stratum, count, width)
         if np.count_nonzero(stratum_counts, axis=1).min() >= _FEWEST_CLUSTERS:
-            weights.append(stratum.filter(arm=Arm.GOVERNED.value)["requests"].sum())
+            governed = stratum.filter(arm=Arm.GOVERNED.value)
+            weights.append(governed["requests" if is_rate else "ran"].sum())
             totals.append(_by_arm_and_cluster(stratum, total, width))
             counts.append(stratum_counts)
-    if not weights:
+    if not any(weights):
         return None
     return _compare(np.array(weights, float), np.array(totals), np.array(counts), is_rate)
+
+
+def losing_scenarios(cells: pl.DataFrame) -> Iterator[Notice]:
+    """A warning for each scenario in which the governed arm does far worse than the control.
+
+    The whole can hide that, if the scenario is small. Its sessions are not kept apart, and many
+    scenarios are looked at, so it takes a wide gap and four standard errors.
+    """
+    rates = {"on time": ("on_time", "timed"), "right": ("correct", "feedback")}
+    for (scenario,), rows in cells.drop_nulls("scenario").group_by("scenario", maintain_order=True):
+        arms = [rows.filter(arm=arm.value) for arm in _ARMS]
+        for what, (total, count) in rates.items():
+            totals, counts = (
+                np.array([arm[name].sum() for arm in arms]) for name in (total, count)
+            )
+            if not counts.all():
+                continue
+            governed, control = totals / counts
+            pooled = totals.sum() / counts.sum()
+            standard_error = math.sqrt(pooled * (1 - pooled) * (1 / counts).sum())
+            if control - governed > max(_WIDE_GAP, 4 * standard_error):
+                shares = {"governed": float(governed), "control": float(control)}
+                yield Notice("scenario_loses", scenario=scenario, what=what, **shares)
 
 
 def _by_arm_and_cluster(stratum: pl.DataFrame, column: str, width: int) -> Floats:

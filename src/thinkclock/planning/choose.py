@@ -139,7 +139,7 @@ class _ScoredSweep:
         pass_k = self.rates.pass_k[tasks][:, tried]
 
         # Comparing an arm that was dropped early would shrink the shared tasks to its few.
-        compared = ~self.sweep.dropped[tried]
+        compared = ~(self.sweep.dropped | self.sweep.replaced)[tried]
         if not compared.any():
             compared[:] = True
         compared = _within_constraints(rows, compared, self.question)

@@ -95,6 +95,7 @@ class Sweep:
         arm_of: For each trial, its column.
         attempts: A matrix of the number of trials in each cell.
         dropped: For each arm, whether its run gave up on it early.
+        replaced: For each arm, whether its server has since got another model.
         blocks: All tried cells, in groups that can be scored at once.
         errored: For each trial, whether its call failed.
         unanswered: For each trial, whether it ran but gave no answer.
@@ -131,6 +132,7 @@ class Sweep:
         cell_ends = self.attempts.cumsum().reshape(self.shape)
         self._cell_starts = (cell_ends - self.attempts).astype(np.intp)
         self.dropped = self._dropped_arms()
+        self.replaced = np.array([arm.model in self.trials.replaced for arm in self.arms])
         self.blocks = self._blocks()
 
         # A trial has one outcome, the first that applies: error, no answer, then right or wrong.

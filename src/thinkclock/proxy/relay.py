@@ -9,6 +9,7 @@ import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
+from http import HTTPStatus
 
 from aiohttp import ClientResponse
 from starlette.requests import Request
@@ -87,7 +88,7 @@ class Relay:
                 async with await client.send(url, content, theirs) as response:
                     if response.status in _NO_SUCH_ROUTE and wire.name not in self._known_apis:
                         return False
-                    if response.ok:
+                    if response.status < HTTPStatus.MULTIPLE_CHOICES:
                         self._known_apis.add(wire.name)
                         await self._pass_reply(response, ReplyWatcher(wire, outcome), headers, send)
                     else:

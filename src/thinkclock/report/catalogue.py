@@ -113,6 +113,10 @@ _CHOICE = {
     "too_few_attempts": (
         "Left out of budget {budget}[ of {model}]: {tasks:#task} with fewer than {k} attempts."
     ),
+    "model_replaced": (
+        "{earlier} was measured on {was:quoted}, and {latest} later on {now:quoted}. The earlier "
+        "is shown for comparison, and is not chosen."
+    ),
     "dropped_early": (
         "Dropped early, so shown but not compared: {budgets:list}. For another deadline or clock, "
         "measure again without `until_clear`."
@@ -217,6 +221,14 @@ _TABLES = {
     "feedback_ungraded": (
         "Left out: the right answers to {count:#request}, whose replies could not be graded. That "
         "needs a log with bodies, from `log_bodies=True`."
+    ),
+    "requests_repeated": (
+        "{count:#request} came more than once, with the same id and time, and each was counted. "
+        "Leave out any log that is a copy of another, or of a part of it."
+    ),
+    "scenario_loses": (
+        "In the scenario {scenario:quoted}, {governed:.0%} of governed requests were {what}, and "
+        "{control:.0%} of the control's."
     ),
     "several_upstreams": (
         "The server of {model:quoted} has given more than one {key}: {values:quoted}. Compare "

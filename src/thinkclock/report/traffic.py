@@ -34,6 +34,10 @@ _NEXT = {
         "Far more answers are in time than are lost in quality. Raise `share` if a late answer is "
         "of no use to you; if it is of some, allow more time."
     ),
+    "check_scenarios": (
+        "Do not raise `share` yet: a scenario does far worse when it is governed. Give it more "
+        "time, or measure it and plan a policy."
+    ),
     "check_costs": (
         "Governing costs more, and no more requests are shown to be on time. See that the server's "
         "prefix cache is on, or stop governing."
@@ -107,6 +111,8 @@ def _on_time(report: Json) -> Iterator[str]:
     arms = _arms(report)
     counts = [f"{arm['on_time']:,} of {arm['requests']:,} {name}" for name, arm in arms.items()]
     yield f"{'; '.join(counts)}."
+    if failed := [f"{arm['errors']:,} {name}" for name, arm in arms.items() if arm["errors"]]:
+        yield f"Of those that were not, some ended in an error: {'; '.join(failed)}."
     if gap := report["comparison"]["on_time"]:
         yield f"Governing made a difference of {_points(gap)}."
         if not _is_most(gap, report):
@@ -180,9 +186,11 @@ def _interval(saved: Json, amount: Callable[[float], str], less: str) -> str:
 
 
 def _tokens_sentence(verb: str, saved: Json) -> str:
+    if not saved["low"] and not saved["high"]:
+        return f"{verb} just as many tokens"
     share = "" if saved["share"] is None else f", or {abs(saved['share']):.0%}"
     interval = _interval(saved, _rounded, "fewer")
-    return f"{verb} {_more_or_fewer(saved['total'])} tokens{share} ({interval})"
+    return f"{verb} {_more_or_fewer(saved['total'])} tokens ({interval}){share}"
 
 
 def _dollars_sentence(saved: Json) -> str:
@@ -240,7 +248,10 @@ def sections(report: Json) -> list[Section]:
         if key == "day":
             charts = {"days": _day_chart(rows)}
         found.append(Section(f"By {name}", [_grid("", key, rows)], charts))
-    notes = ["Input and output are the mean tokens of a request.", *report["notes"]]
+    notes = [
+        "Input and output are the mean tokens of a request. Cost is for the requests with counts.",
+        *report["notes"],
+    ]
     if same:
         notes.insert(0, f"All requests are of {'; '.join(same)}.")
     return [*found, Section("How to read this", notes)]

@@ -93,6 +93,7 @@ def _trial_table(run: Run, columns: Columns) -> Table:
         *_host_warnings(replied),
         *verdicts.warnings(),
     ]
+    table.measured_at = max(trial.started_at or 0.0 for trial in trials)
     table.by_agreement = verdicts.self_agreement is not None
     suspicion = verdicts.suspicion()
     if suspicion is not None:
