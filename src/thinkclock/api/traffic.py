@@ -65,7 +65,7 @@ def traffic_report(
     reader = TrafficReader()
     for path in paths:
         reader.read(path)
-    read = reader.traffic(run_to_end(_graded(paths, reader.answers if reader.has_bodies else {})))
+    read = reader.traffic(run_to_end(_graded(paths, reader.answers)))
     return TrafficResult(read, prices.of_models(read.cells["model"].unique().to_list()), call)
 
 

@@ -233,6 +233,29 @@ class Form(StrEnum):
 
 
 @dataclass(frozen=True)
+class Original:
+    """A request as its caller wrote it, for a server that is called in that same API.
+
+    Attributes:
+        api: `messages` or `responses`. A request in Chat Completions is its own original.
+        body: Its body, without `model`, `stream` and our own object.
+        headers: The headers that say how to read that, such as `anthropic-beta`.
+    """
+
+    api: str
+    body: Json
+    headers: Mapping[str, str] = field(default_factory=dict)
+
+    def followed_by(self, messages: Sequence[Json]) -> "Original":
+        """With more messages of plain text, which all three APIs write alike."""
+        name = "input" if self.api == "responses" else "messages"
+        earlier = self.body[name]
+        if isinstance(earlier, str):
+            earlier = [{"role": "user", "content": earlier}]
+        return replace(self, body=self.body | {name: [*earlier, *messages]})
+
+
+@dataclass(frozen=True)
 class Request:
     """What a caller sends, in the terms of Chat Completions. It says nothing of thinking.
 
@@ -246,6 +269,8 @@ class Request:
         seed: The sampling seed.
         extra: Any other fields, which go to the server as they are.
         headers: HTTP headers to send with each call, such as `traceparent`. They are never stored.
+        original: What the proxy's caller wrote, if the model is called in that API. It is then
+            sent in place of the messages and fields above, which may lack parts of it.
     """
 
     messages: Sequence[Json]
@@ -257,6 +282,7 @@ class Request:
     seed: int | None = None
     extra: Mapping[str, Any] = field(default_factory=dict)
     headers: Mapping[str, str] = field(default_factory=dict, compare=False, repr=False)
+    original: Original | None = field(default=None, compare=False, repr=False)
 
     def __post_init__(self) -> None:
         if type(self.messages) is list:
@@ -353,6 +379,11 @@ class Request:
             return replace(self, messages=[{"role": "system", "content": text}, *self.messages])
         joined = first.with_content(f"{text}\n\n{first.text}")
         return replace(self, messages=[joined, *self.messages[1:]])
+
+    def followed_by(self, messages: Sequence[Json]) -> "Request":
+        """The request with messages of plain text at its end. What came before stays cacheable."""
+        original = self.original and self.original.followed_by(messages)
+        return replace(self, messages=[*self.messages, *messages], original=original)
 
     @property
     def prompt(self) -> str:

@@ -54,6 +54,8 @@ class PromptCounts:
 
     tokens: int | None = None
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    long_cache_write_tokens: int | None = None
 
 
 class Identity(NamedTuple):
@@ -98,6 +100,8 @@ class End:
         token_texts: The text of each of those tokens. Without them, a tool call or a JSON answer
             has no confidence.
         identity: The server's own `model` and `system_fingerprint`.
+        cache_write_tokens: Those of the prompt tokens that were written to a cache at a premium.
+        long_cache_write_tokens: Those of these that are kept for an hour, at a higher one.
     """
 
     finish: str = "stop"
@@ -108,6 +112,8 @@ class End:
     logprobs: tuple[float, ...] = ()
     token_texts: tuple[str, ...] = ()
     identity: Identity = field(default_factory=Identity)
+    cache_write_tokens: int | None = None
+    long_cache_write_tokens: int | None = None
 
 
 @dataclass(frozen=True)

@@ -3,11 +3,14 @@
 A log is read in blocks, and only sums are kept, with 30 bytes a request to join feedback to.
 """
 
+import codecs
 import gzip
 import zlib
 from collections.abc import Collection, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import TypeVar
 
 import msgspec
 import numpy as np
@@ -27,6 +30,8 @@ from thinkclock.core.records import (
     LoggedRequest,
 )
 from thinkclock.formats.request_log import decode_line
+
+Item = TypeVar("Item")
 
 CLUSTERS = 1024
 """Sessions are hashed into this many clusters. Requests of one session are not independent, but
@@ -136,11 +141,9 @@ class TrafficReader:
 
     Attributes:
         answers: The right answer that feedback has given with no verdict, by its id and time.
-        has_bodies: Whether any line has a prompt, so that such an answer may be graded.
     """
 
     answers: dict[tuple[str, str], str] = field(default_factory=dict)
-    has_bodies: bool = False
     _cells: pl.DataFrame | None = None
     _clusters: pl.DataFrame | None = None
     _tuning: pl.DataFrame | None = None
@@ -159,12 +162,10 @@ class TrafficReader:
         """Take in one log, which may be gzipped."""
         torn_lines: list[int] = []
         torn = lines = 0
-        for first_line, block in blocks_of(path):
-            frame, unreadable = _parsed(block, first_line, path)
+        for block, frame, unreadable in _one_ahead(_parsed_blocks(path)):
             torn += len(unreadable)
             torn_lines = [*torn_lines, *unreadable][:_MOST_NAMED]
             lines += frame.height
-            self.has_bodies = self.has_bodies or _MARK_OF_BODY in block
             self._add_feedback(frame.filter(format=FEEDBACK_FORMAT), block)
             self._add_requests(frame.filter(format=FORMAT))
             if torn > 1 and not lines:
@@ -226,7 +227,7 @@ class TrafficReader:
     def _add_feedback(self, lines: pl.DataFrame, block: bytes) -> None:
         value = pl.coalesce(pl.col("correct").cast(pl.Float64), "score")
         feedback = lines.select("id", written_at="time", time=_TIME, value=value)
-        self._feedback.append(feedback)
+        self._feedback.append(_detached(feedback))
         if feedback["value"].null_count():
             for line in block.splitlines():
                 parsed = _line_or_none(line) if FEEDBACK_FORMAT.encode() in line else None
@@ -252,11 +253,15 @@ class TrafficReader:
         )
         numbered = sum(cells.height for cells in self._numbered_cells)
         requests = requests.with_columns(cell=pl.struct(CELL).hash().rank("dense") + numbered)
-        counts = requests.select(
-            *CELL,
-            "cell",
-            "cluster",
-            **{name: count.cast(pl.Int64).fill_null(0) for name, count in _COUNTS.items()},
+        counts = (
+            requests.lazy()
+            .select(
+                *CELL,
+                "cell",
+                "cluster",
+                **{name: count.cast(pl.Int64).fill_null(0) for name, count in _COUNTS.items()},
+            )
+            .collect(engine="in-memory")
         )
         sums = pl.col(*_COUNTS).sum()
         cells = counts.group_by("cell").agg(pl.col(CELL).first(), sums)
@@ -265,7 +270,7 @@ class TrafficReader:
 
         keys = requests.select(pl.col("id", "reply_id").hash(), "cell", "cluster", time=_TIME)
         self._keys.append(keys)
-        self._numbered_cells.append(cells.select("cell", *CELL))
+        self._numbered_cells.append(_detached(cells.select("cell", *CELL)))
         self._note_latest(requests)
 
     def _few_scenarios(self, scenarios: pl.Series) -> pl.Expr:
@@ -285,8 +290,9 @@ class TrafficReader:
         self._tuning = tuned.filter(pl.col("time") == pl.col("time").max().over(segment))
         self._tuning = self._tuning.unique(segment, keep="last")
 
+        builds = requests.group_by("model", "upstream_model", "fingerprint").len()
         for key in ("upstream_model", "fingerprint"):
-            for model, value in requests.select("model", key).unique().drop_nulls().iter_rows():
+            for model, value in builds.select("model", key).drop_nulls().iter_rows():
                 values = self._builds.setdefault((model, key), set())
                 if len(values) < _MOST_NAMED:
                     values.add(value)
@@ -344,27 +350,44 @@ class TrafficReader:
 def requests_with_ids(paths: Sequence[Path], ids: Collection[str]) -> Iterator[LoggedRequest]:
     """The requests with bodies that have one of some ids. It reads the logs again."""
     for path in paths:
-        for _, block in blocks_of(path):
+        for block in blocks_of(path):
+            if _MARK_OF_BODY not in block:
+                continue
             with_bodies = (line for line in block.splitlines() if _MARK_OF_BODY in line)
             for line in map(_line_or_none, with_bodies):
                 if isinstance(line, LoggedRequest) and (line.id in ids or line.reply_id in ids):
                     yield line
 
 
-def blocks_of(path: Path) -> Iterator[tuple[int, bytes]]:
-    """A file as blocks of whole lines, each with the number of its first."""
+def blocks_of(path: Path) -> Iterator[bytes]:
+    """A file as blocks of whole lines."""
     if not path.is_file():
         raise InputError(f"{path}: no such file; name a request log, or several.")
-    first_line = 1
     try:
         with path.open("rb") as plain:
             file = gzip.GzipFile(fileobj=plain) if plain.peek(2)[:2] == _GZIP_MAGIC else plain
             while block := file.read(_BLOCK_BYTES):
-                block = (block + file.readline(_LONGEST_LINE)).removeprefix(b"\xef\xbb\xbf")
-                yield first_line, block
-                first_line += block.count(b"\n")
+                yield (block + file.readline(_LONGEST_LINE)).removeprefix(codecs.BOM_UTF8)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged ({error}); leave it out, or pack it again.") from None
+
+
+def _one_ahead(items: Iterator[Item]) -> Iterator[Item]:
+    """The same items, each made in a thread while the one before it is in use."""
+    with ThreadPoolExecutor(1) as thread:
+        following = thread.submit(next, items, None)
+        while (item := following.result()) is not None:
+            following = thread.submit(next, items, None)
+            yield item
+
+
+def _parsed_blocks(path: Path) -> Iterator[tuple[bytes, pl.DataFrame, list[int]]]:
+    """Each block of a log, with its lines and the numbers of those that cannot be read."""
+    first_line = 1
+    for block in blocks_of(path):
+        yield block, *_parsed(block, first_line, path)
+        # Several times as quick as `bytes.count`.
+        first_line += int(np.count_nonzero(np.frombuffer(block, np.uint8) == ord("\n")))
 
 
 def _parsed(block: bytes, first_line: int, path: Path) -> tuple[pl.DataFrame, list[int]]:
@@ -407,6 +430,11 @@ def _line_or_none(line: bytes) -> LoggedRequest | LoggedFeedback | None:
         return decode_line(line)
     except (ValueError, RecursionError):
         return None
+
+
+def _detached(frame: pl.DataFrame) -> pl.DataFrame:
+    """A copy with texts of its own. A few rows would else keep their whole block's in memory."""
+    return frame.with_columns(pl.col(pl.String) + "")
 
 
 def _summed(earlier: pl.DataFrame | None, new: pl.DataFrame, keys: Sequence[str]) -> pl.DataFrame:

@@ -156,6 +156,8 @@ class Control(StrEnum):
     """Send the number of thinking tokens."""
     EFFORT = "effort"
     """Send a label."""
+    HANDOVER = "handover"
+    """Hang up, then ask again with the least thinking, and the thinking so far as notes."""
 
 
 class Prefill(StrEnum):

@@ -336,9 +336,9 @@ class Handler:
                     return
             finally:
                 with suppress(Refusal):  # for the log; the server is the judge of this request
-                    outcome.request, _ = wire.read(_for_wire(body), backend.name)
+                    outcome.request, _ = backend.read(wire, body, http.headers)
 
-        request, writer = wire.read(_for_wire(body), backend.name)
+        request, writer = backend.read(wire, body, http.headers)
         outcome.request = replace(request, headers=forwarded)
         outcome.reply_id = writer.id
         governor = backend.governor if outcome.arm is Arm.GOVERNED else backend.passive_governor
@@ -388,11 +388,6 @@ class Handler:
         self.metrics.count(outcome)
         if self.log is not None:
             self.log.add(outcome)
-
-
-def _for_wire(body: Json) -> Json:
-    """A copy of a body for a wire to read, without the fields that the handler has read."""
-    return {name: value for name, value in body.items() if name not in ("model", "stream")}
 
 
 def _tracer() -> "Tracer | None":

@@ -20,7 +20,7 @@ from typing import NamedTuple
 
 import msgspec
 
-from thinkclock.core.chat import Json
+from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Unprobed
@@ -43,7 +43,7 @@ from thinkclock.models.chat_stream import HasServer
 from thinkclock.models.protocol import Control, ModelError, OutOfFiles
 from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.relay import Relay
-from thinkclock.proxy.wires.base import HttpOutcome, Refusal
+from thinkclock.proxy.wires.base import HttpOutcome, Refusal, Wire, Writer
 
 OK = "ok"
 DEGRADED = "degraded"
@@ -279,6 +279,11 @@ class Backend:
         model = self.governor.model
         self.relay = Relay(model) if isinstance(model, HasServer) else None
         self._estimator = UsageEstimator(is_hosted=model.capabilities.is_hosted)
+
+    def read(self, wire: Wire, body: Json, headers: Mapping[str, str]) -> tuple[Request, Writer]:
+        """A caller's body as a request to this model, and what writes its reply."""
+        fields = {name: value for name, value in body.items() if name not in ("model", "stream")}
+        return wire.read(fields, self.name)
 
     def note(self, outcome: HttpOutcome) -> None:
         """Learn from a request that has ended, and add what is modelled of an ungoverned one."""
