@@ -1,7 +1,8 @@
 PYTHON ?= python3
 BIN := .venv/bin
+CLIENTS := openai_agents pydantic_ai langchain livekit pipecat vercel
 
-.PHONY: install demo test test-live record-vllm lint reference bench
+.PHONY: install demo test test-clients test-live record-vllm lint reference bench
 
 install: .venv/.base
 
@@ -13,6 +14,9 @@ test: export OMP_NUM_THREADS = 1
 test: export LLAMA_ARG_THREADS = 1
 test: .venv/.dev
 	$(BIN)/pytest -q -n auto --maxprocesses 4 --dist worksteal $(ONLY)
+
+test-clients: .venv/.dev $(CLIENTS:%=.venv/clients/%/.installed)
+	$(BIN)/pytest -q -n auto --maxprocesses 4 tests/clients
 
 test-live: .venv/.dev
 	$(BIN)/pytest -q -m live --timeout 3600 $(ONLY)
@@ -50,3 +54,19 @@ $(BIN)/python:
 .venv/litellm/bin/litellm: | $(BIN)/python
 	$(PYTHON) -m venv .venv/litellm
 	.venv/litellm/bin/pip install -q 'litellm[proxy]'
+
+# So do the client frameworks. `make test` runs those that are installed.
+PACKAGES_openai_agents := openai-agents
+PACKAGES_pydantic_ai := 'pydantic-ai-slim[openai,anthropic]'
+PACKAGES_langchain := langchain langchain-openai langchain-anthropic
+PACKAGES_livekit := 'livekit-agents[openai,anthropic]'
+PACKAGES_pipecat := 'pipecat-ai[openai,anthropic]'
+
+.venv/clients/%/.installed:
+	$(PYTHON) -m venv $(@D)
+	$(@D)/bin/pip install -q --no-compile $(PACKAGES_$*)
+	@touch $@
+
+.venv/clients/vercel/.installed:
+	npm install --silent --prefix $(@D) ai @ai-sdk/openai @ai-sdk/anthropic zod
+	@touch $@
