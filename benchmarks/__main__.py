@@ -32,6 +32,7 @@ ALL = [
         "live_stopping",
         "live_vllm",
         "live_forms",
+        "handover",
     ),
 ]
 

@@ -5,16 +5,14 @@ The first two replay the public traces of Qwen3-8B through the real proxy, in vi
 
 import json
 import logging
-import multiprocessing
+import os
 import random
-import resource
+import subprocess
+import sys
 import tempfile
 import time
-from concurrent.futures import ProcessPoolExecutor
 from pathlib import Path
 from statistics import fmean
-
-import polars as pl
 
 import thinkclock
 from benchmarks.common import figure
@@ -114,26 +112,24 @@ def write_long_log(path, lines, template):
             file.write("".join(part + name for part, name in zip(parts, names, strict=True)))
 
 
-def bare_scan(path):
-    """The sums of `arms`, with none of the intervals, feedback or checks."""
-    scan = pl.scan_ndjson(path).group_by("arm")
-    sums = pl.col("prompt_tokens", "output_tokens").sum()
-    scan.agg(pl.len(), (pl.col("outcome") == "on_time").sum(), sums).collect(engine="streaming")
+BARE_SCAN = """
+import polars as pl
+sums = pl.col("prompt_tokens", "output_tokens").sum()
+scan = pl.scan_ndjson(sys.argv[1]).group_by("arm")
+scan.agg(pl.len(), (pl.col("outcome") == "on_time").sum(), sums).collect(engine="streaming")
+"""
+"""The sums of `arms`, with none of the intervals, feedback or checks."""
+WHOLE_REPORT = f"import thinkclock; thinkclock.traffic_report(sys.argv[1], price={PRICE}).to_dict()"
 
 
-def whole_report(path):
-    thinkclock.traffic_report(path, price=PRICE).to_dict()
-
-
-def timed_with_peak(work, path):
+def alone(program, path):
+    """The seconds and the peak gigabytes of a program, in a process that imports nothing else."""
+    command = [sys.executable, "-c", f"import sys\n{program}", path]
     started_s = time.perf_counter()
-    work(path)
-    return time.perf_counter() - started_s, resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-
-
-def alone(work, path):
-    with ProcessPoolExecutor(1, multiprocessing.get_context("spawn")) as process:
-        return process.submit(timed_with_peak, work, path).result()
+    process = subprocess.Popen(command)
+    _, status, usage = os.wait4(process.pid, 0)
+    assert status == 0
+    return time.perf_counter() - started_s, usage.ru_maxrss / 1e6
 
 
 def check_scale(folder):
@@ -143,8 +139,8 @@ def check_scale(folder):
     seconds = {}
     for lines in (2_000_000, 10_000_000):
         write_long_log(log, lines, template)
-        bare_s, _ = alone(bare_scan, log)
-        seconds[lines], peak_gb = alone(whole_report, log)
+        bare_s, _ = alone(BARE_SCAN, log)
+        seconds[lines], peak_gb = alone(WHOLE_REPORT, log)
         print(f"{lines:,} lines, {log.stat().st_size / 1e9:.1f} GB: {seconds[lines]:.1f} s")
         figure("  over a bare Polars scan", seconds[lines] / bare_s, at_most=2)
         figure("  peak GB", peak_gb, at_most=1)

@@ -101,6 +101,8 @@ class NoisyServer(Model):
 
     def __init__(self, noise, control, chunk_tokens=8):
         self.capabilities = Capabilities(controls=(control,))
+        if control is Control.HANDOVER:
+            self.capabilities = Capabilities(controls=(Control.EFFORT,), is_hosted=True)
         self.noise = noise
         self.chunk_tokens = chunk_tokens
         self.batch = Batch(TOKEN_S, PER_STREAM_S)
@@ -122,7 +124,8 @@ class NoisyServer(Model):
             cycle_s += CYCLE_S
 
     async def stream(self, call):
-        prompt = call.request.prompt
+        prompt = call.request.chat[0].text
+        given = call.given_thinking or ""
         seed = int(prompt[: prompt.index(" ")])
         task = random.Random(seed)
         needed = task.lognormvariate(math.log(200), 0.8)
@@ -135,15 +138,15 @@ class NoisyServer(Model):
             thinking = round(min(1.5 * needed, math.inf if budget is None else budget))
 
         # A forced answer is a call of its own, with its own luck, and finds its prompt cached.
-        luck = random.Random(seed + 1 + bool(call.thought))
+        luck = random.Random(seed + 1 + bool(given))
         wait_s = FIRST_TOKEN_S * luck.lognormvariate(0, self.noise.first_token_sigma)
-        if not call.thought:
+        if not call.thought:  # a handover reads it all again
             wait_s += PREFILL_TOKEN_S * len(prompt) / 4
         stall_at = math.inf
         if luck.random() < self.noise.stalls:
             stall_at = luck.uniform(0, thinking + answer_tokens)
 
-        word = "right" if thinking + len(call.thought or "") >= needed else "wrong"
+        word = "right" if thinking + len(given) >= needed else "wrong"
         chunks = [Thinking("w" * size, size) for size in self._sizes(thinking)]
         chunks += [Answer(word, size) for size in self._sizes(answer_tokens)]
         self._fail_if_down()
@@ -184,7 +187,9 @@ def calm_policy(control):
     steps = [Step(0, Budget(1024), 0, 0)]
     if control is Control.EFFORT:
         steps = [step(Budget(label=label), tokens) for label, tokens in EFFORTS.items()]
-    return Policy(tuple(steps), speed=ModelledWall(TOKEN_S, FIRST_TOKEN_S), answer_tokens=28)
+    speed = ModelledWall(TOKEN_S, FIRST_TOKEN_S)
+    named = control if control is Control.HANDOVER else None  # no model offers it by itself
+    return Policy(tuple(steps), speed=speed, answer_tokens=28, control=named)
 
 
 class Score(NamedTuple):

@@ -28,7 +28,7 @@ REQUEST = Request.of_prompt("need 10 say 7")
 
 def served(noise, control, policy, requests, *, on_time=None, deadlines_s=noisy.DEADLINES_S):
     # Only a cut needs to see the thinking come.
-    server = NoisyServer(noise, control, 32 if control is Control.CUT else 10**6)
+    server = NoisyServer(noise, control, 32 if control.hangs_up else 10**6)
     governor = AsyncGovernor(server, policy, on_time=on_time)
     traffic = arrivals(noise, requests, seed=1, deadlines_s=deadlines_s)
     return in_virtual_time(score(server, traffic, through(governor)))

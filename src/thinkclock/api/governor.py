@@ -60,8 +60,8 @@ class Governor:
         policy: The file that `plan` saved, the same as a dict, a `Policy`, or the result of `plan`.
             With none, each request thinks until its deadline, and is then made to answer.
         base_url: The server's address, if not the provider's usual one.
-        control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
-            as in the policy's trials.
+        control: How a number of tokens is enforced: `cut`, `budget`, `effort` or `handover`. By
+            default, as in the policy's trials. With no policy, a hosted model gets `handover`.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: For `local`, the type of the weights: `float16`, `float32` or `int8`.
         hedge: Whether to race a cheaper call against one that cannot be cut and may be late.

@@ -118,8 +118,8 @@ async def measure_async(
             given the `Task`, whose `row` has every column.
         judge_base_url: The judge's server, if not its provider's usual one.
         rubric: What the judge is to ask of a reply, as a text or a file.
-        control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
-            the first that works on the server.
+        control: How a number of tokens is enforced: `cut`, `budget`, `effort` or `handover`. By
+            default, the first that works on the server.
         budget_field: Where a Chat Completions server takes a number of thinking tokens, such as
             `reasoning.max_tokens`.
         precision: For `local`, the type of the weights: `float16` (the default), `float32` or

@@ -113,8 +113,8 @@ def play(
             In Python, also a list.
         base_url: The server's address, such as `http://HOST/v1`, if not the provider's usual one.
         concurrency: How many episodes run at once. By default one for each worker.
-        control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
-            the first that works on the server.
+        control: How a number of tokens is enforced: `cut`, `budget`, `effort` or `handover`. By
+            default, the first that works on the server.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: For `local`, the type of the weights: `float16` (the default), `float32` or
             `int8`.

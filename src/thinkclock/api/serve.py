@@ -121,8 +121,8 @@ def serve(
         api_key: In Python, the key that clients have to send. By default THINKCLOCK_API_KEY, if it
             is set.
         api_key_env: The variable with the upstream's key, if not the provider's usual one.
-        control: How a number of tokens is enforced: `cut`, `budget` or `effort`. By default,
-            as in the policy's trials.
+        control: How a number of tokens is enforced: `cut`, `budget`, `effort` or `handover`. By
+            default, as in the policy's trials. With no policy, a hosted model gets `handover`.
         budget_field: Where a Chat Completions server takes a number of thinking tokens.
         precision: For `local`, the type of the weights: `float16` (the default), `float32` or
             `int8`.

@@ -16,7 +16,7 @@ from thinkclock.core.chat import Json, Request, tool_calls_of
 from thinkclock.core.concurrency import run_to_end
 from thinkclock.core.errors import InputError, check_kind
 from thinkclock.core.notices import Notice
-from thinkclock.core.prices import Price, PriceOption, prices_of
+from thinkclock.core.prices import Price, PriceOption, cache_write_premium, prices_of
 from thinkclock.core.records import Arm
 from thinkclock.core.tasks import FinalAnswer, Task
 from thinkclock.formats.files import write_file
@@ -270,8 +270,9 @@ def _priced(sums: pl.DataFrame, prices: Mapping[str | None, Price | None]) -> pl
         if price is None:
             added.append((0.0, 0, 0.0))
             continue
+        premium = cache_write_premium(row["cache_write_tokens"], row["long_cache_write_tokens"])
         spent = price.dollars(
-            row["prompt_tokens"], row["cached_tokens"], row["priced_output_tokens"]
+            row["prompt_tokens"] + premium, row["cached_tokens"], row["priced_output_tokens"]
         )
         saved = price.dollars(-row["would_read_tokens"], 0.0, row["would_save_tokens"])
         added.append((spent, row["with_prompt"], saved))

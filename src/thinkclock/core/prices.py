@@ -63,6 +63,17 @@ class Price:
         return (reading + writing) / _TOKENS_PRICED
 
 
+def cache_write_premium(tokens: float, long_lived: float) -> float:
+    """What writing to Claude's cache costs beyond reading, in tokens of input.
+
+    A write is billed at 1.25 times the input, or at twice if it is kept for an hour.
+
+    >>> cache_write_premium(1000, 0), cache_write_premium(1000, 1000)
+    (250.0, 1000.0)
+    """
+    return 0.25 * tokens + 0.75 * long_lived
+
+
 @dataclass(frozen=True)
 class Prices:
     """The prices that a user has stated.

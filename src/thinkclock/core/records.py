@@ -679,6 +679,8 @@ class LoggedRequest(Struct, kw_only=True):
         stopped_by: Why the thinking ended: `model`, `budget`, `deadline`, `sure` or `load`.
         prompt_tokens: The tokens that all its calls read.
         cached_tokens: Those of them that came from the server's cache.
+        cache_write_tokens: Those of them that were written to Claude's cache, at a premium.
+        long_cache_write_tokens: Those of these that are kept for an hour, at a higher one.
         thinking_tokens: The tokens of thinking.
         output_tokens: The tokens that all its calls wrote, thinking and probes included.
         usage_estimated: Whether some of those were counted in chunks; or, for a request that was
@@ -727,6 +729,8 @@ class LoggedRequest(Struct, kw_only=True):
     stopped_by: str | None = None
     prompt_tokens: int | None = None
     cached_tokens: int | None = None
+    cache_write_tokens: int | None = None
+    long_cache_write_tokens: int | None = None
     thinking_tokens: int | None = None
     output_tokens: int | None = None
     usage_estimated: bool | None = None

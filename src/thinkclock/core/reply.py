@@ -33,6 +33,8 @@ class Usage:
         first_token_s: When the first token came, of thinking or of the answer.
         first_answer_s: When the first token of the answer came.
         seconds: When the last token came.
+        cache_write_tokens: Those of the prompt tokens that were written to a cache at a premium.
+        long_cache_write_tokens: Those of these that are kept for an hour, at a higher one.
     """
 
     prompt_tokens: int | None = None
@@ -43,6 +45,8 @@ class Usage:
     first_token_s: float | None = None
     first_answer_s: float | None = None
     seconds: float | None = None
+    cache_write_tokens: int | None = None
+    long_cache_write_tokens: int | None = None
 
 
 @dataclass(frozen=True, slots=True)

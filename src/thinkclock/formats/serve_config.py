@@ -89,7 +89,7 @@ _KINDS: dict[str, tuple[type, str]] = {
     "shadow": (bool, "true or false"),
     "share": (float, "a share, such as 0.1"),
     "api_key_env": (str, "the name of a variable"),
-    "control": (str, '"cut", "budget" or "effort"'),
+    "control": (str, '"cut", "budget", "effort" or "handover"'),
     "budget_field": (str, 'a text, such as "reasoning.max_tokens"'),
     "precision": (str, 'a text, such as "int8"'),
     "hedge": (bool, "true or false"),

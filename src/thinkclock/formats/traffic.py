@@ -9,6 +9,7 @@ import zlib
 from collections.abc import Collection, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
@@ -49,12 +50,14 @@ _MOST_NAMED = 20
 _MARK_OF_BODY = b'"messages":'
 _GZIP_MAGIC = b"\x1f\x8b"
 
+_CACHE_WRITES = ("cache_write_tokens", "long_cache_write_tokens")
 _SCHEMA = pl.Schema(
     {
         **dict.fromkeys(["format", "id", "reply_id", "time", "session", "outcome"], pl.String()),
         **dict.fromkeys(["model", "scenario", "form", "policy", "arm", "stopped_by"], pl.String()),
         **dict.fromkeys(["upstream_model", "fingerprint"], pl.String()),
         **dict.fromkeys(["version", "prompt_tokens", "cached_tokens", "output_tokens"], pl.Int64()),
+        **dict.fromkeys(_CACHE_WRITES, pl.Int64()),
         **dict.fromkeys(["share", "deadline_s", "seconds", "score"], pl.Float64()),
         **dict.fromkeys(["usage_estimated", "correct"], pl.Boolean()),
         "rehearsed": pl.Struct(
@@ -101,6 +104,7 @@ _COUNTS = {
     "with_prompt": _HAS_BOTH,
     "prompt_tokens": _with_rehearsals("prompt_tokens") * _HAS_BOTH,
     "cached_tokens": _with_rehearsals("cached_tokens") * _HAS_BOTH,
+    **{name: pl.col(name) * _HAS_BOTH for name in _CACHE_WRITES},
     "priced_output_tokens": _with_rehearsals("output_tokens") * _HAS_BOTH,
     "missed_with_forecast": pl.col("shadow").is_not_null() & ~_IS_ON_TIME & ~_LEFT_EARLY,
     **{name: pl.col("shadow").struct[name] for name in ("would_cut", "would_rescue")},
@@ -220,9 +224,16 @@ class TrafficReader:
     def _repeated_requests(self) -> int:
         """How many lines have the ids and the time of another, as a log and its copy do."""
         line_hash = pl.col("id") ^ pl.col("reply_id").hash(1) ^ pl.col("time").hash(2)
-        hashes = np.concatenate([keys.select(line_hash).to_series() for keys in self._keys])
-        hashes.sort()  # in place, where a set would take several times the memory
+        # Filled and sorted in place, where a set would take several times the memory.
+        hashes = np.empty(sum(keys.height for keys in self._keys), np.uint64)
+        for keys, first in zip(self._keys, self._first_requests(), strict=True):
+            hashes[first : first + keys.height] = keys.select(line_hash).to_series()
+        hashes.sort()
         return int(np.count_nonzero(hashes[1:] == hashes[:-1]))
+
+    def _first_requests(self) -> list[int]:
+        """The number of each block's first request, among all that have been read."""
+        return [0, *accumulate(keys.height for keys in self._keys[:-1])]
 
     def _add_feedback(self, lines: pl.DataFrame, block: bytes) -> None:
         value = pl.coalesce(pl.col("correct").cast(pl.Float64), "score")
@@ -336,13 +347,16 @@ class TrafficReader:
 
     def _requests_named_by(self, hashes: pl.Series) -> pl.DataFrame:
         """A row for each id of a request that is among some hashes, in the order of time."""
-        keys = pl.concat(self._keys).with_row_index("request")
-        found = [
-            keys.filter(pl.col(name).is_in(hashes.implode())).select(
-                "request", "time", "cluster", "cell", key=name
-            )
-            for name in ("id", "reply_id")
-        ]
+        wanted = np.sort(hashes.to_numpy())
+        found = []
+        # Block by block, so that no column of all the requests is ever copied.
+        for keys, first in zip(self._keys, self._first_requests(), strict=True):
+            numbered = keys.with_row_index("request", first)
+            for name in ("id", "reply_id"):
+                ids = keys[name].to_numpy()
+                is_wanted = wanted.searchsorted(ids) != wanted.searchsorted(ids, "right")
+                named = numbered.filter(is_wanted)
+                found.append(named.select("request", "time", "cluster", "cell", key=name))
         cells = pl.concat(self._numbered_cells)
         return pl.concat(found).join(cells, on="cell").drop("cell").sort("time")
 

@@ -5,7 +5,7 @@ import math
 from contextlib import aclosing
 from dataclasses import dataclass, field, replace
 
-from thinkclock.core.budgets import most_tokens
+from thinkclock.core.budgets import Budget, most_tokens
 from thinkclock.core.policy import BUDGET_SPENT, Step, StopReason
 from thinkclock.core.reply import Reply
 from thinkclock.core.time import format_duration
@@ -15,7 +15,7 @@ from thinkclock.govern.frontier import FrontierPosition
 from thinkclock.govern.latency import Forecast, LatencySample
 from thinkclock.govern.outcome import DeadlineError, GovernedReply, Outcome
 from thinkclock.govern.promise import Residual
-from thinkclock.models.protocol import Answer, Model, Thinking
+from thinkclock.models.protocol import Answer, Model, ModelError, Thinking, exceeds_context
 from thinkclock.thinking.calls import SAME_MOMENT_S, Calls, Transcript
 from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 from thinkclock.thinking.probing import CurrentRule
@@ -134,12 +134,17 @@ class GovernedAttempt:
         """The reply. Raises DeadlineError if no answer has begun by the deadline."""
         admission = self._admission
         settings = LoopSettings(end_by_s=self._slo.due_s if self._slo.is_timeout else math.inf)
-        if not admission.decision.is_cut:
-            settings = replace(settings, server_budget=admission.decision.budget)
+        decision = admission.decision
+        if not decision.is_cut:
+            settings = replace(settings, server_budget=decision.budget)
         else:
+            forecast = admission.situation.forecast
             settings = replace(
                 settings,
                 cutoff=self._cutoff,
+                server_budget=decision.budget if decision.is_also_sent else Budget(),
+                first_call_cap=admission.situation.first_call_cap(decision),
+                token_s=None if forecast.is_guess else forecast.token_s,
                 forcing=admission.forcing,
                 stop_rule=self._stop_rule,
                 latest_prefill=admission.latest_prefill,
@@ -147,7 +152,7 @@ class GovernedAttempt:
         try:
             async with self._timeout:
                 if admission.hedge_step is None:
-                    reply = await self._follow(self._main, settings)
+                    reply = await self._follow_main(settings)
                 else:
                     reply = await self._race(settings, admission.hedge_step)
         except TimeoutError:
@@ -167,9 +172,20 @@ class GovernedAttempt:
     def skipped_thinking(self) -> bool | None:
         """Whether the model left its thinking empty; None if there was no thinking to watch."""
         calls = self._main.calls.transcripts
-        if not self._admission.decision.is_cut or not calls or not calls[0].call.may_think:
+        if not self._admission.decision.is_cut or not calls or calls[0].is_forced:
             return None
         return calls[0].skipped_thinking
+
+    async def _follow_main(self, settings: LoopSettings) -> Reply:
+        """Run the main try; and again with no cap of ours, if that is too high for the model."""
+        try:
+            return await self._follow(self._main, settings)
+        except ModelError as error:
+            has_begun = self._outcome.first_token_s is not None
+            if settings.first_call_cap is None or has_begun or not exceeds_context(error):
+                raise
+        self._main.calls.transcripts.clear()
+        return await self._follow(self._main, replace(settings, first_call_cap=None))
 
     async def _follow(self, this: _Try, settings: LoopSettings) -> Reply:
         """Run one try's thinking loop, forwarding its chunks and recording its calls."""
@@ -341,7 +357,6 @@ class Observation:
         """The latency that it measured, while so many requests ran at once on average."""
         if not self.main.transcripts:
             return LatencySample(streams=streams)
-        first = self.main.transcripts[0]
         decision = self.admission.decision
         has_speed = self.admission.situation.policy.speed is not None
         by_tokens = decision.is_cut or (has_speed and self._token_s is not None)
@@ -350,7 +365,7 @@ class Observation:
             token_s = self._forecast.token_s * _UNFINISHED
         return LatencySample(
             streams=streams,
-            first_token_s=latency.first_token_s(first),
+            first_token_s=self._first_token_s(),
             token_s=token_s,
             slowdown=None if by_tokens else self._whole_slowdown(),
             forcing_s=self._forcing_s(),
@@ -376,13 +391,26 @@ class Observation:
         return self.admission.situation.forecast
 
     @property
+    def _hands_over(self) -> bool:
+        return self.admission.forcing.hands_over
+
+    def _first_token_s(self) -> float | None:
+        """Its time to first token. A summary of the thinking comes too late to show that."""
+        if self._hands_over:
+            last = self.main.transcripts[-1]
+            return latency.first_token_s(last) if last.is_forced else None
+        return latency.first_token_s(self.main.transcripts[0])
+
+    @property
     def _has_answered(self) -> bool:
         """Whether the answer came from its main calls."""
         return self.answer is self.main.transcripts[-1]
 
     @property
     def _token_s(self) -> float | None:
-        """The time per token that its first call measured."""
+        """The time per token that its first call measured; or in a handover, its last."""
+        if self._hands_over:
+            return latency.token_s(self.main.transcripts[-1], is_cut=False)
         return latency.token_s(self.main.transcripts[0], is_cut=self.admission.decision.is_cut)
 
     @property
@@ -402,7 +430,9 @@ class Observation:
         at_s = self._answer_began_s if ended_s is None else ended_s
         forcing_s, token_s = self.cutoff.forecast_answer(self.main.thinking, at_s)
         is_measured = forecast.forcing_s is not None
-        if not self.main.thinking.chunks:  # the forced call is the first to read the prompt
+        if self._hands_over:
+            token_s = self._usual_token_s
+        elif not self.main.thinking.chunks:  # the forced call is the first to read the prompt
             forcing_s, is_measured = forecast.first_token_s, forecast.is_wait_measured
             token_s = self._usual_token_s
 
@@ -440,7 +470,7 @@ class Observation:
 
     @property
     def _was_forced(self) -> bool:
-        return not self.main.transcripts[-1].call.may_think
+        return self.main.transcripts[-1].is_forced
 
     @property
     def _usual_token_s(self) -> float:
@@ -462,10 +492,13 @@ class Observation:
     def _forcing_s(self) -> float | None:
         """The time to first token of its forced call, or else of its slowest probe."""
         last = self.main.transcripts[-1]
-        if self.main.is_answered_by_probe or not last.call.thought:
+        if self._hands_over and last.is_forced and last.answering:
+            return last.first_answer_s  # it may have thought a little first
+        is_second_call = last.is_forced if self._hands_over else bool(last.call.thought)
+        if self.main.is_answered_by_probe or not is_second_call:
             waits_s = [probe.transcript.first_token_s for probe in self.main.probes]
             return max(filter(None, waits_s), default=None)
-        if last.first_token_s is None:
+        if last.first_token_s is None or self._hands_over:
             return (self.elapsed_s - last.started_s) * _UNFINISHED
         return last.first_token_s
 

@@ -5,7 +5,7 @@ Both come from `affordable_tokens`, under the one forecast error that `choose_ma
 
 import math
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -18,8 +18,8 @@ from thinkclock.govern.frontier import FrontierPosition
 from thinkclock.govern.latency import Forecast, Traffic, planned_answer_tokens
 from thinkclock.govern.outcome import Slo
 from thinkclock.govern.promise import Calibration, ErrorHistory, Number, Residual
-from thinkclock.models.protocol import Capabilities, Control, Prefill
-from thinkclock.thinking.forcing import Forcing
+from thinkclock.models.protocol import TIMEOUT_S, Capabilities, Control, Prefill
+from thinkclock.thinking.forcing import LEAST_ANSWER_SHARE, Forcing
 from thinkclock.thinking.rules import STOP, Cutoff
 
 DELIVERY_S = 0.04
@@ -38,8 +38,13 @@ _SHARE_BEFORE_TIMEOUT = 0.5
 _SHARE_FOR_EARLY_ANSWERS = 0.75
 """After that, it is the time of twice the longest answer so far, up to this share."""
 
-_LEAST_ANSWER_SHARE = 0.25
-"""The part of a caller's `max_tokens` that is kept for the answer, which else might be cut off."""
+_SHARE_FOR_UNTRIED_HANDOVER = 0.25
+"""Until a handover has been timed, this share of the time is kept for its first token."""
+_ROOM_IN_CAPPED_CALL = 4096
+"""A call that may be abandoned is capped at twice the thinking that fits, and this much more."""
+_HIGHEST_CAP = 32_000
+"""Most hosted models refuse a far higher one."""
+
 _FEW_TOKENS = 16
 """Too few to matter: a delay of so many tokens, or a stretch too short to tell a speed from."""
 _MOST_FORCING_SHARE = 0.5
@@ -130,6 +135,7 @@ class Decision:
         is_cut: Whether the governor enforces it itself, by cutting, and not the server.
         is_lowered: Whether the time or the load holds it below the step's own.
         avoids_second_call: Whether the request makes one call because a second is too slow.
+        is_also_sent: Whether the server gets the budget, and the governor cuts only for time.
     """
 
     step: Step
@@ -138,6 +144,7 @@ class Decision:
     is_cut: bool
     is_lowered: bool
     avoids_second_call: bool = False
+    is_also_sent: bool = False
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -183,6 +190,8 @@ class Situation:
         if forcing an answer would be too slow and the server takes a number.
         """
         step = self.policy.step(self.forecast.policy_time_s(self.time_left_s), self.scenario)
+        if self.control is Control.HANDOVER:
+            return self._by_handover(step)
         if self.control is Control.EFFORT or step.budget.label is not None:
             return self._by_label(step)
         if self.control is not Control.CUT:
@@ -206,6 +215,17 @@ class Situation:
         writing_s = (tokens * margin.thinking_ratio + margin.answer_tokens) * forecast.token_s
         by_margin_s = forecast.first_token_s + margin.extra_wait_s + writing_s
         return DELIVERY_S + max(step.slow_s * forecast.slowdown, by_margin_s)
+
+    def first_call_cap(self, decision: Decision) -> int | None:
+        """A `max_tokens` for a paid call that may be abandoned; None if it needs none."""
+        is_paid = self.capabilities.is_hosted or self.capabilities.ignores_hang_up
+        if not decision.is_cut or not is_paid or self.time_left_s == math.inf:
+            return None
+        tokens = self.time_left_s / self.forecast.best_token_s
+        if self.forecast.is_guess:
+            tokens *= 2  # the guess is for one GPU, and a service may well be faster
+        cap = min(int(2 * tokens) + _ROOM_IN_CAPPED_CALL, _HIGHEST_CAP)
+        return cap if self.max_tokens is None or cap < self.max_tokens else None
 
     def history(self, ending: Ending | None, *, is_cut: bool) -> ErrorHistory:
         """The errors of past calls like this request's."""
@@ -237,6 +257,26 @@ class Situation:
             is_lowered=budget < self._clamped(step.budget, math.inf),
             avoids_second_call=avoids_second_call,
         )
+
+    def _by_handover(self, step: Step) -> Decision:
+        """As `_by_cutting`, but a limit that the model can keep to itself is also sent to it."""
+        decision = self._by_cutting(step)
+        sent = self._limit_to_send(step.budget)
+        if sent is None or decision.budget.is_off:
+            return decision
+        return replace(decision, budget=sent, is_lowered=False, is_also_sent=True)
+
+    def _limit_to_send(self, planned: Budget) -> Budget | None:
+        """A step's effort label, or the caller's own limit, in a form that the model takes."""
+        ceiling, controls = self.ceiling, self.capabilities.controls
+        if ceiling is None:
+            return None if planned.label is None else planned
+        if planned.tokens is not None:
+            return None  # it is cut at the lower of the two
+        is_number = ceiling.tokens is not None and planned.label is None
+        if is_number and Control.BUDGET in controls:
+            return Budget(max(int(most_tokens(ceiling)), self.capabilities.least_budget))
+        return effort_within(planned, ceiling) if Control.EFFORT in controls else None
 
     def _by_cutting(self, step: Step) -> Decision:
         """An upper limit for a stream that `DeadlineCutoff` watches, and cuts sooner if it must.
@@ -334,13 +374,15 @@ class Situation:
         if self.ceiling is not None:
             tokens = min(tokens, most_tokens(self.ceiling))
         if self.max_tokens is not None:
-            share = int(self.max_tokens * _LEAST_ANSWER_SHARE)
+            share = int(self.max_tokens * LEAST_ANSWER_SHARE)
             answer_tokens = max(self.forecast.answers[budget.ending].long, share)
             tokens = min(tokens, self.max_tokens - answer_tokens)
 
         if tokens == math.inf:
             return Budget(ending=budget.ending)
-        if tokens < self.capabilities.least_budget:
+        if self.control is Control.HANDOVER:
+            tokens = max(0, tokens)  # the model is never sent this number
+        elif tokens < self.capabilities.least_budget:
             tokens = 0 if self.capabilities.can_skip_thinking else self.capabilities.least_budget
         return Budget(int(tokens), ending=budget.ending)
 
@@ -393,7 +435,8 @@ class DeadlineCutoff(Cutoff):
         self._admission = admission
         self._position = position
         self._started_s = started_s
-        self._budget_tokens = most_tokens(admission.decision.budget)
+        decision = admission.decision
+        self._budget_tokens = math.inf if decision.is_also_sent else most_tokens(decision.budget)
         self._next_look_s = 0.0
         self.reason: StopReason | None = None
         self.stopped_s: float | None = None
@@ -411,8 +454,13 @@ class DeadlineCutoff(Cutoff):
 
     def forecast_answer(self, trace: Trace, elapsed_s: float) -> tuple[float, float]:
         """A forced answer's time to first token, and its time per token, as this stream goes."""
-        forecast = self._admission.situation.forecast
+        situation = self._admission.situation
+        forecast = situation.forecast
         forcing_s = forecast.forcing_s
+        if situation.control is Control.HANDOVER:
+            if forcing_s is None:
+                forcing_s = _SHARE_FOR_UNTRIED_HANDOVER * min(situation.time_left_s, TIMEOUT_S)
+            return forcing_s, forecast.token_s  # a summary says nothing of the model's speed
         if forcing_s is None:  # at worst, it reads the prompt again
             forcing_s = trace.chunks[0].at_s if trace.chunks else 0.0
         return forcing_s, _live_token_s(trace.chunks, elapsed_s) or forecast.token_s

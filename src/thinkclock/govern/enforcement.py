@@ -8,7 +8,7 @@ from collections.abc import Callable
 from enum import StrEnum
 from statistics import fmean
 
-from thinkclock.core.budgets import Ending, most_tokens
+from thinkclock.core.budgets import Budget, Ending, most_tokens
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import BUDGET_SPENT, Policy, Step, StopReason
 from thinkclock.core.reply import Identity
@@ -125,6 +125,8 @@ class Enforcement:
         """How an answer is forced: as it was in the trials, or as the run says."""
         if self._limits is not None:
             return self._limits.forcing
+        if self.control is Control.HANDOVER:
+            return Forcing(hands_over=True)
         # Having the server end the thinking gives a different answer from a forced call. So it
         # is allowed only if the policy was not measured with forced calls.
         policy = self._policy
@@ -153,7 +155,7 @@ class Enforcement:
             self._do_without_forcing(failure)
 
     def _do_without_forcing(self, failure: str) -> None:
-        """Fall back to a budget or effort label that the server enforces, or else fail requests.
+        """Fall back to a handover, or to a limit that the server enforces; or else fail requests.
 
         There is no fallback if the user chose the control, or if the policy has brief endings: the
         answers would be of a kind that the policy never measured.
@@ -162,7 +164,10 @@ class Enforcement:
         # Without a number of tokens to send, a server needs no budget of its own.
         has_numbers = any(budget.tokens is not None for budget in self._policy.budgets)
         other_control = Control.BUDGET if has_numbers else Control.EFFORT
-        if (
+        if self._asked is None and _sets_no_budget(self._policy):
+            self.control = Control.HANDOVER
+            _log.warning(Notice("serving_by_handover", cause=failure))
+        elif (
             other_control in self._model.capabilities.controls
             and self._asked is None
             and not has_brief
@@ -178,11 +183,20 @@ class Enforcement:
                 _log.error(Notice("control_unservable", cause=failure))
 
 
+def _sets_no_budget(policy: Policy) -> bool:
+    """Whether a policy is that of a governor which was given none: think until the deadline."""
+    return policy.control is None and all(budget == Budget() for budget in policy.budgets)
+
+
 def _choose_control(model: Model, policy: Policy, asked: Control | None) -> Control:
     """The control that the user asks for; or the policy's own; or else the model's best."""
     only_unlimited = all(budget.is_unlimited for budget in policy.budgets)
+    if asked is None and policy.control == Control.HANDOVER:
+        asked = Control.HANDOVER
     if asked is None and only_unlimited and Control.CUT in model.capabilities.controls:
         return Control.CUT  # an unlimited budget needs no control, but the deadline needs a cut
+    if asked is None and _sets_no_budget(policy) and model.capabilities.is_hosted:
+        return Control.HANDOVER
     usable = usable_controls(model.capabilities.controls, policy.budgets, asked, "`policy`")
     for control in usable:
         if control == policy.control:

@@ -509,7 +509,7 @@ class AsyncGovernor:
     @property
     def _must_foresee_load(self) -> bool:
         """Whether load must be predicted, since a budget that is sent cannot be lowered later."""
-        return self.control is not Control.CUT and not self.model.capabilities.is_hosted
+        return not self.control.hangs_up and not self.model.capabilities.is_hosted
 
     def _most_running(self) -> int | None:
         """The limit on running requests. It keeps them out of the server's own, hidden queue."""

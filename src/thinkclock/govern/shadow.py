@@ -153,6 +153,7 @@ class _Scenario:
     errors: ErrorHistory = field(default_factory=ErrorHistory)
     answer_tokens: deque[int] = field(default_factory=lambda: deque(maxlen=TAIL))
     token_s: deque[float] = field(default_factory=lambda: deque(maxlen=TAIL))
+    guesses: int = 0
 
 
 class Shadow:
@@ -185,7 +186,9 @@ class Shadow:
             token_s = median(seen.token_s)
             thought_s = outcome.since_arrival(outcome.first_answer_s) or seconds
             thinking = round((thought_s - wait_s) / token_s)
-            answer = round(median(seen.answer_tokens))
+            # Each of the latest answers in turn: their median would always fit, and some do not.
+            seen.guesses += 1
+            answer = seen.answer_tokens[seen.guesses % len(seen.answer_tokens)]
             has_missed = outcome.has_timed_out
         else:
             return None

@@ -159,6 +159,11 @@ class Control(StrEnum):
     HANDOVER = "handover"
     """Hang up, then ask again with the least thinking, and the thinking so far as notes."""
 
+    @property
+    def hangs_up(self) -> bool:
+        """Whether the thinking is ended here, by closing its stream, and not by the server."""
+        return self in (Control.CUT, Control.HANDOVER)
+
 
 class Prefill(StrEnum):
     """A way to hand a server the thought from which an answer is forced."""
@@ -190,6 +195,7 @@ class Call:
             closes. Each Answer then has `so_far`, with the tokens' probabilities.
         stoppable: Whether `Model.stop_thinking` may follow.
         default_thinking: Whether to say nothing of thinking, which suits a model that has none.
+        notes: In the second call of a handover, the thinking that its messages already end with.
     """
 
     request: Request
@@ -200,6 +206,12 @@ class Call:
     default_thinking: bool = False
     prefill: Prefill = Prefill.CONTENT
     is_brief: bool = False
+    notes: str | None = None
+
+    @property
+    def given_thinking(self) -> str | None:
+        """The thinking from which it forces an answer, in either way; None for a first call."""
+        return self.thought if self.notes is None else self.notes
 
     @property
     def may_think(self) -> bool:
@@ -268,6 +280,7 @@ class Capabilities:
         budget_is_hint: Whether it may think past a number that it is sent.
         is_hosted: Whether it is a service so large that one caller's requests do not slow each
             other.
+        ignores_hang_up: Whether it may go on with a call that is hung up on, and bill all of it.
         hardware: What it runs on, if it is the embedded engine.
         prefills: The ways in which its server may take a thought, best first; none if there is
             no choice.
@@ -279,6 +292,7 @@ class Capabilities:
     can_skip_thinking: bool = True
     budget_is_hint: bool = False
     is_hosted: bool = False
+    ignores_hang_up: bool = False
     hardware: str | None = None
     prefills: tuple[Prefill, ...] = ()
     has_switch: bool = False
@@ -349,7 +363,7 @@ def parse_control(name: str | None) -> Control | None:
     try:
         return Control(name)
     except ValueError:
-        raise InputError(f"`control` is {quoted(name)}; use cut, budget or effort.") from None
+        raise InputError(f"`control` is {quoted(name)}; use {listed(Control)}.") from None
 
 
 def usable_controls(
@@ -378,6 +392,8 @@ def usable_controls(
                 "server that streams its thinking and takes a prefill."
             )
         usable = [Control.CUT]
+    elif asked is Control.HANDOVER:
+        usable = [asked]  # it needs only a conversation, which every model takes
     elif any(budget.tokens is not None for budget in budgets):
         usable = [control for control in offered if control is not Control.EFFORT]
     elif asked is None and Control.EFFORT in offered:
@@ -387,7 +403,8 @@ def usable_controls(
     if not usable:
         raise InputError(
             f"{where}: this model takes effort labels, such as low,high. If the server takes a "
-            "number, name its field with `budget_field`."
+            "number, name its field with `budget_field`. If it shows its thinking, add "
+            '`control="handover"`.'
         )
 
     if asked is None:

@@ -22,7 +22,7 @@ from prometheus_client.registry import Collector
 
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
-from thinkclock.core.prices import Prices
+from thinkclock.core.prices import Prices, cache_write_premium
 from thinkclock.core.records import (
     LONGEST_ID,
     Arm,
@@ -150,6 +150,8 @@ def _line_of(outcome: HttpOutcome, *, with_bodies: bool) -> LoggedRequest:
     spent = outcome.spent
     line.prompt_tokens = spent.prompt_tokens
     line.cached_tokens = spent.cached_tokens
+    line.cache_write_tokens = spent.cache_write_tokens
+    line.long_cache_write_tokens = spent.long_cache_write_tokens
     line.thinking_tokens = spent.thinking_tokens
     line.output_tokens = spent.output_tokens
     line.usage_estimated = None if spent.output_tokens is None else True
@@ -340,7 +342,9 @@ class Metrics(Collector):
         for kind, tokens in (("prompt", prompt), ("cached", cached), ("output", output)):
             self._tokens.labels(*labels, kind).inc(max(0, tokens))
         if price := self._prices[model]:
-            self._dollars.labels(*labels).inc(max(0.0, price.dollars(prompt, cached, output)))
+            writes = (spent.cache_write_tokens or 0, spent.long_cache_write_tokens or 0)
+            dollars = price.dollars(prompt + cache_write_premium(*writes), cached, output)
+            self._dollars.labels(*labels).inc(max(0.0, dollars))
 
     def count(self, outcome: HttpOutcome) -> None:
         """Count a request that has ended."""

@@ -446,6 +446,13 @@ _LOGGED = {
         "server to be sure."
     ),
     "policy_not_reloaded": "{model} keeps its policy, since the file cannot be used: {error}",
+    "handover_thinks_again": (
+        "This model thinks again when it is handed its notes, so an answer after a handover takes "
+        "longer than it might."
+    ),
+    "serving_by_handover": (
+        _CANNOT_FORCE + "Thinking that runs out of time is handed over as notes instead."
+    ),
     "control_changed": "The control changes from {earlier} to {now}.",
     # Forcing
     "serving_without_forcing": (

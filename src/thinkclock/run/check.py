@@ -161,10 +161,12 @@ class _Checker:
             control = await self._cut_or_next(controls)
         if control is Control.BUDGET:
             await self._try_numbers()
+        if control is Control.HANDOVER:
+            await self._try_handover()
 
         for budget in self._check.budgets:
             # Some models reject a budget of 0, and others reject `unlimited`.
-            is_sent = budget.label is not None or control is not Control.CUT
+            is_sent = budget.label is not None or not control.hangs_up
             if is_sent and not budget.tokens:
                 await self._try_accepted(budget)
         if not self._replies:
@@ -203,7 +205,7 @@ class _Checker:
         if len(controls) == 1:
             raise InputError(
                 f"{problem} Use effort labels, or name the field that takes a number with "
-                "`budget_field`."
+                '`budget_field`, or add `control="handover"`.'
             )
         self.warnings.append(Notice("forcing_unsupported", cause=failure))
         self.prefill = None
@@ -242,6 +244,22 @@ class _Checker:
                 raise
             return f"it refuses a prefilled assistant message (HTTP {error.status}: {error})"
         return None
+
+    async def _try_handover(self) -> None:
+        """Cut a short thought and hand it over. Refuses token budgets if no thinking is shown."""
+        limits = replace(self._check.limits, control=Control.HANDOVER)
+        first_call = await self._short_thought(limits)
+        has_numbers = any(budget.tokens for budget in self._check.budgets)
+        if has_numbers and not first_call.trace.chunks and not first_call.skipped_thinking:
+            raise InputError(
+                "`budgets`: this model shows no thinking to count or to hand over; measure "
+                "effort labels, such as none,low,high."
+            )
+        calls = Calls()
+        loop = limits.loop(Retrying(self._model), self._check.request, Budget(SHORT_TOKENS))
+        self._replies.append(await loop.run(Trace(first_call.trace.chunks), calls))
+        if calls.transcripts[-1].trace.tokens > SHORT_TOKENS:
+            self.warnings.append(Notice("handover_thinks_again"))
 
     async def _short_thought(self, limits: Limits) -> Transcript:
         """A call that is cut after a few tokens. If the model will not think, a warning says so."""

@@ -100,7 +100,10 @@ class RunSettings:
     def expected_limits(self, earlier: Run | None) -> Limits:
         """The run's limits, if the check finds that the model's best control works."""
         asked = kept_control(earlier, self.control)
-        best = usable_controls(self.spec.capabilities.controls, self.budgets, asked)[0]
+        capabilities = self.spec.capabilities
+        best = usable_controls(capabilities.controls, self.budgets, asked)[0]
+        # A budget then counts the tokens of a summary, and the model writes many more.
+        cuts_a_summary = best is Control.HANDOVER and capabilities.is_hosted
         config = self.config
         checked = None if earlier is None else earlier.check
         return Limits(
@@ -112,7 +115,7 @@ class RunSettings:
             # Added tasks may suit another prefix, but all of a run's trials have to share one.
             brief_prefix=kept_brief_prefix(earlier) or self.brief_prefix,
             has_switch=checked is not None and checked.has_switch,
-            budget_is_hint=self.spec.capabilities.budget_is_hint,
+            budget_is_hint=capabilities.budget_is_hint or cuts_a_summary,
         )
 
 

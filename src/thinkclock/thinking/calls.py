@@ -214,6 +214,7 @@ class Transcript:
         last_token_s: When its latest chunk came.
         latest_s: When its latest event came, its End included.
         end: Its last event. None while it runs, and for a call that was hung up on.
+        billed_tokens: For such a call, an estimate of its output that counts what was not shown.
     """
 
     call: Call
@@ -228,6 +229,7 @@ class Transcript:
     last_token_s: float = 0.0
     latest_s: float = 0.0
     end: End | None = None
+    billed_tokens: int = 0
 
     def add(self, event: Event, at_s: float) -> None:
         """Take in the call's next event."""
@@ -295,20 +297,33 @@ class Transcript:
         """The server's count of output tokens; failing that, the sum over the streamed chunks."""
         if self.end is not None and self.end.output_tokens:
             return self.end.output_tokens
-        return self.streamed_tokens
+        return max(self.streamed_tokens, self.billed_tokens)
+
+    @property
+    def is_forced(self) -> bool:
+        """Whether its call is the one that gets an answer once the thinking is over."""
+        return self.call.given_thinking is not None
 
     @property
     def prompt(self) -> PromptCounts:
         """What the server has said of its prompt: at its end, or else when its thinking began."""
         if self.end is None or self.end.prompt_tokens is None:
             return self.trace.prompt
-        return PromptCounts(self.end.prompt_tokens, self.end.cached_tokens)
+        end = self.end
+        return PromptCounts(
+            end.prompt_tokens,
+            end.cached_tokens,
+            end.cache_write_tokens,
+            end.long_cache_write_tokens,
+        )
 
     @property
     def thinking_tokens(self) -> int | None:
         """The thinking tokens, from the server's usage or else the stream; None if unknown."""
         if self._believes_reported_thinking:
             return self._reported_thinking
+        if self.billed_tokens:
+            return self.output_tokens
         if self.trace.chunks or self._reported_thinking is not None:
             return self.trace.tokens
         return None
@@ -316,7 +331,8 @@ class Transcript:
     @property
     def thinking_estimated(self) -> bool:
         """Whether `thinking_tokens` rests on a guess at each chunk's tokens."""
-        return self.trace.estimated and not self._believes_reported_thinking
+        is_guessed = self.trace.estimated or self.billed_tokens > 0
+        return is_guessed and not self._believes_reported_thinking
 
     @property
     def _reported_thinking(self) -> int | None:
@@ -444,7 +460,7 @@ class Calls:
     @property
     def thinking(self) -> Trace:
         """What the first call has thought, or has replayed; nothing if it was not made."""
-        if not self.transcripts or not self.transcripts[0].call.may_think:
+        if not self.transcripts or self.transcripts[0].is_forced:
             return Trace()
         return self.transcripts[0].trace
 
@@ -484,11 +500,14 @@ class Calls:
         if last.counted:
             output_tokens = sum(each.output_tokens for each in self.every_call)
         thinking_tokens = _sum_of_known(each.thinking_tokens for each in self.transcripts)
-        if thinking_tokens is None and not last.call.may_think:
+        if thinking_tokens is None and last.is_forced:
             thinking_tokens = 0
+        prompts = [each.prompt for each in self.every_call]
         return Usage(
             prompt_tokens=self._prompt_tokens(),
-            cached_tokens=_sum_of_known(each.prompt.cached_tokens for each in self.every_call),
+            cached_tokens=_sum_of_known(each.cached_tokens for each in prompts),
+            cache_write_tokens=_sum_of_known(each.cache_write_tokens for each in prompts),
+            long_cache_write_tokens=_sum_of_known(each.long_cache_write_tokens for each in prompts),
             thinking_tokens=thinking_tokens,
             output_tokens=output_tokens,
             thinking_estimated=any(each.thinking_estimated for each in self.transcripts),
@@ -499,7 +518,9 @@ class Calls:
 
     def spent(self) -> Usage:
         """As `usage`, but for any request: one with no answer is counted as far as it got."""
-        if not any(each.first_token_s is not None for each in self.transcripts):
+        if not any(
+            each.first_token_s is not None or each.billed_tokens for each in self.transcripts
+        ):
             return Usage()
         output_tokens = sum(each.output_tokens for each in self.every_call)
         return replace(self.usage(), output_tokens=output_tokens)
@@ -517,7 +538,7 @@ class Calls:
         if total is None:
             return None
         # Each read the same prompt, apart from the thinking that a forced call is given.
-        given_tokens = self.thinking.tokens if last.call.thought else 0
+        given_tokens = self.thinking.tokens if last.call.given_thinking else 0
         if self.stop is not None:
             given_tokens = self.stop.probe.thinking_tokens
         without_thinking = max(0, total - given_tokens)

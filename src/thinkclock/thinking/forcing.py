@@ -6,8 +6,12 @@ from thinkclock.core.budgets import LINE_PREFIX, Ending, brief_length
 from thinkclock.core.chat import LOGPROB_FIELDS, Request
 from thinkclock.core.probes import most_probe_tokens
 from thinkclock.core.reply import End
-from thinkclock.models.protocol import Answer, Call, Prefill
+from thinkclock.models.protocol import Answer, Call, Capabilities, Prefill
 from thinkclock.thinking.calls import Arrival, Transcript
+from thinkclock.thinking.handover import handover_call
+
+LEAST_ANSWER_SHARE = 0.25
+"""The part of a caller's `max_tokens` that is kept for the answer, which else might be cut off."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -22,6 +26,7 @@ class Forcing:
             None, a forced answer gets what the thinking has left of the request's `max_tokens`.
         prefill: How the thought is handed to the server.
         has_switch: Whether the model can turn its thinking off. An ending uses that at budget 0.
+        hands_over: Whether the thought goes to the model as notes, and not as a prefill.
         server_may_stop: Whether to ask the server to end the thinking within its call, where
             it can. That saves the second call, but gives another answer than forcing would.
     """
@@ -32,6 +37,7 @@ class Forcing:
     answer_tokens: int | None = None
     prefill: Prefill = Prefill.CONTENT
     has_switch: bool = False
+    hands_over: bool = False
     server_may_stop: bool = False
 
     def is_brief(self, request: Request) -> bool:
@@ -60,6 +66,16 @@ class Forcing:
             prefill=Prefill.SWITCH if uses_switch else self.prefill,
             is_brief=self.is_brief(request),
         )
+
+    def handover(
+        self, request: Request, thought: str, spent_tokens: int, capabilities: Capabilities
+    ) -> Call:
+        """As `call`, for a model that takes no prefill."""
+        room = self._room_for_answer(request, spent_tokens)
+        if self.answer_tokens is None and request.max_tokens is not None and room is not None:
+            # Hidden thinking cannot be stopped short of the cap, so it may have spent all of it.
+            room = max(room, int(request.max_tokens * LEAST_ANSWER_SHARE))
+        return handover_call(replace(request, max_tokens=room), thought, capabilities)
 
     def probe(self, request: Request, thought: str) -> Call:
         """The call that asks what the model would answer now. It is greedy, and short.

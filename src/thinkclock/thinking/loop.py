@@ -7,6 +7,8 @@ hand it. So the replies that a policy is fitted to are the replies that get serv
               |                                                               ^
               +-- the model ends its thinking first --> read its own answer --+
 
+The answer is forced by a prefill, or for a model that takes none, by a handover.
+
 Probes may run beside the thinking. A stop rule may end the thinking at one of them. That probe is
 then the answer under a brief ending, and for a tool call or a schema.
 """
@@ -46,6 +48,7 @@ LoopEvents: TypeAlias = AsyncGenerator[LoopEvent, None]
 
 _CHUNKS_TO_OBEY = 8
 """A server that agreed to stop thinking gets this many more chunks before its call is closed."""
+_TOKENS_TO_TELL_A_SPEED = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -59,6 +62,8 @@ class LoopSettings:
             model thinks. It then overrides the one in `forcing`.
         stop_rule: With a cutoff, gives the rule by which a probe may end the thinking sooner.
         server_budget: A budget for the server itself to enforce.
+        first_call_cap: A `max_tokens` for the first call alone, in case it is hung up on in vain.
+        token_s: The model's time per token, if known, to estimate thinking that it does not show.
         default_thinking: Whether the server is told nothing of thinking, not even `unlimited`.
         end_by_s: When an answer that has begun is cut off, on the event loop's clock.
     """
@@ -68,6 +73,8 @@ class LoopSettings:
     latest_prefill: Callable[[], Prefill] | None = None
     stop_rule: CurrentRule | None = None
     server_budget: Budget = field(default_factory=Budget)
+    first_call_cap: int | None = None
+    token_s: float | None = None
     default_thinking: bool = False
     end_by_s: float = math.inf
 
@@ -129,8 +136,11 @@ class ThinkingLoop:
         cutoff = settings.cutoff
         if cutoff is not None and cutoff.wait_s(Trace(), 0.0) <= STOP:
             return
+        request = self._request
+        if settings.first_call_cap is not None:
+            request = replace(request, max_tokens=settings.first_call_cap)
         call = Call(
-            self._request,
+            request,
             settings.server_budget,
             stoppable=self._forcing.server_may_stop,
             default_thinking=settings.default_thinking,
@@ -153,10 +163,22 @@ class ThinkingLoop:
             if not transcript.answering:
                 await stream.aclose()
                 self._thinking_s = stream.elapsed_s
+                self._bill_abandoned(transcript, settings.token_s)
                 return
             answer_cap = self._forcing.answer_tokens
         async for chunk in self._read_to_end(stream, transcript, answer_cap):
             yield chunk
+
+    def _bill_abandoned(self, first: Transcript, token_s: float | None) -> None:
+        """Estimate what a call that was hung up on will be billed for, beyond what it showed."""
+        capabilities = self._model.capabilities
+        cap = first.call.request.max_tokens
+        if first.end is not None:
+            return
+        if capabilities.ignores_hang_up and cap is not None:
+            first.billed_tokens = cap
+        elif capabilities.is_hosted and token_s:
+            first.billed_tokens = round(min(self._thinking_s / token_s, cap or math.inf))
 
     async def _read_and_probe(
         self, stream: Stream, transcript: Transcript, cutoff: Cutoff
@@ -198,7 +220,7 @@ class ThinkingLoop:
         return transcript.handle is not None and await self._model.stop_thinking(transcript.handle)
 
     async def _force_answer(self) -> LoopEvents:
-        """Force an answer by prefilling the thinking so far, unless the first call has answered."""
+        """Force an answer from the thinking so far, unless the first call has answered."""
         calls = self._calls
         first = next(iter(calls.transcripts), None)
         if self._settings.cutoff is None or (first is not None and first.answering):
@@ -212,12 +234,20 @@ class ThinkingLoop:
         if calls.stop is not None:
             # The thinking went on for a few tokens while the probe ran, into half a sentence.
             thought = calls.stop.probe.transcript.call.thought or thought
-        spent_tokens = 0 if first is None else first.output_tokens
-        call = self._latest_forcing().call(self._request, thought, spent_tokens)
+        spent_tokens = 0
+        if first is not None:
+            spent_tokens = first.output_tokens if first.counted else first.streamed_tokens
+        forcing = self._latest_forcing()
+        if forcing.hands_over:
+            call = forcing.handover(self._request, thought, spent_tokens, self._model.capabilities)
+        else:
+            call = forcing.call(self._request, thought, spent_tokens)
         stream, transcript = self._start(call)
         yield CallStarted(transcript)
         async for chunk in self._read_to_end(stream, transcript):
             yield chunk
+        if first is not None and self._settings.token_s is None:
+            self._bill_abandoned(first, _token_s_of(transcript))
 
     def _latest_forcing(self) -> Forcing:
         latest_prefill = self._settings.latest_prefill
@@ -286,11 +316,18 @@ class ThinkingLoop:
             answer=answer,
             usage=self._calls.usage(),
             finish=last.end.finish,
-            forced=self._was_cut or not last.call.may_think,
+            forced=self._was_cut or last.is_forced,
             fields=last.answer_fields,
             logprobs=last.end.logprobs,
             identity=self._calls.identity,
         )
+
+
+def _token_s_of(call: Transcript) -> float | None:
+    """A whole call's time per token; None if it is too short for its first token not to matter."""
+    if call.first_token_s is None or call.output_tokens < _TOKENS_TO_TELL_A_SPEED:
+        return None
+    return (call.last_token_s - call.first_token_s) / call.output_tokens
 
 
 def _cut_off(transcript: Transcript) -> End:
@@ -331,7 +368,7 @@ class Limits:
 
     def cuts(self, budget: Budget) -> bool:
         """Whether this budget is enforced here, by cutting. A label is always sent instead."""
-        return self.control is Control.CUT and budget.label is None
+        return self.control.hangs_up and budget.label is None
 
     def thinking_cap(self, budget: Budget) -> int:
         """The most thinking tokens that a budget allows."""
@@ -362,6 +399,7 @@ class Limits:
             prefill=self.prefill,
             brief_prefix=self.brief_prefix,
             has_switch=self.has_switch,
+            hands_over=self.control is Control.HANDOVER,
         )
 
     def loop(self, model: Model, request: Request, budget: Budget) -> ThinkingLoop:
