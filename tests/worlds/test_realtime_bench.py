@@ -1,6 +1,7 @@
 """The adapter for Realtime-Bench, on a stand-in that follows its contract."""
 
 import io
+from contextlib import closing
 
 import psutil
 import pytest
@@ -9,6 +10,8 @@ from PIL import Image
 import thinkclock
 from tests.conftest import DATA
 from tests.players import action, as_the_model, pictures_in
+from thinkclock.worlds.protocol import WorldError
+from thinkclock.worlds.suites import realtime_bench
 
 
 def play(task, out, player, clock):
@@ -45,4 +48,12 @@ def test_a_game_is_won_by_the_peak_of_its_score_and_lost_at_its_own_end(chromium
     assert (slow["outcome"], slow["cause"]) == ("fail", "late")
     assert slow["score"] == pytest.approx((4 - 106 / 35) / 1.6, abs=0.03)
     assert "Controls: d." in requests[0].messages[0]["content"]
-    assert requests[0].prompt.startswith("R1 canvas")
+    assert requests[0].prompt.startswith("R1 canvas from 18,18 to 218,118")
+    assert "column: A=38, B=118, C=198. Y of each row: 2=28, 1=108." in requests[0].prompt
+
+
+def test_a_game_that_did_not_take_its_seed_is_not_played(chromium, write, monkeypatch):
+    monkeypatch.setattr(realtime_bench, "_SEED_SCRIPT", write("__benchmarkSeed = 7;", "seed.js"))
+    game = realtime_bench.open_task("catch", str(DATA / "realtime_bench"))
+    with closing(game), pytest.raises(WorldError, match="seed 7"):
+        game.reset(42)

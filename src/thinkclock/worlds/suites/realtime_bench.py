@@ -15,16 +15,19 @@ from contextlib import suppress
 from dataclasses import dataclass
 from functools import partial
 from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
+from itertools import product
 from pathlib import Path
 from threading import Thread
 from typing import Any
 
 import httpx
+import numpy as np
 
 from thinkclock.core.chat import Json
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.worlds.protocol import World, WorldError
 from thinkclock.worlds.suites import checkout_at, import_from
+from thinkclock.worlds.web.actions import Action, Command, Mark
 from thinkclock.worlds.web.page import IFRAME_STEP_MS, WebPage
 
 SEEDS = (42,)
@@ -46,6 +49,12 @@ _HAS_RESET = """() => window.thinkclockHasReset === true ||
 _IS_LOADED = """() => window.gameAPI !== undefined && [...document.querySelectorAll("iframe")]
   .every(frame => (frame.contentDocument?.readyState ?? "complete") === "complete")
 """
+_TAKES_INPUT = """() => {
+  const state = gameAPI.getState();
+  return state?.is_actionable === true || ["playing", "ready"].includes(state?.status);
+}"""
+_LONGEST_WAIT_FOR_INPUT_MS = 4000
+"""The benchmark's own harness waits so long, and then starts all the same."""
 _NAVIGATION_STARTS_MS = 200
 """The real time for an iframe to begin loading again, after a reset has told it to."""
 _LONGEST_RESET_MS = 10_000
@@ -55,9 +64,9 @@ _SERVER_START_S = 30
 _RETRY_S = 0.1
 _REQUEST_S = 10
 _POLL = "__realtimeRuntime.poll()"
-_ACTIONS_COMPLETED = (
-    "__realtimeRuntime.businessActionCompleted >= __realtimeRuntime.businessActionStarted"
-)
+_COUNT_INPUT = "__realtimeRuntime.actionBarrierSnapshot()"
+_AWAIT_INPUT = "counted => __realtimeRuntime.waitForActionBarrier(counted)"
+"""The page's own wait: for input to arrive and go quiet, and then for the requests that it made."""
 
 
 @dataclass(frozen=True)
@@ -156,6 +165,10 @@ class Game(WebPage):
         page.wait_for_timeout(_NAVIGATION_STARTS_MS)
         page.wait_for_function(_IS_LOADED)
         self._run_clock_until(_HAS_RESET)
+        self._comes_about(_TAKES_INPUT, _LONGEST_WAIT_FOR_INPUT_MS)
+        applied_seed = page.evaluate("window.__benchmarkSeed")
+        if applied_seed != seed:
+            raise WorldError(f"{self._task.name} has the seed {applied_seed}, and not {seed}")
 
         self._first_value: float | None = None
         self._best_value: float | None = None
@@ -182,12 +195,40 @@ class Game(WebPage):
             self.passed = bool(verdict["resolved"])
 
     def _run_clock_until(self, condition: str) -> None:
+        if not self._comes_about(condition, _LONGEST_RESET_MS):
+            raise WorldError(f"the gameAPI of {self._task.name} did not get ready")
+
+    def _comes_about(self, condition: str, within_ms: int) -> bool:
         """Let the game set itself up. This is before the episode, so it is charged to nobody."""
-        for _ in range(_LONGEST_RESET_MS // IFRAME_STEP_MS):
+        for _ in range(within_ms // IFRAME_STEP_MS):
             if self._page.evaluate(condition):
-                return
+                return True
             self._pass_time(IFRAME_STEP_MS)
-        raise WorldError(f"the gameAPI of {self._task.name} did not get ready")
+        return False
+
+    def _read(self) -> tuple[str, dict[str, Mark]]:
+        """With a legend, also where the lines of any board on a canvas are."""
+        text, marks = super()._read()
+        canvases = self._task.metadata.get("interactables", {}).get("canvases", [])
+        boards = [canvas for canvas in canvases if self._has_legend and "grid" in canvas]
+        for board, frame in product(boards, self._page.frames):
+            element = frame.query_selector(board["selector"])
+            if box := element and element.bounding_box():
+                grid = board["grid"]
+                columns = _places(grid["column_labels"], box["x"], box["width"], grid["inset_x"])
+                rows = _places(grid["row_labels"], box["y"], box["height"], grid["inset_y"])
+                text += f"\n{board['label']}. X of each column: {columns}. Y of each row: {rows}."
+        return text, marks
+
+
+def _places(labels: list[str], start: float, length: float, inset: float) -> str:
+    """Where evenly spaced lines lie, if the outer two are a share of the length from the edges.
+
+    >>> _places(["A", "B", "C"], 100, 200, 0.1)
+    'A=120, B=200, C=280'
+    """
+    pixels = np.linspace(start + inset * length, start + (1 - inset) * length, len(labels))
+    return ", ".join(f"{label}={pixel:.0f}" for label, pixel in zip(labels, pixels, strict=True))
 
 
 class _QuietHandler(SimpleHTTPRequestHandler):
@@ -239,9 +280,15 @@ class WebTask(WebPage):
         self._set_clock("advance", frames=milliseconds / 1000 / self.frame_s)
         self._page.evaluate(_POLL)
 
+    def _perform(self, action: Command | Action) -> str:
+        gives_input = not isinstance(action, Action) or action.action != "wait"
+        self._input_before = self._page.evaluate(_COUNT_INPUT) if gives_input else None
+        return super()._perform(action)
+
     def _settle(self) -> None:
         """Let any request that the input caused reach the server before time goes on."""
-        self._page.wait_for_function(_ACTIONS_COMPLETED)
+        if self._input_before is not None:
+            self._page.evaluate(_AWAIT_INPUT, self._input_before)
         self._page.evaluate(_POLL)
 
     def _judge(self) -> None:

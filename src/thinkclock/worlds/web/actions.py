@@ -49,11 +49,13 @@ def find_marks(page: Page) -> dict[str, Mark]:
         left = 0.0
         top = 0.0
         if frame.parent_frame is not None:
-            box = frame.frame_element().bounding_box()
+            element = frame.frame_element()
+            box = element.bounding_box()
             if box is None:
                 continue  # it is hidden
-            left = box["x"]
-            top = box["y"]
+            border_left, border_top = element.evaluate("each => [each.clientLeft, each.clientTop]")
+            left = box["x"] + border_left
+            top = box["y"] + border_top
         for fields in frame.evaluate(_FIND):
             mark = Mark(**fields)
             marks.append(replace(mark, x=mark.x + left, y=mark.y + top))
