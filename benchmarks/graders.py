@@ -34,6 +34,9 @@ PATHOLOGICAL = {
     "denied letters": "not **B** " * 100_000,
     "a list": "1," * 500_000,
     "checks": "1. Check. " * 100_000,
+    "an open fence": "```" + "\n" * 100_000,
+    "myriads": "答案是" + "1万" * 300_000,
+    "separators": "Die Antwort ist " + "1.234, " * 100_000,
     "line breaks": "\n" * 1_000_000 + "7",
 }
 grade = load_grader("auto")

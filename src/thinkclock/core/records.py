@@ -17,7 +17,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Json, ToolCall
 from thinkclock.core.tasks import TaskKey
 
-GRADING_RULES = 2
+GRADING_RULES = 3
 """The version of the built-in graders. Raise it when their verdicts change, to force a regrade."""
 
 FORMAT = "thinkclock.request"
@@ -317,6 +317,7 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
         ungraded: Why there is no verdict yet. The trial is left out until there is one.
         fingerprint: For a grader of the user's own, a digest of its code and of the task's row.
             The trial is graded again when that changes.
+        ambiguous: Whether it failed because it can be read in two ways, or offers two answers.
     """
 
     correct: bool | None
@@ -328,6 +329,7 @@ class Verdict(Struct, kw_only=True, omit_defaults=True):
     grader_error: str | None = None
     ungraded: str | None = None
     fingerprint: str | None = None
+    ambiguous: bool = False
 
 
 class TrialRecord(AttemptRecord, kw_only=True, tag="trial"):

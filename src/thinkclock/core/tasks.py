@@ -98,12 +98,14 @@ class Grade:
         extracted: What the grader took the reply to be saying, if it picks that out.
         found: False if it looked for an answer of the right kind, and the reply has none.
         reason: Why, in a judge's words.
+        ambiguous: Whether it failed because it can be read in two ways, or offers two answers.
     """
 
     correct: bool
     extracted: str | None = None
     found: bool = True
     reason: str | None = None
+    ambiguous: bool = False
 
     @classmethod
     def not_found(cls) -> "Grade":

@@ -329,6 +329,10 @@ _GRADERS = {
         '`grader="judge:PROVIDER:NAME"`.'
     ),
     "task_graders_kept": 'Tasks with a "grader" of their own keep it. Graded by {graders}.',
+    "ambiguous_replies": (
+        "Counted as wrong: {trials:#trial} whose answers are ambiguous, such as {example:quoted}. "
+        "Ask for one answer, with no separator of thousands."
+    ),
     "regraded_by_new_rules": (
         "The run's earlier trials were graded again, since the graders have changed: old and new "
         "verdicts could not be compared."
@@ -429,6 +433,12 @@ _RUNS = {
 _LOGGED = {
     # Providers
     "seed_refused": 'The server refuses "seed", so its replies cannot be repeated.',
+    "setting_refused": (
+        "{model} refuses {setting:quoted}, so from now on it is sent the nearest that it takes."
+    ),
+    "sampling_left_out": (
+        "{model} takes no {field:quoted} while it thinks, so that is left out of such calls."
+    ),
     "key_lent": (
         "{lent} is being sent to {host}, because {variable} is not set. Set that to the server's "
         "own key, or to nothing if it needs none."

@@ -82,7 +82,10 @@ class Verdicts:
         )
 
     def warnings(self) -> Iterator[Notice]:
-        """A warning if some replies have no verdict yet."""
+        """A warning if some replies are ambiguous, and one if some have no verdict yet."""
+        ambiguous = [each.extracted for each in self.given.values() if each.ambiguous]
+        if ambiguous:
+            yield Notice("ambiguous_replies", trials=len(ambiguous), example=ambiguous[0])
         if not self.awaited:
             return
         cause = next((cause for cause in self.awaited.values() if cause is not None), None)

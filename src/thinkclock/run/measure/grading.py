@@ -200,6 +200,7 @@ class Grading:
             extracted=None if grade.extracted is None else grade.extracted[:_LONGEST_EXTRACT],
             found=grade.found,
             reason=grade.reason,
+            ambiguous=grade.ambiguous,
         )
 
 
@@ -247,7 +248,7 @@ async def _by_agreement(trial: TrialRecord, task: Task, references: _References)
         raise UngradedError("no other attempt has an answer under the largest budget")
     grade = await grade_agreement(_final_answer(trial), _final_answer(reference), task)
     reason = f"compared with attempt {reference.attempt} at budget {reference.budget}"
-    return Grade(grade.correct, grade.extracted, grade.found, reason)
+    return Grade(grade.correct, grade.extracted, grade.found, reason, grade.ambiguous)
 
 
 def _reference(trial: TrialRecord, references: _References) -> TrialRecord | None:

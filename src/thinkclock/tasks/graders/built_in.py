@@ -4,10 +4,14 @@ import json
 import re
 from collections.abc import Awaitable, Callable
 from dataclasses import dataclass, replace
+from itertools import islice
 from typing import TypeAlias
 
+import regex
+
 from thinkclock.core.chat import calls_text
-from thinkclock.core.tasks import FinalAnswer, Grade, Task
+from thinkclock.core.errors import quoted
+from thinkclock.core.tasks import FinalAnswer, Grade, Task, UngradedError
 from thinkclock.tasks.graders.data import (
     NOT_JSON,
     gold_calls,
@@ -15,6 +19,12 @@ from thinkclock.tasks.graders.data import (
     grade_tool_calls,
     parsed_json,
     stated_json,
+)
+from thinkclock.tasks.graders.languages import (
+    ENGLISH,
+    language_of,
+    readings_of,
+    with_english_phrases,
 )
 from thinkclock.tasks.graders.maths import grade_maths, is_expression, stated_expression
 from thinkclock.tasks.graders.numbers import grade_number, plain_number, result_of, stated_number
@@ -40,6 +50,7 @@ _ASKS_FOR_A_VALUE = re.compile(
 Comparison: TypeAlias = Callable[[FinalAnswer, str, Task], Awaitable[Grade]]
 """Says whether a reply to a task gives one particular gold answer."""
 
+_PATTERN_LIMIT_S = 0.5
 _LONGEST_READ = 20_000
 """Of a longer reply only this many characters are read, from its end, to bound the time."""
 _COMPARISONS: dict[str, Comparison] = {
@@ -72,6 +83,13 @@ def final_answer_of(gold: str, question: str) -> str:
         return gold
     if "```" in gold and stated_json(gold) is not NOT_JSON:
         return json.dumps(stated_json(gold))
+    if plain_number(gold) is not None:
+        return gold  # as a program writes it, whatever the language of its task
+    language = language_of(gold, question)
+    in_english, *other_reading = readings_of(gold, question, of_number=True)
+    is_announced = bool(marks_in(in_english)) or plain_number(in_english) is not None
+    if language != ENGLISH and is_announced and not other_reading:
+        gold = in_english
 
     marks = marks_in(gold)
     if marks and marks[0].is_exact:
@@ -105,7 +123,8 @@ def _answer_set_apart(gold: str, question: str) -> str:
 
 def _value_in(gold: str, question: str) -> str | None:
     """The number, or else the expression, that a gold arrives at."""
-    number = stated_number(FinalAnswer(gold), question)
+    reading = readings_of(gold, question, of_number=True)[0]
+    number = stated_number(FinalAnswer(reading), question)
     if number is not None and plain_number(result_of(number)) is not None:
         return result_of(number)
     expression = stated_expression(gold)
@@ -122,11 +141,34 @@ class AgainstGold:
         answer = FinalAnswer(answer.text[-_LONGEST_READ:], answer.tool_calls, answer.is_cut_off)
         grades = []
         for gold in accepted_answers(task):
-            grade = await self.compare(answer, gold, task)
+            grade = await self._in_any_language(answer, gold, task)
             if grade.correct:
                 return grade
             grades.append(grade)
         return max(grades, key=lambda grade: grade.found)
+
+    async def _in_any_language(self, answer: FinalAnswer, gold: str, task: Task) -> Grade:
+        """The comparison's grade, which is never a pass if the reply can be read in two ways."""
+        question = task.request.prompt
+        kind = _kind_of_gold(gold, task)
+        if kind == "json":
+            return await self.compare(answer, gold, task)
+        if kind == "text":  # it may hold the very words that are rewritten in the reply
+            gold = with_english_phrases(gold, language_of(answer.text, question))
+        grades = [
+            await self.compare(replace(answer, text=reading), gold, task)
+            for reading in readings_of(answer.text, question, of_number=kind == "number")
+        ]
+        stated = " or ".join(dict.fromkeys(each.extracted or "" for each in grades))
+        if kind in ("number", "choice") and " or " in stated and not _is_one_value(grades):
+            return Grade(False, stated, ambiguous=True)
+        return grades[0]
+
+
+def _is_one_value(grades: list[Grade]) -> bool:
+    """Whether the readings of a reply differ only in their working, and not in their result."""
+    results = {result_of(each.extracted or "") for each in grades}
+    return len(results) == 1 and (len(grades) > 1 or grades[0].correct)
 
 
 def kind_of(task: Task) -> str:
@@ -177,8 +219,19 @@ async def grade_as_written(answer: FinalAnswer, task: Task) -> Grade:
 
 async def grade_by_gold_pattern(answer: FinalAnswer, task: Task) -> Grade:
     """The `regex` grader: the gold answer is a pattern to search the reply for."""
-    match = re.search(task.answer or "", answer.text.strip())
-    return Grade(match is not None, match[0] if match else None)
+    matches = _matches(task.answer or "", answer.text.strip(), most=1)
+    return Grade(bool(matches), matches[0][0] if matches else None)
+
+
+def _matches(pattern: str, text: str, most: int | None = None) -> "list[regex.Match[str]]":
+    """A user's pattern's matches. `re` has no time limit, and may backtrack for years."""
+    try:
+        return list(islice(regex.finditer(pattern, text, timeout=_PATTERN_LIMIT_S), most))
+    except TimeoutError:
+        raise UngradedError(
+            f"the pattern {quoted(pattern)} took over {_PATTERN_LIMIT_S:g} s; avoid a repeat "
+            "within a repeat"
+        ) from None
 
 
 @dataclass(frozen=True)
@@ -188,7 +241,7 @@ class ByPattern:
     pattern: re.Pattern[str]
 
     async def __call__(self, answer: FinalAnswer, task: Task) -> Grade:
-        matches = list(self.pattern.finditer(answer.text))
+        matches = _matches(self.pattern.pattern, answer.text)
         if not matches:
             return Grade.not_found()
         group = 1 if self.pattern.groups else 0

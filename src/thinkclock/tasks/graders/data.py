@@ -12,7 +12,7 @@ from thinkclock.core.tasks import FinalAnswer, Grade, Task
 NOT_JSON = object()
 """The sentinel for a text that is not JSON. None cannot serve, since it means `null`."""
 
-_FENCED = re.compile(r"```(?:json)?\s*\n(.*?)```", re.DOTALL)
+_FENCED = re.compile(r"```(?:json)?[^\S\n]*+\n(.*?)```", re.DOTALL)
 _MOST_FALSE_STARTS = 100
 """Limits the failed parses in one reply. Each may scan all the rest, which could be quadratic."""
 

@@ -6,11 +6,11 @@ Plain numbers are compared exactly, here. math-verify rounds to six decimals, an
 e - 10. It gets everything else: fractions in LaTeX, roots, powers and products.
 """
 
-import math
 import re
 import unicodedata
+from dataclasses import dataclass, field
+from decimal import Decimal
 from fractions import Fraction
-from typing import NamedTuple
 
 from thinkclock.core.errors import quoted
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
@@ -29,7 +29,7 @@ from thinkclock.tasks.graders.prose import (
 
 DIGITS = (
     r"(?:(?:\d{1,3}(?:,\d{3}(?!\d)){1,33}|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99})"
-    r"(?:[eE][-+]?\d{1,2}(?!\d))?"
+    r"(?:[eE][-+]?\d{1,3}(?!\d))?"
 )
 """A number as prose writes it: 1,234.5, .5 or 1e-10."""
 
@@ -42,14 +42,34 @@ _UNIT = re.compile(
     r"(?<=[\d}%]) *(?:°[CF]?|(?![abcinxyzπ]\b)[^\W\d][^\d\\=+^{}]*(?:\^\{?[23]\}?)?)\.?$"
 )
 _SPACED_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
-_RELATIVE_TOLERANCE = 1e-6
+_SUPERSCRIPTS = str.maketrans("⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹", "-+0123456789")
+_SCIENTIFIC = re.compile(
+    r"(?<![\d.^/])(?<![/^] )(\d{1,99}(?:\.\d{1,99})?)"
+    r" ?(?:\\times|\\cdot|[x*·\N{MULTIPLICATION SIGN}]) ?10"
+    r"(?:\^ ?[{(]([-+]?\d{1,3})[})]|\^([-+]?\d{1,3})|([⁻⁺]?[⁰¹²³⁴⁵⁶⁷⁸⁹]{1,3}))(?![\d^])"
+)
+_RELATIVE_TOLERANCE = Fraction(1, 10**6)
+_FLOAT_NOISE = Fraction(1, 10**15)
+_COARSEST_ROUNDING = Fraction(1, 10**4)
 
 
-class PlainNumber(NamedTuple):
-    """A number as it is written, and whether a percent sign follows it."""
+@dataclass(frozen=True)
+class PlainNumber:
+    """A number as it is written.
+
+    Attributes:
+        value: Its exact value.
+        is_percent: Whether a percent sign follows it.
+        last_place: The worth of its last decimal, such as 1/100; 0 if it has no decimals.
+    """
 
     value: Fraction
     is_percent: bool
+    last_place: Fraction = field(default=Fraction(0), compare=False)
+
+    def times(self, factor: Fraction) -> "PlainNumber":
+        """The same, in another unit."""
+        return PlainNumber(self.value * factor, self.is_percent, self.last_place * factor)
 
 
 def tidied(text: str) -> str:
@@ -63,7 +83,14 @@ def tidied(text: str) -> str:
     text = re.sub(r"(?<=\d)(?:\\[,;]|[\u2009\u202f\u00a0])(?=\d{3}(?!\d))", "", text)
     text = _SPACED_THOUSANDS.sub(lambda number: number[0].replace(" ", ""), text)
     text = re.sub(r"\^\{?\\circ\}?", "°", text)
-    return re.sub(r"\\[,;]|~", " ", text).strip()
+    text = re.sub(r"(?<![\w)])[\u2010-\u2013](?=[$€£]?\d)", "-", text)  # a dash for a minus
+    text = re.sub(r"\\[,;]|~", " ", text).strip()
+    return _SCIENTIFIC.sub(_with_exponent, text)
+
+
+def _with_exponent(number: re.Match[str]) -> str:
+    mantissa, *exponent = number.groups("")
+    return f"{mantissa}e{''.join(exponent).translate(_SUPERSCRIPTS)}"
 
 
 def plain_number(text: str) -> PlainNumber | None:
@@ -71,11 +98,15 @@ def plain_number(text: str) -> PlainNumber | None:
     written = _PLAIN.fullmatch(tidied(text))
     if written is None:
         return None
-    value = Fraction(written["digits"].replace(",", "")) / int(written["divisor"] or 1)
+    digits = written["digits"].replace(",", "")
+    value = Fraction(digits) / int(written["divisor"] or 1)
     value += int(written["whole"] or 0)
     if "-" in (written["sign"], written["second_sign"]):
         value = -value
-    return PlainNumber(value, bool(written["percent"]))
+    last_place = Fraction(0)
+    if "." in digits and not written["divisor"]:
+        last_place = Fraction(10) ** int(Decimal(digits).as_tuple().exponent)
+    return PlainNumber(value, bool(written["percent"]), last_place)
 
 
 def result_of(statement: str) -> str:
@@ -108,27 +139,37 @@ async def same_value(gold: str, stated: str) -> bool:
 
 
 def _same_number(expected: PlainNumber, found: PlainNumber) -> bool:
-    """Whether two numbers match: exactly for an integer gold, or else within a tolerance."""
+    """Whether two numbers match: exactly for an integer gold, or else but for rounding."""
     # With a percent sign on one side only, 25% may have been asked for as 25 or as 0.25.
-    readings = [found.value]
-    if found.is_percent and not expected.is_percent:
-        readings.append(found.value / 100)
-    if expected.is_percent and not found.is_percent:
-        readings.append(found.value * 100)
-    if expected.value.denominator == 1:
-        return expected.value in readings
-    # A third can only be written out approximately.
-    return any(math.isclose(each, expected.value, rel_tol=_RELATIVE_TOLERANCE) for each in readings)
+    readings = [found]
+    if found.is_percent != expected.is_percent:
+        readings.append(found.times(Fraction(1, 100) if found.is_percent else Fraction(100)))
+    return any(each.value == expected.value or _is_rounded(expected, each) for each in readings)
+
+
+def _is_rounded(expected: PlainNumber, found: PlainNumber) -> bool:
+    """Whether one number is the other, given to fewer decimals but still to many.
+
+    A third can only be written out approximately. Two numbers with as many decimals have to be
+    equal, however large or small they are.
+    """
+    if expected.value.denominator == 1 or expected.last_place == found.last_place:
+        return False
+    gap = abs(expected.value - found.value)
+    last_place = max(expected.last_place, found.last_place)
+    is_rounded = gap < last_place <= _COARSEST_ROUNDING
+    return gap <= abs(expected.value) * (_RELATIVE_TOLERANCE if is_rounded else _FLOAT_NOISE)
 
 
 def _as_latex(value: Fraction) -> str:
-    return str(value) if value.denominator == 1 else repr(float(value))
+    return str(value) if value.denominator == 1 else f"{Decimal(repr(float(value))):f}"
 
 
 def latex_of(calculation: str) -> str:
     """A calculation in prose, with the signs that math-verify does not read replaced."""
     calculation = re.sub(r"√\(?(\d+)\)?", r"\\sqrt{\1}", calculation)
     calculation = re.sub(r"(?<=\d) x (?=\d)|\N{MULTIPLICATION SIGN}", r" \\times ", calculation)
+    calculation = re.sub(r"(?<![\w.])([\d.]+)e([-+]?\d+)\b", r"(\1 \\times 10^{\2})", calculation)
     calculation = calculation.replace("²", "^2").replace("³", "^3")
     return re.sub(r"\\?%", r"\\%", re.sub(r"\\?\$", "", calculation))
 
@@ -161,8 +202,9 @@ _TRAILING_CLAUSE = re.compile(r", (?:after|following|i\.e\.|or about|or roughly|
 _CIRCUMSTANCE = r"\b(?:from|for|over|after|across|during) (?:the |all )?"
 """What stands before a number that says how or when, as in "$18 a day from 9 eggs"."""
 
-_SCALES = {"thousand": 10**3, "million": 10**6, "billion": 10**9, "trillion": 10**12}
-_SCALED = re.compile(rf"(?<![\d,])({DIGITS}) +({'|'.join(_SCALES)})\b")
+_SCALES = {"hundred": 100, "k": 10**3, "M": 10**6, "B": 10**9, "bn": 10**9}
+"""Those that `languages` does not have. The letters also name units, unless they follow money."""
+_SCALED = re.compile(rf"(?<![\d,.])(?:({DIGITS})( hundred|k|bn)|(?<=[$€£])({DIGITS})([MB]))\b")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
 _BELOW_ZERO = re.compile(r"(?<![\d.])(\d[\d.]{0,20})((?: degrees|°[CF]?)? below zero)")
 _SMALL_NUMBERS = (
@@ -170,7 +212,18 @@ _SMALL_NUMBERS = (
     *("eleven", "twelve", "thirteen", "fourteen", "fifteen", "sixteen", "seventeen", "eighteen"),
     *("nineteen", "twenty"),
 )
-_CHANGE_A_NUMBER = {"not", "half", "third", "thirds", "quarter", "quarters", "hundred", *_SCALES}
+_CHANGE_A_NUMBER = {
+    "not",
+    "half",
+    "third",
+    "thirds",
+    "quarter",
+    "quarters",
+    "hundred",
+    "minus",
+    "negative",
+    *("thousand", "million", "billion", "trillion", "dozen"),
+}
 _MOST_WORDS = 8
 
 
@@ -186,9 +239,9 @@ async def grade_number(answer: FinalAnswer, gold: str, task: Task) -> Grade:
 
 def stated_number(answer: FinalAnswer, question: str) -> str | None:
     """The value that a reply commits to: one that it marks, or else that of its conclusion."""
-    reply = _after_any_retraction(in_digits(without_latex_text(answer.text), question))
+    reply = _after_any_retraction(in_digits(without_latex_text(answer.text)))
     for mark in marks_in(reply):
-        value = _marked_value(mark)
+        value = _marked_value(mark, question)
         if value is not None:
             return value
 
@@ -225,7 +278,7 @@ def _claims_among(sentences: list[str]) -> list[str]:
     return claims
 
 
-def _marked_value(mark: MarkedAnswer) -> str | None:
+def _marked_value(mark: MarkedAnswer, question: str) -> str | None:
     """The value in a mark. Two that are offered as alternatives are both returned, and fail."""
     if mark.is_exact:
         return number_in_words(mark.text) or mark.text
@@ -233,6 +286,9 @@ def _marked_value(mark: MarkedAnswer) -> str | None:
     values = _bold_values(sentence) or _values_in(sentence)
     if not values:
         return number_in_words(sentence)
+    if sentence[0].isalpha():  # as in "Answer: In 4 weeks, she earns $120"
+        given = _numbers_in(question)
+        values = [each for each in values[:_MOST_CANDIDATES] if not _repeats(each, given)] or values
     return _with_any_alternative(values[0], _values_in(sentence), sentence)
 
 
@@ -254,7 +310,7 @@ def _value_of_conclusion(sentence: str, question: str) -> str:
     if emphasised:
         return _with_any_alternative(emphasised[-1], values, clause)
     # In "she pays 64 dollars for 16 glasses", the 16 only repeats the question.
-    given = {plain_number(value) for value in re.findall(DIGITS, question)}
+    given = _numbers_in(question)
     last = values[-_MOST_CANDIDATES:]
     new = [each for each in last if not _repeats(each, given) or _is_result(each, clause)]
     central = [each for each in new if not re.search(_CIRCUMSTANCE + re.escape(each), clause)]
@@ -272,6 +328,10 @@ def _main_clause(sentence: str, question: str) -> str:
         sentence = consequence
     head = _TRAILING_CLAUSE.split(sentence)[0]
     return head if _values_in(head) and "=" not in sentence else sentence
+
+
+def _numbers_in(question: str) -> set[PlainNumber | None]:
+    return {plain_number(value) for value in re.findall(DIGITS, question)}
 
 
 def _repeats(value: str, given: set[PlainNumber | None]) -> bool:
@@ -295,7 +355,9 @@ def _with_any_alternative(chosen: str, values: list[str], sentence: str) -> str:
         for first, second in ((chosen, other), (other, chosen)):
             either = re.escape(first) + _ALTERNATIVE.pattern + re.escape(second)
             between = f"between {re.escape(first)} and {re.escape(second)}"
-            if re.search(rf"(?:{either}|{between})\.?$", text):
+            # With a unit on the second alone. In "120 minutes or 2 hours", both are meant.
+            one_unit = rf"{re.escape(first)},? or {re.escape(second)}(?: [^\W\d]+){{1,2}}"
+            if re.search(rf"(?:{either}|{between}|{one_unit})\.?$", text):
                 return f"{first} or {second}"
     return chosen
 
@@ -339,18 +401,16 @@ def _without_stray_brackets(calculation: str) -> str:
     return calculation if "(" in inside or ")" in inside else inside
 
 
-def in_digits(reply: str, question: str) -> str:
+def in_digits(reply: str) -> str:
     """A reply with its scales, signs and fractions written as the graders read them.
 
-    >>> in_digits("negative 2½, or 1.5 million", "")
-    '-2 1/2, or 1500000'
+    >>> in_digits("negative 2½, or $1.5M")
+    '-2 1/2, or $1500000'
     """
 
     def scaled(written: re.Match[str]) -> str:
-        number = plain_number(written[1])
-        if number is None or f"{written[2]}s" in question.lower():
-            return written[0]  # a question may ask "in millions"
-        return str(number.value * _SCALES[written[2]])
+        digits, scale = filter(None, written.groups())
+        return str(Fraction(digits.replace(",", "")) * _SCALES[scale.strip()])
 
     def fraction(sign: re.Match[str]) -> str:
         return " " + unicodedata.normalize("NFKC", sign[0]).replace("\N{FRACTION SLASH}", "/")
@@ -358,6 +418,7 @@ def in_digits(reply: str, question: str) -> str:
     reply = _SCALED.sub(scaled, reply)
     reply = _VULGAR_FRACTION.sub(fraction, reply)
     reply = re.sub(r"\b[Nn]egative (?=\d)", "-", reply)
+    reply = re.sub(r"(?:^|(?<=is )|(?<=[=:] ))[Mm]inus (?=\d)", "-", reply)
     return _BELOW_ZERO.sub(r"-\1\2", reply)
 
 
