@@ -26,12 +26,12 @@ from thinkclock.thinking import handover
 from thinkclock.thinking.check import check_forcing
 from thinkclock.thinking.loop import Limits
 
-TASKS_TO_CHOOSE_ON = 24
+TASKS_TO_CHOOSE_ON = 20
 TASKS_TO_REPORT_ON = 60
 TOKEN_S = 0.02
 FIRST_TOKEN_S = 0.5
-DEADLINE_S = 7.8
-BUDGET = Budget(320)
+DEADLINE_S = 6.6
+BUDGET = Budget(260)
 """What the deadline leaves beside two first tokens and 20 tokens of answer."""
 WORDINGS = {
     "bare": "Time is up. Answer now.",
@@ -96,9 +96,20 @@ class Task:
         return await self.cut(Control.HANDOVER, Budget(0))
 
 
+async def for_each(tasks, work, at_once=12):
+    """A few at a time, so that none waits in the server's queue until it times out."""
+    slots = asyncio.Semaphore(at_once)
+
+    async def in_turn(task):
+        async with slots:
+            return await work(task)
+
+    return await asyncio.gather(*map(in_turn, tasks))
+
+
 async def handed_over(tasks, wording):
     with patch.object(handover, "TIME_IS_UP", WORDINGS[wording]):
-        return await asyncio.gather(*(task.cut(Control.HANDOVER) for task in tasks))
+        return await for_each(tasks, lambda task: task.cut(Control.HANDOVER))
 
 
 async def compare(url):
@@ -106,16 +117,16 @@ async def compare(url):
     [prefill] = (await check_forcing(model, [""])).capabilities.prefills
     limits = Limits(Control.CUT, answer_tokens=24, prefill=prefill)
     tasks = [Task(model, limits, *each) for each in read_tasks()]
-    await asyncio.gather(*(task.think() for task in tasks))
+    await for_each(tasks, Task.think, at_once=40)
     to_choose_on, tasks = tasks[:TASKS_TO_CHOOSE_ON], tasks[TASKS_TO_CHOOSE_ON:]
     # This comes first, while the server's cache still holds the traces.
-    arms = {"a prefill": await asyncio.gather(*(task.cut(Control.CUT) for task in tasks))}
+    arms = {"a prefill": await for_each(tasks, lambda task: task.cut(Control.CUT))}
 
     scores = {name: sum(await handed_over(to_choose_on, name)) for name in WORDINGS}
     chosen = max(scores, key=scores.get)
     print(f"Each wording, of {len(to_choose_on)} tasks: {scores}. Chosen: {chosen}.")
     arms["a handover"] = await handed_over(tasks, chosen)
-    arms["the hedge"] = await asyncio.gather(*(task.hedge() for task in tasks))
+    arms["the hedge"] = await for_each(tasks, Task.hedge)
     arms["a timeout"] = [await task.timeout() for task in tasks]
     await model.aclose()
 

@@ -109,3 +109,21 @@ def test_lm_eval_reports_votes_and_documents_left_out(samples):
     _, warnings = read(samples({"acc": 1, "resps": [["4", "4", "5"]]}, {"doc_id": 1}))
     assert "may be a vote's" in warnings
     assert "left out for want of that score: 1 document" in warnings
+
+
+def test_a_cost_that_rests_on_a_count_without_the_thinking_is_not_passed_on(simulation):
+    usage = {"prompt_tokens": 100, "completion_tokens": 20}
+    usage["completion_tokens_details"] = {"reasoning_tokens": 500}
+    trial, warnings = simulation(messages=[message("assistant", 2, usage=usage)])
+    assert (trial["output_tokens"], trial["cost"]) == (520, None)
+    assert "counts leave out the thinking" in warnings
+
+
+def test_turns_that_outlast_their_conversation_are_not_believed(simulation):
+    trial, warnings = simulation(messages=conversation(generation_time_seconds=3600))
+    assert (trial["seconds"], "whole conversation" in warnings) == (29, True)
+
+
+def test_a_reply_that_took_no_time_is_not_taken_to_be_on_time(simulation):
+    trial, warnings = simulation(messages=conversation(generation_time_seconds=0.0))
+    assert (trial["seconds"], "0 s" in warnings) == (None, True)

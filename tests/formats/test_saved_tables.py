@@ -1,6 +1,7 @@
 """A table as people save it gives what the clean file gives."""
 
 import csv
+import gzip
 import io
 
 import pandas as pd
@@ -79,3 +80,24 @@ def test_what_is_ambiguous_is_refused_with_its_cause(cli, write, text, phrase):
 
 def test_a_near_miss_gets_a_suggestion(cli, write):
     assert 'Did you mean "budget"' in cli("plan", write("task,correct,budgte\na,1,2\n")).err
+
+
+def test_a_workbook_with_a_stray_cell_in_its_far_corner_is_refused(tmp_path):
+    with xlsxwriter.Workbook(tmp_path / "trials.xlsx") as book:
+        sheet = book.add_worksheet()
+        sheet.write_column("A1", ["task", "a"])
+        sheet.write_column("B1", ["correct", "true"])
+        sheet.write("XFD1048576", "x")
+    with pytest.raises(thinkclock.InputError, match="column XFD and row 1,048,576"):
+        thinkclock.plan(tmp_path / "trials.xlsx")
+
+
+def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(write):
+    packed = gzip.compress(b"task,correct\n") + gzip.compress(b"a,true\n" * 2**20) * 128
+    with pytest.raises(thinkclock.InputError, match="over 200 times its size"):
+        thinkclock.plan(write(packed, "trials.csv.gz"))
+
+
+def test_a_figure_that_cannot_be_true_is_warned_of(write):
+    table = write("task,correct,thinking_tokens,output_tokens\na,true,900,20\n", "trials.csv")
+    assert "impossible_figure" in [notice["code"] for notice in thinkclock.plan(table).notices]

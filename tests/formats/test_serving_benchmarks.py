@@ -129,3 +129,27 @@ def test_llama_bench_pairs_a_prompt_with_the_generation_of_the_same_settings(spe
     ]
     waits_s = {speed.load: speed.first_token.mean_s for speed in speeds(json.dumps(tests))}
     assert waits_s == {"flash_attn 0 depth 0": 2, "flash_attn 1 depth 0": 0.5}
+
+
+@pytest.mark.parametrize(
+    ("figures", "words"),
+    [
+        (dict.fromkeys(["mean_ttft_ms", "median_ttft_ms", "p99_ttft_ms"], 0), "chunks of thinking"),
+        ({"p99_tpot_ms": 2}, "under its median"),
+    ],
+)
+def test_a_time_that_cannot_be_true_is_refused(speeds, figures, words):
+    with pytest.raises(InputError, match=words):
+        speeds(saved(**figures))
+
+
+def test_a_time_per_token_that_the_other_figures_contradict_is_flagged(speeds):
+    assert "own mean" not in speeds(saved(mean_e2el_ms=2050, total_output_tokens=1010))[0].caveat
+    assert "gives 80 ms" in speeds(saved(mean_e2el_ms=8050, total_output_tokens=1010))[0].caveat
+    assert "fewer chunks" in speeds(saved(mean_itl_ms=400, median_itl_ms=400))[0].caveat
+
+
+def test_its_streams_follow_from_its_counts_and_keep_within_its_limit(speeds):
+    counts = {"total_output_tokens": 1000, "duration": 10, "output_throughput": 9000}
+    assert speeds(saved(**counts))[0].streams == pytest.approx(2)
+    assert speeds(saved(**counts, max_concurrency=1))[0].streams == 1

@@ -216,6 +216,16 @@ def test_probes_are_added_to_a_stored_run_without_thinking_again(measure_replaye
     assert (len(timed["steps"]) > 1, timed["frontier"][-1]["success"]) == (True, 1)
 
 
+def test_a_probed_run_that_gets_a_larger_budget_has_the_fit_of_one_that_always_had_it(
+    measure_replayed,
+):
+    measure_replayed("--probes --out whole")
+    measure_replayed("--probes --budgets 256,512")
+    measure_replayed("--probes")
+    whole, extended = (thinkclock.plan(run, mean_tokens=600) for run in ("whole", "run"))
+    assert extended.table.equals(whole.table)
+
+
 def test_stored_probes_and_a_stored_frontier_open():
     [probe] = read_run(DATA / "probes-v2").probes.values()
     assert (round(probe.facts.confidence, 2), probe.facts.verdict.extracted) == (0.72, "8")

@@ -3,6 +3,7 @@
 import pytest
 
 import thinkclock
+from tests.scripted import spend_cpu
 
 
 @pytest.fixture
@@ -74,3 +75,16 @@ def test_hidden_thinking_keeps_its_time(script, tasks, tmp_path):
     flags = {"base_url": script.url, "tasks": tasks, "budgets": ["high"], "concurrency": 6}
     run = thinkclock.measure("openai:m", out=tmp_path / "run", **flags)
     assert summary(run)[0] >= run.table["first_token_seconds"].mean()
+
+
+def test_a_process_that_falls_behind_names_itself_and_not_the_batch(virtual, measured):
+    def token_s(_):
+        spend_cpu(0.03)  # each of twelve streams takes this from all the others
+        return 0.05
+
+    virtual.token_s = token_s
+    assert not measured(1).notices
+    run = measured(12)
+    assert [notice["code"] for notice in run.notices] == ["measured_short_of_cpu"]
+    notes = summary(run)[2]
+    assert ("measuring process fell behind" in notes, "times slower" in notes) == (True, False)

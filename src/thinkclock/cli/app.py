@@ -244,3 +244,6 @@ def main(arguments: list[str] | None = None) -> None:
     except (thinkclock.InputError, OSError) as error:
         commands.tell(f"error: {_with_flags_of(running_first, str(error))}")
         sys.exit(2)
+    except MemoryError:
+        commands.tell("error: There is not enough memory for this input; give a part of it.")
+        sys.exit(2)

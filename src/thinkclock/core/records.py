@@ -166,11 +166,13 @@ class JobRecord(Struct, kw_only=True, tag_field="type"):
         concurrency: How many jobs were calling the model at once.
         host: The machine that made the calls.
         hardware: What that machine is; for the embedded model, what the model ran on.
+        short_of_cpu: Whether the process that made the calls fell behind in reading them.
     """
 
     concurrency: int = 1
     host: str = ""
     hardware: str = ""
+    short_of_cpu: bool = False
 
 
 class NoticeRecord(Struct):

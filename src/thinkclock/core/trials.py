@@ -77,10 +77,12 @@ class Batching(NamedTuple):
     Attributes:
         concurrency: How many attempts ran at once.
         waiting_s: The part of its time that it spent waiting for the first token of a call.
+        short_of_cpu: Whether the measuring process, and not the server, may have slowed it.
     """
 
     concurrency: int
     waiting_s: float
+    short_of_cpu: bool = False
 
 
 class StoredEpisode(NamedTuple):

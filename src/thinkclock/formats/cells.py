@@ -85,8 +85,14 @@ class Table:
         check_row_count(name, cells.height)
         if cells.width > 1:
             values = pl.exclude(ROW)
-            cells = cells.with_columns(values.str.strip_chars(_PADDING).replace("", None))
-            cells = cells.filter(pl.any_horizontal(values.is_not_null()))
+            # In place and column by column, so that a large table is not held twice.
+            for index, column in enumerate(cells.columns):
+                if column != ROW:
+                    cells.replace_column(
+                        index, cells[column].str.strip_chars(_PADDING).replace("", None)
+                    )
+            is_filled = cells.select(pl.any_horizontal(values.is_not_null())).to_series()
+            cells = cells if is_filled.all() else cells.filter(is_filled)
         if cells.is_empty():
             raise InputError(f"{name} has no rows of data; it needs at least one.")
         return cls(name, cells, warnings=warnings)
@@ -94,8 +100,12 @@ class Table:
     def text(self, column: str) -> pl.Series:
         """A column's cells as they are. An absent column reads as an empty one."""
         if column not in self.cells:
-            return pl.repeat(None, self.cells.height, dtype=pl.String, eager=True)
+            return self._nulls(pl.String())
         return self.cells[column]
+
+    def _nulls(self, kind: pl.DataType) -> pl.Series:
+        """An empty column. As long as nothing is worked out from it, it takes no memory."""
+        return pl.Series(dtype=kind).clear(self.cells.height)
 
     def place(self, index: int) -> str:
         """The file and the row of the cells at this index, for a message."""
@@ -128,6 +138,8 @@ class Table:
         An empty cell stays null. With `whole`, a fraction is refused. With `signed`, a number may
         be below 0.
         """
+        if column not in self.cells:
+            return self._nulls(pl.Float64())
         text = self.text(column)
         remedy = "write the number with no thousands separator"
         self.refuse(column, text.str.contains(_CLEARLY_GROUPED), remedy)
@@ -183,6 +195,8 @@ class Table:
         Spellings that differ in letter case, in width or by a final stop are one name. The most
         common stands for the others, with a warning.
         """
+        if column not in self.cells:
+            return self.text(column)
         text = self.text(column).str.normalize("NFC").alias("label")
         commonest_first = text.drop_nulls().value_counts().sort("count", "label", descending=True)
         usual_by_key: dict[str, str] = {}

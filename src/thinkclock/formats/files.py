@@ -16,6 +16,8 @@ from thinkclock.core.errors import InputError
 
 _MIB = 1024**2
 MAX_BYTES = 1024 * _MIB
+_MOST_PACKING = 200
+_ALWAYS_UNPACKED = 64 * _MIB
 OWNER_ONLY = 0o600
 _GZIP = ".gz"
 _FILE_NAME = re.compile(r"\S*\w\.[a-z]{2,6}")
@@ -58,11 +60,25 @@ def _unpacked(path: Path) -> bytes:
     """A gzip file's content. Its size is not known before, so reading stops at the limit."""
     try:
         with gzip.open(path) as file:
-            content = file.read(MAX_BYTES + 1)
+            content = file.read(min(MAX_BYTES, _most_unpacked(path)) + 1)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged or no gzip file ({error}); save it again.") from None
     _check_size(f"{path}, unpacked,", len(content))
+    check_packing(path, len(content))
     return content
+
+
+def _most_unpacked(path: Path) -> int:
+    return max(_ALWAYS_UNPACKED, _MOST_PACKING * path.stat().st_size)
+
+
+def check_packing(path: Path, unpacked_bytes: int) -> None:
+    """Refuse a small file that unpacks to far more than real data would."""
+    if unpacked_bytes > _most_unpacked(path):
+        raise InputError(
+            f"{path} unpacks to over {_MOST_PACKING} times its size, which is the limit; if it is "
+            "what you meant, unpack it or save it as CSV."
+        )
 
 
 def text_or_file(given: str | os.PathLike[str] | None, where: str) -> str | None:

@@ -3,7 +3,7 @@
 import math
 import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
 from statistics import mean
@@ -12,12 +12,16 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from thinkclock.core.errors import InputError, counted, listed, quoted
-from thinkclock.core.time import SECONDS_PER_UNIT, Speed, Spread
+from thinkclock.core.time import SECONDS_PER_UNIT, Speed, Spread, format_duration
 from thinkclock.formats.files import json_records, laid_out_as, read_text
 from thinkclock.formats.request_log import RequestLog, request_log_at
 
 _FASTEST_TOKEN_S = 1e-5
 """A time per token below this (100,000 tokens a second) means that tokens were not timed."""
+_MOST_TOKENS_A_CHUNK = 8
+"""Speculative decoding seldom gives more, on average."""
+_CONTRADICTION = 2
+"""Two ways to take a mean time per token may differ, but not by this factor."""
 
 
 def read_speeds(path: Path) -> list[Speed]:
@@ -52,7 +56,7 @@ def _speeds_in(text: str, path: Path) -> list[Speed]:
 
     keys = runs[0].keys()
     if "benchmarks" in keys:
-        return _guidellm_speeds(runs[0]["benchmarks"])
+        return _guidellm_speeds(runs[0]["benchmarks"], path)
     if "avg_ts" in keys:
         return _llama_bench_speeds(runs)
     if "mean_ttft_ms" in keys or "mean_tpot_ms" in keys:
@@ -106,7 +110,20 @@ def _spread_of(seconds: Sequence[float]) -> Spread:
 def _stated_spread(mean_ms: object, median_ms: object, p99_ms: object) -> Spread:
     """The spread that a tool states in milliseconds. The 99th percentile may be None."""
     p99_s = None if p99_ms is None else _seconds(p99_ms, "99th percentile")
-    return Spread(_seconds(mean_ms, "mean"), _seconds(median_ms, "median"), p99_s)
+    spread = Spread(_seconds(mean_ms, "mean"), _seconds(median_ms, "median"), p99_s)
+    if p99_s is not None and p99_s < spread.median_s:
+        raise ValueError(f"a 99th percentile of {p99_ms} ms is under its median, {median_ms} ms")
+    return spread
+
+
+def _refuse_untimed_wait(first_token: Spread, load: str, path: Path) -> None:
+    """Refuse a first token that took no time, which is what a tool reports when it saw none."""
+    if first_token.median_s < _FASTEST_TOKEN_S:
+        raise InputError(
+            f"`speed`: {path} gives a time to first token of 0 for the load {quoted(load)}, as a "
+            "benchmark does that ignores chunks of thinking. Run it on the completions route, or "
+            "with no reasoning parser."
+        )
 
 
 def _varying_settings(run: Figures, runs: Sequence[Figures], names: Sequence[str]) -> list[str]:
@@ -187,23 +204,49 @@ def _vllm_speed(run: Figures, load: str, path: Path) -> Speed:
         caveats.append("The benchmark states no 99th percentile, so its times do not vary.")
     if run.get("ttfts"):
         first_token = _spread_of(_waits_s(run))
+    _refuse_untimed_wait(first_token, load, path)
+    caveats += _vllm_contradictions(run, load, first_token, per_token)
 
     requests = _requests(run)
     if requests is None:
         failed = 0.0
         caveats.append("The benchmark does not say how many requests failed; its times omit them.")
     else:
-        failed = 1 - _answered(run) / requests
+        failed = max(0.0, 1 - _answered(run) / requests)
     return Speed(load, first_token, per_token, failed, " ".join(caveats), _streams(run, per_token))
+
+
+def _vllm_contradictions(
+    run: Figures, load: str, first_token: Spread, per_token: Spread
+) -> Iterator[str]:
+    """A sentence for each way in which a run's own figures disagree with its time per token."""
+    if per_token.median_s < _FASTEST_TOKEN_S:
+        return  # such a run is left out
+    chunk = _vllm_spread(run, "itl")
+    if chunk is not None and chunk.mean_s > _MOST_TOKENS_A_CHUNK * per_token.mean_s:
+        yield (
+            f"At {load}, the benchmark timed far fewer chunks than it counted tokens. If it "
+            "ignored the thinking, its time per token is far too short."
+        )
+    from_totals = _per_token_from_totals(run)
+    if from_totals is not None and from_totals.mean_s > _CONTRADICTION * per_token.mean_s:
+        implied, stated = (format_duration(each.mean_s) for each in (from_totals, per_token))
+        yield (
+            f"At {load}, the benchmark's own mean latency gives {implied} a token, and not the "
+            f"{stated} that it states."
+        )
 
 
 def _streams(run: Figures, per_token: Spread) -> float | None:
     """The mean concurrent streams. By Little's law, it is output throughput times mean TPOT."""
-    if run.get("output_throughput"):
-        return _number(run, "output_throughput") * per_token.mean_s
-    if run.get("max_concurrency"):
-        return _number(run, "max_concurrency")
-    return None
+    most = _number(run, "max_concurrency") if run.get("max_concurrency") else None
+    if run.get("total_output_tokens") and run.get("duration"):
+        tokens_per_s = _number(run, "total_output_tokens") / _number(run, "duration")
+    elif run.get("output_throughput"):
+        tokens_per_s = _number(run, "output_throughput")
+    else:
+        return most
+    return min(tokens_per_s * per_token.mean_s, most or math.inf)
 
 
 def _lacks(metric: str, load: str, path: Path) -> InputError:
@@ -341,7 +384,7 @@ _USUAL_UNFINISHED = 0.05
 """Any benchmark that ends on time cuts off a few requests. Above this share, they matter."""
 
 
-def _guidellm_speeds(benchmarks: Sequence[Figures]) -> list[Speed]:
+def _guidellm_speeds(benchmarks: Sequence[Figures], path: Path) -> list[Speed]:
     """The speed of each benchmark in which any request succeeded."""
     found = []
     for benchmark in benchmarks:
@@ -355,6 +398,7 @@ def _guidellm_speeds(benchmarks: Sequence[Figures]) -> list[Speed]:
         per_token = _guidellm_spread(benchmark, "inter_token_latency_ms")
         failed = totals["errored"] / (totals["errored"] + totals["successful"])
         load = _guidellm_load(benchmark)
+        _refuse_untimed_wait(first_token, load, path)
         concurrency = benchmark["metrics"].get("request_concurrency")
         streams = float(concurrency["successful"]["mean"]) if concurrency else None
         found.append(

@@ -22,13 +22,25 @@ from thinkclock.core.trials import (
     TOO_LONG_FOR_NO_TOKENS_S,
     Trials,
 )
-from thinkclock.formats.cells import Table, place_of
+from thinkclock.formats.cells import ROW, Table, place_of
 from thinkclock.formats.deadlines import deadline_column
 from thinkclock.formats.tables import Columns
 
 _REQUIRED = ("task", "correct")
 _ROUNDING_S = 0.5
 """The tolerance when comparing two times, since a table may round one to whole seconds."""
+
+_IMPOSSIBLE = {
+    '"thinking_tokens" is over "output_tokens", which should include it': (
+        pl.col("thinking_tokens") > pl.col("output_tokens")
+    ),
+    '"first_token_seconds" is over "seconds"': (
+        pl.col("first_token_seconds") > pl.col("seconds") + _ROUNDING_S
+    ),
+    '"seconds" is 0 for over a thousand tokens': (
+        (pl.col("seconds") == 0) & (pl.col("output_tokens") > 1000)
+    ),
+}
 
 _NO_ERROR_WORDS = (
     *("false", "0", "00", "no", "noerror", "noerrors", "ok", "success"),
@@ -61,7 +73,10 @@ def trial_columns(renames: Mapping[str, str]) -> Columns:
 
 def to_trials(tables: Sequence[Table]) -> Trials:
     """The trials of one or more tables, checked and joined into one sweep."""
-    frames = [_typed(table) for table in tables]
+    frames = []
+    for table in tables:
+        frames.append(_typed(table))
+        table.cells = table.cells.select(ROW)  # their text takes several times the memory
     frames, notes = _with_models_named(frames, [table.name for table in tables])
     frames, repeats = _with_repeats_named(frames, tables)
     notes += [f"{listed(runs)} are runs of one model, shown side by side." for runs in repeats]
@@ -101,7 +116,14 @@ def _batching(tables: Sequence[Table]) -> pl.DataFrame | None:
     """Each trial's run, concurrency and waiting time; None if no source is a run of trials."""
     if not any(table.batching for table in tables):
         return None
-    schema = pl.Schema({"run": pl.String, "concurrency": pl.Int64, "waiting_s": pl.Float64})
+    schema = pl.Schema(
+        {
+            "run": pl.String,
+            "concurrency": pl.Int64,
+            "waiting_s": pl.Float64,
+            "short_of_cpu": pl.Boolean,
+        }
+    )
     frames = []
     for table in tables:
         if table.batching:
@@ -166,6 +188,8 @@ def _checked_cause(text: str, where: str) -> str:
 
 def _costs(table: Table) -> pl.Series:
     """The cost column in dollars, without the "$" that a spreadsheet may save."""
+    if "cost" not in table.cells:
+        return table.numbers("cost")
     unsigned = table.text("cost").str.strip_chars("$ \u00a0")
     return _numbers_or_warning(
         replace(table, cells=table.cells.with_columns(cost=unsigned)), "cost"
@@ -175,7 +199,7 @@ def _costs(table: Table) -> pl.Series:
 def _endings(table: Table) -> pl.Series:
     """The "ending" column. If no cell is brief or full, it is ignored with a warning."""
     text = table.text("ending")
-    if text.str.to_lowercase().is_in([ending.value for ending in Ending]).any():
+    if text.drop_nulls().str.to_lowercase().is_in([ending.value for ending in Ending]).any():
         return table.parsed("ending", lambda cell, where: Ending.parse(cell, where).value)
     if text.is_not_null().any():
         table.warnings.append(Notice("ending_column_unused", file=table.name))
@@ -185,6 +209,8 @@ def _endings(table: Table) -> pl.Series:
 def _errors(table: Table) -> pl.Series:
     """The column of errors, with null wherever a cell only says that there was none."""
     text = table.text("error")
+    if "error" not in table.cells:
+        return text
     words = text.str.to_lowercase().str.replace_all(r"[\W_]", "")
     says_none = words.is_in(_NO_ERROR_WORDS) | text.str.contains(_NO_ERROR_MARKS)
     return text.set(says_none.fill_null(False), None)
@@ -235,13 +261,19 @@ def _count_warnings(frame: pl.DataFrame) -> Iterator[Notice]:
     """Warnings of counts and times that look wrong. They are kept as they were recorded."""
     cap = pl.col("budget").cast(pl.Float64, strict=False)
     is_one_reply = pl.col("played_clock").is_null()  # an episode's tokens are those of many replies
-    overshot = frame.filter(is_one_reply, overshoots(pl.col("thinking_tokens"), cap)).height
+    overshot = frame.select(
+        (is_one_reply & overshoots(pl.col("thinking_tokens"), cap)).sum()
+    ).item()
     if overshot:
         yield Notice("overshoot", trials=overshot)
 
     too_late = frame.filter(pl.col("first_answer_seconds") > pl.col("seconds") + _ROUNDING_S).height
     if too_late:
         yield Notice("first_answer_after_end", trials=too_late)
+
+    for figure, is_impossible in _IMPOSSIBLE.items():
+        if trials := frame.select(is_impossible.sum()).item():
+            yield Notice("impossible_figure", trials=trials, figure=figure)
 
     uncounted = frame.filter(MISSING_COUNT, pl.col("error").is_null()).height
     if uncounted:

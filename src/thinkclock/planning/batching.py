@@ -73,6 +73,7 @@ def _evidence(replied: pl.DataFrame) -> pl.DataFrame:
         alone_token_s=if_alone_s / pl.col("output_tokens").sum(),
         longer_wait_s=(pl.col("waiting_s") - pl.col("alone_wait_s")).mean(),
         alone_s=pl.col("alone_s").mean(),
+        short_of_cpu=pl.col("short_of_cpu").any(),
     )
     # One-token replies spend no time writing, and so show no speed.
     return evidence.filter(pl.col("alone_token_s") > 0).sort(_BATCH)
@@ -110,6 +111,7 @@ def _load(frame: pl.DataFrame, evidence: pl.DataFrame) -> str | None:
 def _wait_warnings(evidence: pl.DataFrame) -> Iterator[Notice]:
     """Warn of each batch that raised the time to first token, which is not corrected for."""
     matters = pl.col("alone_s") + pl.col("longer_wait_s") > ALIKE * pl.col("alone_s")
+    matters &= ~pl.col("short_of_cpu")  # that cause has a warning of its own
     for concurrency, longer_s in evidence.filter(matters)["concurrency", "longer_wait_s"].rows():
         yield Notice("batch_delays_first_token", concurrency=concurrency, longer_s=longer_s)
 
@@ -126,6 +128,8 @@ def _notes(rows: pl.DataFrame, evidence: pl.DataFrame) -> Iterator[Notice]:
             yield Notice("batch_not_compared", concurrency=level)
         elif batch["slowdown"] <= ALIKE:
             yield Notice("batch_as_fast", concurrency=level)
+        elif batch["short_of_cpu"]:
+            yield Notice("cpu_corrected", concurrency=level, token_s=batch["alone_token_s"])
         else:
             yield Notice(
                 "batch_corrected",

@@ -17,6 +17,8 @@ ALPHA = 0.05
 ROUNDING_ERROR = 1e-12
 """The relative tolerance within which two scores count as equal."""
 _Z = float(ndtri(1 - ALPHA / 2))
+_ENOUGH_DRAWS = 4_000_000
+_FEWEST_RESAMPLES = 20
 _COUNTS_AT_ONCE = 2_000_000
 """Resamples are made in batches of about this many numbers, to bound the memory."""
 
@@ -146,6 +148,8 @@ def out_of_bag(scores: Floats, resamples: int, seed: int) -> float | None:
     no task was ever left out.
     """
     tasks = len(scores)
+    # The estimate's noise falls with the tasks as it does with the resamples.
+    resamples = min(resamples, max(_FEWEST_RESAMPLES, _ENOUGH_DRAWS // tasks))
     rng = np.random.default_rng(seed)
     batch_size = max(1, _COUNTS_AT_ONCE // tasks)
     unseen_score = 0.0

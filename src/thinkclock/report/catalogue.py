@@ -96,6 +96,7 @@ _TABLES = {
         "gave up before its reply, or streamed without asking for usage. Those may be the long "
         "ones, so no saving is given that rests on them."
     ),
+    "impossible_figure": "In {trials:#trial}, {figure}. They are used as they are; check them.",
     "broken_log_lines": "{file}: left out {count:#broken line} ({lines:list}).",
 }
 
@@ -103,6 +104,12 @@ _HARNESSES = {
     "evaluation_unfinished": "{file}: the evaluation did not finish, so samples may be missing.",
     "documents_unscored": "{file}: left out for want of that score: {documents:#document}.",
     "no_score": _IN_TRIALS + "there is no score, which counts as an error.",
+    "samples_missing": "{file} holds {found:,} of the {of:,} samples that it says were run.",
+    "tokens_recounted": (
+        _IN_TRIALS + "the log's counts leave out the thinking or the cached input, which has "
+        "been added. Any cost that it worked out from them is not used; give `price`."
+    ),
+    "untimed_reply": _IN_TRIALS + "a reply is said to have taken 0 s, so its time is unknown.",
     "partial_credit": _IN_TRIALS + "partial credit counts as a failure.",
     "ranked_by_likelihood": (
         _IN_TRIALS + "given answers were ranked by likelihood, so the model did no thinking."
@@ -236,6 +243,11 @@ _CHECK = {
 }
 
 _RUNS = {
+    "measured_short_of_cpu": (
+        "thinkclock itself was short of CPU in {trials:#trial}, so their times are too long, and "
+        "not by the server's fault. Lower `concurrency`, or spread the run with "
+        '`executor="ray"`.'
+    ),
     "nothing_measured": (
         "No trial was made: {run} already held them all[, the latest from {date}]. To measure the "
         "model as it is now, give a new `out`."
@@ -464,6 +476,10 @@ NOTES = {
         "Tokens are those of every call, with second calls, probes and rehearsals. A request "
         "whose caller left before its deadline is not counted as on time or late. One with no "
         "deadline is on time if it was answered. Days are in UTC."
+    ),
+    "cpu_corrected": (
+        "At concurrency {concurrency} the measuring process fell behind, so the writing there is "
+        "modelled from the measured single-stream speed, {token_s:time} a token."
     ),
     # Serving
     "welcome": (

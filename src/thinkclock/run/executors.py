@@ -4,6 +4,7 @@ import asyncio
 import os
 import platform
 import site
+import time
 from collections.abc import AsyncIterator, Callable, Iterator, Sequence
 from contextlib import contextmanager, nullcontext
 from dataclasses import dataclass
@@ -21,11 +22,17 @@ from thinkclock.core.records import (
     TraceRecord,
     TrialRecord,
 )
+from thinkclock.govern.load import LoopLag
 from thinkclock.models.protocol import Model
 from thinkclock.models.providers import ModelSpec
 
 JobOutput: TypeAlias = CheckRecord | TraceRecord | TrialRecord | EpisodeRecord | PictureRecord
 Store: TypeAlias = Callable[[JobOutput], None]
+
+_BUSY_SHARE = 0.9
+"""An event loop that is at work for this share of the time reads its streams late."""
+_LEAST_JOB_S = 2.0
+"""A shorter job says too little about that."""
 
 
 class Job(Protocol):
@@ -65,6 +72,7 @@ class InProcess:
         self._warm_up = warm_up
         self._model: Model | None = None
         self._opening = asyncio.Lock()
+        self._lag = LoopLag()
 
     async def run(self, jobs: Sequence[Job], store: Store, concurrency: int) -> None:
         concurrency = min(concurrency, len(jobs))
@@ -79,14 +87,23 @@ class InProcess:
         """A job's records, each stamped with its host, hardware and concurrency."""
         model = await self._open_model()
         hardware = model.capabilities.hardware or f"{platform.machine()}, {os.cpu_count()} CPUs"
-        async for record in job.run(model):
-            # A trial that is cut from a stored trace brings that trace's concurrency.
-            record.concurrency = max(concurrency, record.concurrency)
-            record.host = platform.node()
-            record.hardware = hardware
-            yield record
+        now = asyncio.get_running_loop().time
+        started_s, cpu_before_s = now(), time.thread_time()
+        with self._lag.watching():
+            async for record in job.run(model):
+                # A trial that is cut from a stored trace brings that trace's concurrency.
+                record.concurrency = max(concurrency, record.concurrency)
+                record.host = platform.node()
+                record.hardware = hardware
+                elapsed_s = now() - started_s
+                is_busy = time.thread_time() - cpu_before_s > _BUSY_SHARE * elapsed_s
+                # The embedded engine is meant to use all the CPU that there is.
+                if concurrency > 1 and elapsed_s > _LEAST_JOB_S and not self._spec.embedded:
+                    record.short_of_cpu = is_busy or self._lag.is_short_of_cpu
+                yield record
 
     async def aclose(self) -> None:
+        self._lag.close()
         if self._model is not None:
             await self._model.aclose()
 

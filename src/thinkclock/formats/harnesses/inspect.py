@@ -310,6 +310,7 @@ def _spending(usage: Mapping[str, Any]) -> Spending:
         thinking_tokens=thinking_tokens,
         output_tokens=output_tokens,
         cost=usage.get("total_cost"),
+        is_recounted=output_tokens != usage.get("output_tokens"),
     )
 
 
@@ -389,6 +390,9 @@ def _read_log(
         raise InputError(f"{path} has no samples; run Inspect again without --no-log-samples.")
     if header.get("status") != "success":
         results.warnings.append(Notice("evaluation_unfinished", file=path))
+    stated = part(header, "results").get("total_samples") or 0
+    if len(samples) < stated:
+        results.warnings.append(Notice("samples_missing", file=path, found=len(samples), of=stated))
 
     names = score_names(header, (sample.scores for sample in samples))
     chosen = results.choose_score(names, asked)

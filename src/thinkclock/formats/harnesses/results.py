@@ -94,7 +94,26 @@ class Results:
             correct = score >= 1 - _FULL_MARKS_TOLERANCE
             if score > 0 and not correct:
                 self.warn_of_trial(Notice("partial_credit"))
+        self._drop_what_cannot_be(facts)
         self.records.append({"correct": correct, "error": error if error else None, **facts})
+
+    def _drop_what_cannot_be(self, facts: dict[str, Any]) -> None:
+        """Take out of a trial any figure that its counts of tokens show to be wrong."""
+        if facts.pop("is_recounted", False):
+            self.warn_of_trial(Notice("tokens_recounted"))
+            facts["cost"] = None  # the tool priced its own count
+        tokens = facts.get("output_tokens")
+        if not isinstance(tokens, int) or not tokens:
+            return
+        if facts.get("cost") == 0:
+            facts["cost"] = None  # tools write that for a model whose price they do not know
+        if facts.get("seconds") == 0:
+            self.warn_of_trial(Notice("untimed_reply"))
+            facts["seconds"] = None
+        if (facts.get("cached_tokens") or 0) > (facts.get("prompt_tokens") or math.inf):
+            self.warn_of_trial(Notice("tokens_recounted"))
+            facts["prompt_tokens"] += facts["cached_tokens"]
+            facts["cost"] = None
 
     def table(self) -> Table:
         """The trials as a table, to be checked like any other."""
@@ -130,7 +149,7 @@ def part(parent: Mapping[str, Any], key: str) -> Mapping[str, Any]:
 class Spending:
     """The tokens and the money that one call took, or several. What is not known is None.
 
-    The fields are named as the columns of a trial.
+    All fields but the last are named as the columns of a trial.
 
     Attributes:
         prompt_tokens: Tokens read, cached ones included.
@@ -138,6 +157,7 @@ class Spending:
         thinking_tokens: Tokens of thinking.
         output_tokens: Tokens written: the thinking and the answer together.
         cost: In dollars.
+        is_recounted: Whether the tool's own count of output left the thinking out.
     """
 
     prompt_tokens: int | None = None
@@ -145,6 +165,7 @@ class Spending:
     thinking_tokens: int | None = None
     output_tokens: int | None = None
     cost: float | None = None
+    is_recounted: bool = False
 
 
 def added_up(calls: Sequence[Spending]) -> Spending:
@@ -166,6 +187,7 @@ def added_up(calls: Sequence[Spending]) -> Spending:
         cached_tokens=_sum_of_stated(call.cached_tokens for call in calls),
         thinking_tokens=_sum_of_stated(call.thinking_tokens for call in calls),
         cost=sum(costs) if len(costs) == len(calls) else None,
+        is_recounted=any(call.is_recounted for call in calls),
     )
 
 

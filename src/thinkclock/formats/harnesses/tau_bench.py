@@ -4,6 +4,7 @@ A simulation's duration takes in the simulated user and the tools. So the figure
 agent's own messages.
 """
 
+import math
 from collections.abc import Mapping, Sequence
 from dataclasses import asdict, replace
 from datetime import datetime
@@ -17,6 +18,7 @@ from thinkclock.formats.harnesses.results import Results, Spending, added_up, pa
 _ADDED_BY_USERS = ("budget", "model", "seconds")
 """Columns of ours that tau-bench does not write, but that are kept if a record has them."""
 
+_ROUNDING_S = 1
 _NOT_THE_AGENTS_DOING = ("infrastructure_error", "user_error", "unexpected_error")
 """The reasons for a simulation to end that say nothing of how the agent would have done."""
 
@@ -45,6 +47,8 @@ def read_tau2(document: Mapping[str, Any], path: Path) -> Results:
     for simulation in document["simulations"]:
         error = _error(simulation)
         seconds = _agent_seconds(simulation)
+        if seconds and seconds > (simulation.get("duration") or math.inf) + _ROUNDING_S:
+            seconds = None  # a part cannot outlast the whole; the clock was put forward, say
         if seconds is not None:
             results.note(
                 "Seconds are those of the agent's turns in a whole tau2-bench conversation, "
@@ -121,7 +125,7 @@ def _agent_spending(simulation: Mapping[str, Any]) -> Spending:
     """The tokens of all the agent's turns, and their cost."""
     turns = filter(_is_agents_turn, _messages(simulation))
     tokens = added_up([_tokens(turn) for turn in turns])
-    if not simulation.get("agent_cost"):  # It is 0 for a model whose price is not known.
+    if not simulation.get("agent_cost"):
         return tokens
     return replace(tokens, cost=simulation["agent_cost"])
 
@@ -139,6 +143,7 @@ def _tokens(turn: Mapping[str, Any]) -> Spending:
         cached_tokens=part(usage, "prompt_tokens_details").get("cached_tokens"),
         thinking_tokens=thinking_tokens,
         output_tokens=output_tokens,
+        is_recounted=output_tokens != usage.get("completion_tokens"),
     )
 
 

@@ -91,6 +91,7 @@ def _trial_table(run: Run, columns: Columns) -> Table:
         *_no_thinking_warnings(run),
         *_label_warnings(replied),
         *_host_warnings(replied),
+        *_cpu_warnings(replied),
         *verdicts.warnings(),
     ]
     table.measured_at = max(trial.started_at or 0.0 for trial in trials)
@@ -99,7 +100,9 @@ def _trial_table(run: Run, columns: Columns) -> Table:
     if suspicion is not None:
         table.is_suspect = True
         table.warnings.append(suspicion.warning)
-    table.batching = [Batching(trial.concurrency, _waiting_s(trial)) for trial in trials]
+    table.batching = [
+        Batching(trial.concurrency, _waiting_s(trial), trial.short_of_cpu) for trial in trials
+    ]
     if run.rounds is not None:
         table.dropped = [(model, budget) for budget in run.rounds.dropped]
     return table
@@ -176,6 +179,11 @@ def _label_warnings(trials: Sequence[TrialRecord]) -> Iterator[Notice]:
     means = [fmean(tokens) for tokens in tokens_by_label.values()]
     if len(means) > 1 and max(means) < _LEAST_EFFORT_RATIO * min(means):
         yield Notice("efforts_alike", labels=tokens_by_label, tokens=fmean(means))
+
+
+def _cpu_warnings(trials: Sequence[TrialRecord]) -> Iterator[Notice]:
+    if count := sum(trial.short_of_cpu for trial in trials):
+        yield Notice("measured_short_of_cpu", trials=count)
 
 
 def _host_warnings(records: Sequence[TrialRecord] | Sequence[EpisodeRecord]) -> Iterator[Notice]:

@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
+from operator import itemgetter
 from pathlib import Path
 from typing import Literal, TypeAlias
 
@@ -15,7 +16,7 @@ import polars as pl
 
 from thinkclock.core.errors import InputError, listed
 from thinkclock.formats.cells import ROW, Table
-from thinkclock.formats.files import open_zip
+from thinkclock.formats.files import check_packing, open_zip
 from thinkclock.formats.tables.columns import Columns
 
 HEADER_SEARCH_ROWS = 50
@@ -27,7 +28,13 @@ Row: TypeAlias = tuple[int, Cells]
 """A row's number in its file, and its cells."""
 
 SEPARATORS = ",;\t|"
+_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _HEADER_SEARCH_CHARACTERS = 1_000_000
+
+_FILLED_CELL = re.compile(
+    rb"""<(?:\w+:)?c\s[^<>]*?\br=["']([A-Z]{1,9})(\d{1,12})["'][^<>]*(?<!/)>"""
+)
+_MOST_GAPS = 5_000_000
 
 _SHOWN_DIGITS = 15
 """The significant digits that a spreadsheet shows. The rest is the noise of binary arithmetic."""
@@ -63,6 +70,7 @@ def from_rows(rows: Iterator[Row], columns: Columns, name: str) -> Table:
             whole_rows |= {number: _named(names, row) for number, row in batch}
 
     cells = pl.concat(frames) if frames else pl.DataFrame()
+    frames.clear()
     table = Table.tidied(name, cells, warnings)
     table.header = names
     table.rows = whole_rows
@@ -162,23 +170,26 @@ def _best_header_likeness(top: str, separator: str, columns: Columns) -> tuple[i
 
 def _rows(text: str, separator: str, name: str, first_row: int) -> Iterator[Row]:
     """The numbered rows of the text. One with a quote that is not closed is refused."""
-    # With two more line ends, a quote that is left open in the last row also runs past its line.
-    text += "\n\n"
-    source = io.StringIO(text)
+    # With one more line, a quote that is left open in the last row also runs past its line.
+    row_lines: list[str] = []
+
+    def lines() -> Iterator[str]:
+        # Not through StringIO, which would hold the text again at four bytes a character.
+        for line in chain(map(itemgetter(0), _LINE.finditer(text)), ["\n"]):
+            row_lines.append(line)
+            yield line
+
     number = first_row
-    start = 0
     try:
-        for cells in _split(source, separator):
-            end = source.tell()
-            spans_lines = text.find("\n", start) < end - 1
-            if spans_lines and not _quotes_close(text[start:end], separator):
+        for cells in _split(lines(), separator):
+            if len(row_lines) > 1 and not _quotes_close("".join(row_lines), separator):
                 raise InputError(
                     f"{name}, row {number}: a quote is opened and not closed; close it at the end "
                     'of its cell, and write any quote inside the cell as "".'
                 )
             yield number, cells
             number += 1
-            start = end
+            row_lines.clear()
     except csv.Error as error:
         raise InputError(
             f"{name}, row {number}: {error}; look there for a quote that is not closed."
@@ -193,7 +204,7 @@ def _quotes_close(row_text: str, separator: str) -> bool:
     also refuse stray quotes that lose no row.
     """
     padded_quote = rf'"[^\S\n]+(?=[{re.escape(separator)}\n])'
-    unpadded = re.sub(padded_quote, '"', row_text)
+    unpadded = re.sub(padded_quote, '"', row_text + "\n")
     try:
         list(_split(io.StringIO(unpadded), separator, strict=True))
     except csv.Error:
@@ -207,7 +218,10 @@ def _split(lines: Iterable[str], separator: str, *, strict: bool = False) -> Ite
 
 def read_workbook(path: Path, columns: Columns) -> Table:
     """The wanted columns of a workbook, with each number as the text that keeps its value."""
-    with open_zip(path):
+    with open_zip(path) as archive:
+        check_packing(path, sum(entry.file_size for entry in archive.infolist()))
+        for entry in archive.namelist():
+            _refuse_stray_cells(archive.read(entry), path)
         try:
             book = fastexcel.read_excel(path)
             sheets = {name: _load(book, name, "string") for name in book.sheet_names}
@@ -219,6 +233,22 @@ def read_workbook(path: Path, columns: Columns) -> Table:
                 f"{path} is not a readable workbook ({cause}); save it as CSV."
             ) from None
     return from_rows(enumerate(sheet.iter_rows(), start=1), columns, str(path))
+
+
+def _refuse_stray_cells(sheet: bytes, path: Path) -> None:
+    """Refuse a sheet that is nearly all gaps. fastexcel makes room for them, and would abort."""
+    cells = last_row = 0
+    last_column = b"A"
+    for cell in _FILLED_CELL.finditer(sheet):
+        cells += 1
+        last_column = max(last_column, cell[1], key=lambda letters: (len(letters), letters))
+        last_row = max(last_row, int(cell[2]))
+    columns = sum((letter - ord("@")) * 26**at for at, letter in enumerate(last_column[::-1]))
+    if columns * last_row > max(_MOST_GAPS, 10 * cells):
+        raise InputError(
+            f"{path} has cells as far out as column {last_column.decode()} and row {last_row:,}, "
+            "far from the rest; clear the stray ones, or save the table as CSV."
+        )
 
 
 def _load(

@@ -60,6 +60,8 @@ class Attempt:
         stored_trace: The trace that an earlier command made for this attempt, if any.
         probes_new_trace: Whether a trace that it makes is probed.
         probes_stored_trace: Whether the stored one is, if it makes none.
+        measured_caps: The budgets of its stored trials that a stop rule is compared with, each
+            with the start of its trace. They are cut again if another trace is probed.
     """
 
     task: Task
@@ -70,6 +72,7 @@ class Attempt:
     stored_trace: TraceRecord | None = None
     probes_new_trace: bool = False
     probes_stored_trace: bool = False
+    measured_caps: tuple[tuple[Budget, float], ...] = ()
 
     async def run(self, model: Model) -> AsyncIterator[TraceRecord | TrialRecord]:
         async for record in self._run_cut_budgets(model):
@@ -95,6 +98,11 @@ class Attempt:
             if self.probes_new_trace:
                 probed_tokens = limits.thinking_cap(cut[0])
         resent_tokens = sum(limits.thinking_cap(budget) for budget in cut)
+
+        if probed_tokens:
+            calls += len(self.measured_caps)
+            output_tokens += len(self.measured_caps) * limits.answer_tokens
+            resent_tokens += sum(limits.thinking_cap(budget) for budget, _ in self.measured_caps)
 
         probes = most_probe_places(probed_tokens)
         return MostWork(
@@ -203,6 +211,11 @@ class Attempt:
                 past_the_end[budget.ending] = trial
             yield structs.replace(trial, budget=budget.value)
         await probes.make_down_to(0)
+        for budget, started_at in self.measured_caps if is_probed else ():
+            if started_at != shared.started_at:
+                trial = await self._replayed_trial(model, budget, shared, trace)
+                if trial.error is None:  # or else the earlier trial stands
+                    yield trial
         for probe in probes.records():
             yield probe
 

@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import aclosing
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
 
-from thinkclock.core.budgets import Budget
+from thinkclock.core.budgets import Budget, Ending
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import check_range
 from thinkclock.core.records import AttemptKey, TrialKey
@@ -82,8 +82,7 @@ class Measurement:
     def planned_attempts(self, earlier: Run | None) -> Iterator[Attempt]:
         """The jobs that carrying it out would run, for a dry run."""
         limits = self.settings.expected_limits(earlier)
-        for lacking in self._all_lacking(earlier):
-            yield self._job(lacking, earlier, limits)
+        return self._jobs(self._all_lacking(earlier), earlier, limits)
 
     def lacking(
         self, run: Run | None, tasks: Sequence[Task], budgets: Sequence[Budget]
@@ -142,13 +141,21 @@ class Measurement:
         return runner.workers
 
     async def _run_wave(self, runner: Runner, wave: list[Lacking], concurrency: int) -> None:
-        jobs = [self._job(lacking, runner.log.run, runner.limits) for lacking in wave]
+        jobs = list(self._jobs(wave, runner.log.run, runner.limits))
         try:
             await runner.execute(jobs, concurrency)
         except ServerDownError:
             await self.grading.grade_new(runner.log)  # so that what was measured can be planned on
             raise
         await self.grading.grade_new(runner.log)
+
+    def _jobs(self, lacking: list[Lacking], run: Run | None, limits: Limits) -> Iterator[Attempt]:
+        """The jobs of some attempts. In a probed run, they keep its caps on the probed traces."""
+        is_probed = run is not None and self._is_probed(run)
+        stored = sorted({key.whole_budget for key in run.trials}) if run and is_probed else []
+        for each in lacking:
+            caps = tuple(_measured_caps(run, each, stored)) if run else ()
+            yield replace(self._job(each, run, limits), measured_caps=caps)
 
     def _job(self, lacking: Lacking, run: Run | None, limits: Limits) -> Attempt:
         """An attempt's job. It includes any stored trace, since a Ray worker has no log."""
@@ -167,6 +174,19 @@ class Measurement:
             probes_new_trace=self._is_probed(run),
             probes_stored_trace=self._lacks_probes(run, task, lacking.attempt),
         )
+
+
+def _measured_caps(
+    run: Run, lacking: Lacking, stored_budgets: Sequence[Budget]
+) -> Iterator[tuple[Budget, float]]:
+    """The budgets under which an attempt already has a reply of the kind that probes give."""
+    task = lacking.task
+    for budget in stored_budgets:
+        key = TrialKey(task.scenario, task.id, lacking.attempt, budget.value, None, budget.ending)
+        cut_from = run.trials[key].facts.from_trace if key in run.trials else None
+        is_like_a_probe = budget.ending is Ending.BRIEF or task.request.is_structured
+        if cut_from is not None and is_like_a_probe and budget not in lacking.budgets:
+            yield budget, cut_from.started_at
 
 
 def _set_aside_single_stream(lacking: list[Lacking]) -> tuple[list[Lacking], list[Lacking]]:
