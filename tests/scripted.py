@@ -1,4 +1,4 @@
-"""A scripted model, served on loopback in three vendors' wire formats.
+"""A scripted model, served on loopback in four wire formats.
 
 A prompt "need 40 say 7" is answered "7" after 40 or more tokens of thinking, and "-1" after fewer.
 """
@@ -28,6 +28,7 @@ from thinkclock.thinking.check import QUESTION
 from thinkclock.thinking.loop import LoopSettings, ThinkingLoop
 
 EFFORTS = {"none": 0, "low": 10, "medium": 40, "high": 100}
+SIGNATURE = "signed-by-the-server"
 TOOL_CALL = [
     {"index": 0, "id": "call_1", "type": "function", "function": {"name": "add", "arguments": ""}},
     {"index": 0, "function": {"arguments": '{"a": 1,'}},
@@ -52,6 +53,56 @@ ANTHROPIC_CALLS = [
     *anthropic_call(1, "add", ["", '{"a": 1,', ' "b": 2}']),
     *anthropic_call(2, "now", [""]),
 ]
+
+
+async def in_blocks(events):
+    """Claude's events, with the start and stop of each block, and a signature on its thinking."""
+    index, kind, is_signed = -1, None, False
+    async for event in events:
+        delta = event.get("delta", {}).get("type", "")
+        starts = event.get("content_block")
+        if delta in ("text_delta", "thinking_delta") and delta != f"{kind}_delta":
+            name = delta.removesuffix("_delta")
+            starts = {"type": name, name: ""} | ({"signature": ""} if name == "thinking" else {})
+        is_signed = is_signed or delta == "signature_delta"
+        if kind and (starts or event["type"] in ("message_delta", "content_block_stop")):
+            if kind == "thinking" and not is_signed:
+                signature = {"type": "signature_delta", "signature": SIGNATURE}
+                yield {"type": "content_block_delta", "index": index, "delta": signature}
+            yield {"type": "content_block_stop", "index": index}
+            kind = None
+        if starts:
+            index, kind, is_signed = index + 1, starts["type"], False
+            yield {"type": "content_block_start", "index": index, "content_block": starts}
+        if event["type"] not in ("content_block_start", "content_block_stop"):
+            yield event | {"index": index} if "index" in event else event
+
+
+def item_events(index, item, pieces=()):
+    """The Responses events that open an item, those for a piece of its text, and its last."""
+    place = {"item_id": item["id"], "output_index": index}
+    if item["type"] == "reasoning":
+        field, part, stem = "summary", {"type": "summary_text"}, "reasoning_summary"
+        place, names = place | {"summary_index": 0}, (f"{stem}_part", f"{stem}_text")
+    else:
+        field, part = "content", {"type": "output_text", "annotations": []}
+        place, names = place | {"content_index": 0}, ("content_part", "output_text")
+    extra = {"logprobs": []} if field == "content" else {}
+    whole = part | {"text": "".join(pieces)}
+    opening = [
+        {"type": "response.output_item.added", "output_index": index, "item": item | {field: []}},
+        {"type": f"response.{names[0]}.added", "part": part | {"text": ""}, **place},
+    ]
+    closing = [
+        {"type": f"response.{names[1]}.done", "text": whole["text"], **place, **extra},
+        {"type": f"response.{names[0]}.done", "part": whole, **place},
+        item_done(index, item | {field: [whole]}),
+    ]
+    return opening, {"type": f"response.{names[1]}.delta", **place, **extra}, closing
+
+
+def item_done(index, item):
+    return {"type": "response.output_item.done", "output_index": index, "item": item}
 
 
 def solve(prompt, thought):
@@ -81,6 +132,7 @@ class Script:
     requests: list = field(default_factory=list)
     keys: list = field(default_factory=list)
     headers: list = field(default_factory=list)
+    urls: list = field(default_factory=list)
     generated: int = 0
     open: int = 0
     most_open: int = 0
@@ -222,6 +274,54 @@ class Script:
                 }
         yield {"type": "message_stop"}
 
+    async def responses(self, body):
+        reasoning, number = body.get("reasoning", {}), len(self.requests)
+        said = body["input"] if isinstance(body["input"], str) else json.dumps(body["input"][-1])
+        response = {"id": "resp_1", "object": "response", "created_at": 0, "output": []}
+        response |= {"parallel_tool_calls": True, "tool_choice": "auto", "tools": []}
+        response |= self.identity
+        yield {"type": "response.created", "response": response | {"status": "in_progress"}}
+        items = {
+            "thinking": {"type": "reasoning", "id": f"rs_{number}", "encrypted_content": SIGNATURE},
+            "answer": {"type": "message", "id": f"msg_{number}", "role": "assistant"}
+            | {"status": "completed"},
+        }
+        output, kind, pieces = [], None, []
+        most = body.get("max_output_tokens") or 10**9
+        budget = EFFORTS.get(reasoning.get("effort"))
+        async for now, text in self.tokens(said.replace('"', " "), budget, most):
+            if now == "answer" and "tools" in body:
+                continue
+            if kind and now != kind:
+                for event in item_events(len(output), items[kind], pieces)[2]:
+                    yield event
+                output.append(event["item"])
+            if now == "end":
+                break
+            opening, delta, _ = item_events(len(output), items[now])
+            if now != kind:
+                kind, pieces = now, []
+                for event in opening:
+                    yield event
+            if now == "answer" or reasoning.get("summary"):
+                pieces.append(text)
+                yield delta | {"delta": text}
+        if "tools" in body:
+            call = {"type": "function_call", "id": "fc_1", "call_id": "call_1", "name": "add"}
+            place = {"output_index": len(output), "item_id": "fc_1"}
+            yield {"type": "response.output_item.added", "item": call | {"arguments": ""}, **place}
+            for piece in ('{"a": 1,', ' "b": 2}'):
+                yield {"type": "response.function_call_arguments.delta", "delta": piece, **place}
+            output.append(call | {"arguments": '{"a": 1, "b": 2}'})
+            yield item_done(len(output) - 1, output[-1])
+        written = text["thinking"] + text["answer"]
+        usage = {"input_tokens": 200, "output_tokens": written, "total_tokens": 200 + written}
+        usage["input_tokens_details"] = {"cached_tokens": 64, "cache_write_tokens": 32}
+        usage["output_tokens_details"] = {"reasoning_tokens": text["thinking"]}
+        status = "completed" if text["finish"] == "stop" else "incomplete"
+        ended = response | {"status": status, "output": output, "usage": usage}
+        yield {"type": f"response.{status}", "response": ended}
+
     async def gemini(self, body):
         config = body["generationConfig"]
         thinking = {
@@ -262,6 +362,13 @@ class Script:
             chunk["usage"] = {"prompt_tokens": words, "completion_tokens": 1}
         return StreamingResponse([f"data: {json.dumps(chunk)}\n\n"], media_type="text/event-stream")
 
+    def dialect_at(self, path):
+        if "/chat/" in path:
+            return self.chat
+        if "/messages" in path or "/publishers/anthropic/" in path:
+            return lambda body: in_blocks(self.anthropic(body))
+        return self.responses if path.endswith("/responses") else self.gemini
+
     async def handle(self, request):
         body, path = await request.json(), request.url.path
         if path.endswith("/control"):
@@ -274,6 +381,7 @@ class Script:
             return self.answer_the_search(body)
         self.requests.append(body)
         self.headers.append(request.headers)
+        self.urls.append(str(request.url))
         self.keys.append(request.headers.get("authorization"))
         if body.get("max_tokens", 0) > self.context:
             message = f"This model's maximum context length is {self.context} tokens."
@@ -285,13 +393,7 @@ class Script:
         if status:
             error = {"message": f"no, {request.headers.get('authorization')}", "code": status}
             return JSONResponse({"error": error}, status, {"retry-after-ms": "20"})
-        dialect = (
-            self.chat
-            if "/chat/" in path
-            else self.anthropic
-            if "/messages" in path
-            else self.gemini
-        )
+        dialect = self.dialect_at(path)
         if dialect == self.chat and not body.get("stream"):
             return JSONResponse(await self.whole_chat(body))
 

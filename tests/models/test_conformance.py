@@ -16,7 +16,7 @@ from thinkclock.models.providers import ModelSpec
 from thinkclock.tasks.chains import ANSWER_PREFIX, chains
 from thinkclock.thinking.loop import Limits
 
-SCRIPTED = ["openai", "vllm", "llamacpp", "anthropic", "gemini"]
+SCRIPTED = ["openai", "vllm", "llamacpp", "responses", "anthropic", "gemini"]
 PROMPT = [{"role": "user", "content": "need 40 say 7"}]
 CHAIN = chains(1, 0, recheck=False)[0].request.messages[-3:]
 
@@ -58,7 +58,7 @@ def test_thinking_comes_first_then_the_answer_then_one_usage(subject):
     letters = {Thinking: "t", Answer: "a", End: "u"}
     assert re.fullmatch("t+a+u", "".join(letters[type(event)] for event in events))
     assert "think>" not in "".join(event.text for event in events[:-1])
-    assert len(events) - 1 <= events[-1].output_tokens < 200
+    assert sum(bool(event.text) for event in events[:-1]) <= events[-1].output_tokens < 200
     assert events[-1].prompt_tokens > 0
     assert events[-1].finish == "stop"
 
@@ -74,6 +74,8 @@ def test_its_first_control_holds_it_to_a_budget_and_it_still_answers(subject, bu
     model, messages = subject
     request = Request(messages, temperature=0)
     limits = Limits(model.capabilities.controls[0], answer_tokens=12, answer_prefix=ANSWER_PREFIX)
+    if limits.control is Control.EFFORT:
+        pytest.skip("it takes no number of tokens")
     reply = run(model, under_budget(model, request, budget, limits))
     assert budget - 2 <= reply.usage.thinking_tokens <= budget
     assert re.fullmatch(r"(The answer is)? ?-?\d+\.?", reply.answer.strip())

@@ -85,8 +85,8 @@ async def measure_async(
 
     Args:
         model: The model to measure, as `PROVIDER:NAME`. The providers are local, ollama, llamacpp,
-            vllm, openai, anthropic and gemini. In Python, also an object that follows the `Model`
-            protocol.
+            vllm, openai, responses, azure, anthropic, gemini, bedrock and vertex. In Python, also
+            an object that follows the `Model` protocol.
         tasks: A file of prompts or of whole requests, such as a public set or a log; or a
             built-in family: `chains`, `chains-plain` or `reasoning-gym:NAME`. In Python, also a
             list of dicts or of `Task`, a pandas or Polars data frame, or any iterable of rows,

@@ -92,7 +92,8 @@ def serve(
 
     Args:
         model: The upstream model, as `PROVIDER:NAME`. The providers are local, ollama, llamacpp,
-            vllm, openai, anthropic and gemini. All requests go to it, whatever they name.
+            vllm, openai, responses, azure, anthropic, gemini, bedrock and vertex. All requests
+            go to it, whatever they name.
             By default, the models that the server at `base_url` has. In Python, also a `Model`.
         policy: The file that `plan` saved, if there is one. A change to it is taken up while the
             proxy runs. In Python, also the result of `plan`, a `Policy`, or a dict as in that file.

@@ -253,7 +253,9 @@ def take_ceiling(request: Request) -> tuple[Request, Budget | None]:
 
 def tokens_in(thinking: Json) -> Any:
     """The token limit in an Anthropic or DeepSeek `thinking` object: 0 if disabled, or None."""
-    return 0 if thinking.get("type") == "disabled" else thinking.get("budget_tokens")
+    # `between_tools` is how the Claude models that refuse `disabled` turn their thinking off.
+    is_off = thinking.get("type") in ("disabled", "between_tools")
+    return 0 if is_off else thinking.get("budget_tokens")
 
 
 def most_tokens(budget: Budget) -> float:

@@ -232,6 +232,23 @@ class Form(StrEnum):
     """It offers tools, so the answer may be a call."""
 
 
+ANSWERING_CALL = "answering_call"
+"""The field in which an answer says which of `Original.streams` it comes from."""
+
+
+@dataclass(eq=False)
+class RawStream:
+    """The events of one call, as its server sent them.
+
+    Attributes:
+        events: Those so far.
+        answer_starts_at: The index of the first one that belongs to the answer, once it has come.
+    """
+
+    events: list[Json] = field(default_factory=list)
+    answer_starts_at: int | None = None
+
+
 @dataclass(frozen=True)
 class Original:
     """A request as its caller wrote it, for a server that is called in that same API.
@@ -240,16 +257,18 @@ class Original:
         api: `messages` or `responses`. A request in Chat Completions is its own original.
         body: Its body, without `model`, `stream` and our own object.
         headers: The headers that say how to read that, such as `anthropic-beta`.
+        streams: Gets what the server sends in each call that is made for it, in order.
     """
 
     api: str
     body: Json
     headers: Mapping[str, str] = field(default_factory=dict)
+    streams: list[RawStream] = field(default_factory=list)
 
     def followed_by(self, messages: Sequence[Json]) -> "Original":
         """With more messages of plain text, which all three APIs write alike."""
         name = "input" if self.api == "responses" else "messages"
-        earlier = self.body[name]
+        earlier = self.body.get(name) or []
         if isinstance(earlier, str):
             earlier = [{"role": "user", "content": earlier}]
         return replace(self, body=self.body | {name: [*earlier, *messages]})

@@ -12,9 +12,9 @@ from copy import deepcopy
 from dataclasses import replace
 from typing import Any
 
-from thinkclock.core.chat import Json, Request, ToolCall
+from thinkclock.core.chat import ANSWERING_CALL, Json, Original, RawStream, Request, ToolCall
 from thinkclock.core.reply import End
-from thinkclock.models.protocol import Answer, Events
+from thinkclock.models.protocol import Answer, Event, Events
 from thinkclock.models.tags import CALL_TAGS, partial_tag_length
 
 _SENT_IN_PIECES = ("tool_calls", "function_call", "refusal", "audio")
@@ -31,6 +31,44 @@ def tool_call_delta(index: int, call: ToolCall) -> Json:
 def arguments_delta(index: int, text: str) -> Json:
     """The delta that adds to that call's arguments."""
     return {"tool_calls": [{"index": index, "function": {"arguments": text}}]}
+
+
+class RawRecorder:
+    """Keeps a call's events as they came, for a caller that speaks the server's own API.
+
+    A hosted tool's call begins the answer, as any tool's does: it may have effects, so it must
+    not be hung up on and made again.
+
+    Args:
+        original: The caller's request. With None, nothing is kept.
+    """
+
+    def __init__(self, original: Original | None) -> None:
+        self._stream = None
+        if original is not None:
+            self._number = len(original.streams)
+            self._stream = RawStream()
+            original.streams.append(self._stream)
+
+    def record(self, received: Json, events: list[Event], *, opens_answer: bool) -> list[Event]:
+        """Keep one of the server's events, and return the chunks to yield for it.
+
+        Args:
+            received: The server's event.
+            events: What it was read as.
+            opens_answer: Whether it opens a block or an item that is not thinking.
+        """
+        stream = self._stream
+        if stream is None:
+            return events
+        stream.events.append(received)
+        if stream.answer_starts_at is not None:
+            # The caller is sent what has been kept whenever there is a chunk.
+            return events or [Answer("", 0)]
+        if opens_answer or any(isinstance(each, Answer) for each in events):
+            stream.answer_starts_at = len(stream.events) - 1
+            return [Answer("", 0, {ANSWERING_CALL: self._number}), *events]
+        return events
 
 
 def whole_fields(deltas: Iterable[Mapping[str, Any]]) -> Json:

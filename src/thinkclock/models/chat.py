@@ -5,14 +5,19 @@ import os
 import re
 from collections.abc import Iterator
 from contextlib import aclosing, contextmanager
+from dataclasses import replace
+from functools import partial
 
 from aiohttp import ClientResponse
 
 from thinkclock.core import defaults
+from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import LOGPROB_FIELDS, Form, Json, Request
 from thinkclock.core.notices import Notice
+from thinkclock.models import signed_thinking
 from thinkclock.models.answers import until_stop_sequence, with_tool_calls
 from thinkclock.models.chat_stream import OPENAI_STYLE_APIS, ChunkReader, Client, Refused
+from thinkclock.models.conversation import THINKING_FIELDS, CallIds, malformed_as_error
 from thinkclock.models.keys import OPENAI_KEY, key_for
 from thinkclock.models.protocol import (
     Call,
@@ -23,6 +28,7 @@ from thinkclock.models.protocol import (
     ModelError,
     Prefill,
 )
+from thinkclock.models.refusals import EFFORT_SIGNS, Refusals, Settings, nearest_effort
 from thinkclock.models.tags import SERVER_PREFILLS, THINKING_OFF, prefilled_message, raw_prompt
 
 _RUNNING_COUNT = "continuous_usage_stats"
@@ -32,6 +38,20 @@ _UNKNOWN_FIELD = re.compile(
     re.IGNORECASE,
 )
 """Tells a field that the server lacks from one caller's bad value, which must not affect others."""
+
+_EARLIER_THINKING = (*THINKING_FIELDS, signed_thinking.FIELD)
+_CALL_WITHOUT_THINKING = "a tool call without reasoning_content"
+_SIGNS = {
+    **EFFORT_SIGNS,
+    **{
+        field: rf"^(?=.*\bmessages\b)(?=.*\b{field}\b)(?=.*({_UNKNOWN_FIELD.pattern}))"
+        for field in _EARLIER_THINKING
+    },
+    # DeepSeek and Kimi.
+    _CALL_WITHOUT_THINKING: r"missing\W+reasoning_content|reasoning_content.*(missing|passed back)",
+}
+_LONGEST_CALL_ID = 40
+"""OpenAI's limit."""
 
 _MISPLACED_SYSTEM = re.compile(
     r"system message must be at the beginning"  # Qwen3.5 and later
@@ -57,8 +77,6 @@ _OPENAI_URL = "https://api.openai.com/v1"
 _OPENAI_HEADERS = {"openai-organization": "OPENAI_ORG_ID", "openai-project": "OPENAI_PROJECT_ID"}
 _CHAT = "/chat/completions"
 _RAW = "/completions"
-_THOUGHT_FIELDS = ("reasoning", "reasoning_content")
-"""vLLM reads the first, and llama.cpp and SGLang the second."""
 _SHAPES_THE_PROMPT = (
     *("model", "messages", "tools", "chat_template_kwargs"),
     *("continue_final_message", "add_generation_prompt"),
@@ -229,6 +247,7 @@ class OpenAIChat(Model):
         budget_field: Where this server takes a number of thinking tokens, as a dotted path such
             as `reasoning.max_tokens`.
         key: The server's key, if not the one in the provider's usual variable.
+        client: The connections to OpenAI's models on another cloud, in place of an address.
     """
 
     apis = OPENAI_STYLE_APIS
@@ -243,14 +262,18 @@ class OpenAIChat(Model):
         base_url: str | None,
         budget_field: str | None = None,
         key: str | None = None,
+        client: Client | None = None,
     ) -> None:
         self.name = name
         url = base_url or self.default_url or os.environ.get("OPENAI_BASE_URL")
-        is_openai = url is None or "//api.openai.com" in url
+        is_openai = client is not None or url is None or "//api.openai.com" in url
         self._quirks = Quirks(is_openai=is_openai)
-        key = key or key_for(self.key_variable, url)
-        headers = {"authorization": f"Bearer {key or 'no-key'}", **_headers_of_environment()}
-        self.client = Client(url or _OPENAI_URL, headers, key)
+        self._refusals = Refusals(name, _SIGNS, _EARLIER_THINKING if is_openai else ())
+        if client is None:
+            key = key or key_for(self.key_variable, url)
+            headers = {"authorization": f"Bearer {key or 'no-key'}", **_headers_of_environment()}
+            client = Client(url or _OPENAI_URL, headers, key)
+        self.client = client
 
         # OpenAI hides its thinking, so there is none to cut.
         cut = () if is_openai else (Control.CUT,)
@@ -289,6 +312,23 @@ class OpenAIChat(Model):
 
     def preview(self, call: Call) -> Json:
         """The JSON of a call as a chat. For a raw completion, that is what gets rendered."""
+        return self._body(self._acceptable(call, self._refusals.known))
+
+    def _acceptable(self, call: Call, refused: Settings) -> Call:
+        """A call with an effort and a history that this server takes."""
+        budget = call.budget
+        has_no_field_for_zero = budget.is_off and not self.budget_fields and call.may_think
+        if budget.label is not None or has_no_field_for_zero:
+            budget = Budget(label=nearest_effort(budget, refused))
+        request = call.request
+        if refused:
+            messages = [_acceptable_message(each, refused) for each in request.messages]
+            if self.capabilities.is_hosted:
+                messages = _with_portable_ids(messages)
+            request = replace(request, messages=messages)
+        return replace(call, request=request, budget=budget)
+
+    def _body(self, call: Call) -> Json:
         request = call.request
         body = {
             **request.extra,
@@ -306,7 +346,7 @@ class OpenAIChat(Model):
 
         if call.prefill is Prefill.SWITCH or self._quirks.holds_grammar_back(call):
             body["chat_template_kwargs"] = body.get("chat_template_kwargs", {}) | THINKING_OFF
-        prefilled = prefilled_message(call, _THOUGHT_FIELDS)
+        prefilled = prefilled_message(call, THINKING_FIELDS)
         if prefilled is not None:
             body["messages"].append(prefilled)
             body["continue_final_message"] = True
@@ -328,7 +368,7 @@ class OpenAIChat(Model):
         with self._as_model_errors():
             if self._quirks.must_try_late_system(call.request):
                 self._quirks.saw_late_system(await self.render(Call(LATE_SYSTEM_TRIAL)))
-            body, response = await self._open(call)
+            body, response = await self._refusals.send(partial(self._acceptable, call), self._open)
             is_prefilled = "continue_final_message" in body
             reader = ChunkReader(
                 prefill=body["messages"][-1]["content"] if is_prefilled else "",
@@ -350,13 +390,13 @@ class OpenAIChat(Model):
     async def _open(self, call: Call) -> tuple[Json, ClientResponse]:
         """Post a call; and again without any optional field that the server says it refuses."""
         while True:
-            body = await self._raw_body(call) if call.is_raw else self.preview(call)
-            url = self.client.base_url + (_RAW if call.is_raw else _CHAT)
+            body = await self._raw_body(call) if call.is_raw else self._body(call)
+            url = self.client.url_of(_RAW if call.is_raw else _CHAT)
             try:
                 return body, await self.client.open(url, body, call.request.headers)
             except Refused as refused:
                 if not self._is_worth_retrying(refused, call, body):
-                    raise
+                    raise refused.error from None
 
     def _is_worth_retrying(self, refused: Refused, call: Call, body: Json) -> bool:
         if refused.status in (400, 422):
@@ -418,9 +458,12 @@ class LlamaCpp(OpenAIChat):
             return False
         return isinstance(reply, dict) and reply.get("success") is True
 
-    def preview(self, call: Call) -> Json:
-        body = super().preview(call)
+    def _body(self, call: Call) -> Json:
+        body = super()._body(call)
         body["timings_per_token"] = True
+        if call.budget.is_off and call.may_think:
+            for path in self.budget_fields:  # a template may ignore the effort `none`
+                _set_nested(body, path, 0)
         if call.stoppable and self._has_control_route:
             body["reasoning_control"] = True
         if "continue_final_message" not in body:
@@ -441,6 +484,27 @@ class LlamaCpp(OpenAIChat):
             wrapper = body.pop("response_format").get("json_schema", {})
             body["json_schema"] = wrapper.get("schema", {})
         return body
+
+
+def _acceptable_message(message: Json, refused: Settings) -> Json:
+    """A message with the fields for earlier thinking that a server wants, and no others."""
+    unwanted = refused & {*_EARLIER_THINKING}
+    message = {name: value for name, value in message.items() if name not in unwanted}
+    if _CALL_WITHOUT_THINKING in refused and message.get("tool_calls"):
+        message["reasoning_content"] = message.get("reasoning_content") or " "
+    return message
+
+
+def _with_portable_ids(messages: list[Json]) -> list[Json]:
+    """Copies of messages, changed in place to have call ids that OpenAI takes."""
+    ids = CallIds(_LONGEST_CALL_ID)
+    with malformed_as_error("Chat Completions"):
+        for message in messages:
+            if calls := message.get("tool_calls"):
+                message["tool_calls"] = [one | {"id": ids.of_call(one.get("id"))} for one in calls]
+            if message.get("role") == "tool":
+                message["tool_call_id"] = ids.of_result(message.get("tool_call_id"))
+    return messages
 
 
 def _set_nested(body: Json, path: str, value: int) -> None:

@@ -21,7 +21,7 @@ import msgspec
 from aiohttp.typedefs import LooseHeaders
 
 from thinkclock.core.chat import Json
-from thinkclock.core.reply import End, Identity, PromptCounts, whole_output
+from thinkclock.core.reply import End, Identity
 from thinkclock.models import signed_thinking
 from thinkclock.models.keys import SHORTEST_KEY
 from thinkclock.models.protocol import (
@@ -33,9 +33,11 @@ from thinkclock.models.protocol import (
     Thinking,
     ended_early,
     server_error,
+    unusable_reply,
     with_counts,
 )
 from thinkclock.models.tags import Splitter, without_padding
+from thinkclock.models.usage import PROMPT_DETAILS, end_of, prompt_counts
 
 OPENAI_STYLE_APIS: tuple[str, ...] = ("chat", "responses", "messages")
 """vLLM, llama.cpp and Ollama have all three. Other servers have at least the first."""
@@ -52,7 +54,7 @@ _READ_HERE = {"role", "content", "reasoning", "reasoning_content", signed_thinki
 """The fields of a delta that are not passed on with the answer."""
 _STARTS_THE_ANSWER = {"tool_calls", "function_call", "refusal", "audio"}
 """The delta fields that mean the answer has begun. Any other may come during the thinking."""
-_PROMPT_DETAILS = "prompt_tokens_details"
+_INVALID = (400, "invalid_prompt", "context_length_exceeded")
 _GAVE_UP = ("insufficient_system_resource", "aborted", "abort", "error")
 """The finish reasons with which a server drops a reply half done."""
 
@@ -89,6 +91,10 @@ class Client:
         # The same certificates as the providers' SDKs trust.
         self._tls = httpx2.create_ssl_context() if base_url.startswith("https") else True
         self._session: aiohttp.ClientSession | None = None
+
+    def url_of(self, route: str) -> str:
+        """The address of a route, such as `/responses`."""
+        return self.base_url + route
 
     async def post(self, url: str, body: Json) -> Any:
         """The JSON of a whole reply; None if it is not JSON. Raises Refused."""
@@ -133,7 +139,7 @@ class Client:
             for count, event in enumerate(events):
                 if event.get("error"):
                     yield events[:count]
-                    raise self._error_amid_stream(event)
+                    raise self.error_amid_stream(event)
             yield events
         # Only a connection that is read to its end can be used again.
         with suppress(TimeoutError, aiohttp.ClientError):
@@ -175,12 +181,14 @@ class Client:
             cookie_jar=aiohttp.DummyCookieJar(),
         )
 
-    def _error_amid_stream(self, event: Json) -> ModelError:
+    def error_amid_stream(self, event: Json) -> ModelError:
+        """The error that an event of a stream reports."""
         error = _error_in(event)
         message = str(error.get("message") or "An error occurred during streaming")
         code = error.get("code")
-        # vLLM refuses some requests only once its stream has begun. Trying again would not help.
-        status = 400 if code == 400 else None
+        # Some requests are refused only once their stream has begun. Trying again would not help.
+        is_invalid = code in _INVALID or error.get("type") == "invalid_request_error"
+        status = 400 if is_invalid else None
         return server_error(message, self._key, status, {}, code)
 
 
@@ -335,6 +343,8 @@ class ChunkReader:
             raise ModelError(f"The server gave up on the reply ({self._finish}).", 503)
         if not self._is_whole():
             raise ended_early()
+        if self._calls.nameless and self._finish != "length":
+            raise unusable_reply("tool_call_without_name")
         events: list[Event] = [*self._splitter.feed(self._echo.held), *self._splitter.flush()]
         # After thinking, held fields would pass for an answer, and none would be forced.
         if not self._has_thought:
@@ -354,7 +364,7 @@ class ChunkReader:
 
     def _take_usage(self, usage: Json) -> None:
         # vLLM gives the cached tokens in its first and last chunks, and in none between.
-        usage[_PROMPT_DETAILS] = usage.get(_PROMPT_DETAILS) or self._usage.get(_PROMPT_DETAILS)
+        usage[PROMPT_DETAILS] = usage.get(PROMPT_DETAILS) or self._usage.get(PROMPT_DETAILS)
         self._usage = usage
 
     def _usage_so_far(self, chunk: Json) -> Json:
@@ -362,7 +372,7 @@ class ChunkReader:
         return self._usage if chunk.get("usage") else _usage_in_timings(chunk)
 
     def _end(self, usage: Json) -> End:
-        end = _end_of(usage, self._finish or "stop")
+        end = end_of(usage, self._finish or "stop")
         if end.thinking_tokens and end.thinking_tokens == self._padding_tokens:
             # vLLM counts the blank line in an empty thinking block as thinking.
             end = replace(end, thinking_tokens=0)
@@ -390,14 +400,14 @@ class ChunkReader:
         fields = {name: delta[name] for name in delta if delta[name] and name not in _READ_HERE}
         if self._passes_logprobs and choice.get("logprobs"):
             fields["logprobs"] = choice["logprobs"]
-        if "tool_calls" in fields:
-            fields["tool_calls"] = [self._calls.mended(call) for call in fields["tool_calls"]]
+        if calls := self._calls.mended(fields.pop("tool_calls", [])):
+            fields["tool_calls"] = calls
         self._detail_pieces += delta.get(signed_thinking.FIELD) or ()
 
         events = self._text_events(thinking, text, chunk)
         if events and isinstance(events[0], Thinking) and not self._has_thought:
             self._has_thought = True
-            events[0] = replace(events[0], prompt=_prompt_counts(self._usage_so_far(chunk)))
+            events[0] = replace(events[0], prompt=prompt_counts(self._usage_so_far(chunk)))
         has_answer_text = any(isinstance(event, Answer) for event in events)
         if has_answer_text or fields.keys() & _STARTS_THE_ANSWER:
             self._answering = True
@@ -548,53 +558,44 @@ def _usage_in_timings(chunk: Json) -> Json:
     cached_tokens = timings.get("cache_n", 0)
     return {
         "prompt_tokens": timings["prompt_n"] + cached_tokens,
-        _PROMPT_DETAILS: {"cached_tokens": cached_tokens},
+        PROMPT_DETAILS: {"cached_tokens": cached_tokens},
         "completion_tokens": timings["predicted_n"],
     }
-
-
-def _prompt_counts(usage: Json) -> PromptCounts | None:
-    end = _end_of(usage, "")
-    return None if end.prompt_tokens is None else PromptCounts(end.prompt_tokens, end.cached_tokens)
-
-
-def _end_of(usage: Json, finish: str) -> End:
-    """The End for a reply's `usage` object, which is empty if the server sent none."""
-    prompt_tokens = usage.get("prompt_tokens")
-    prompt_details = usage.get(_PROMPT_DETAILS) or {}
-    output_details = usage.get("completion_tokens_details") or {}
-    thinking_tokens = output_details.get("reasoning_tokens", usage.get("reasoning_tokens"))
-    output_tokens = whole_output(
-        prompt_tokens, usage.get("completion_tokens"), thinking_tokens, usage.get("total_tokens")
-    )
-    return End(
-        finish=finish,
-        prompt_tokens=prompt_tokens,
-        cached_tokens=prompt_details.get("cached_tokens"),
-        thinking_tokens=thinking_tokens,
-        output_tokens=output_tokens,
-    )
 
 
 class _CallDeltas:
     """Normalises one reply's tool call deltas, so that OpenAI's SDK can join them.
 
     Some servers give no index, start it at 1, or repeat a call's id and name in every delta.
+    Others name the function only in the second.
+
+    Attributes:
+        nameless: The first delta of each call whose function is yet to be named, by its index.
     """
 
     def __init__(self) -> None:
+        self.nameless: dict[object, Json] = {}
         self._openings: list[Json] = []
         """For each call, the fields that it has been given once, and may not be given again."""
         self._index_of: dict[object, int] = {}
         """Our index for each of the server's."""
 
-    def mended(self, delta: Json) -> Json:
-        """One item of `tool_calls`, as OpenAI would have sent it."""
+    def mended(self, deltas: list[Json]) -> list[Json]:
+        """The items of a chunk's `tool_calls`, as OpenAI would have sent them."""
+        return list(filter(None, map(self._mended, deltas)))
+
+    def _mended(self, delta: Json) -> Json | None:
         if "function" in delta:
             delta = delta | {"function": _with_arguments_as_text(delta["function"] or {})}
-        index = self._index_of.get(delta.get("index"))
+        theirs = delta.get("index")
+        if theirs in self.nameless:
+            delta = _continued(self.nameless.pop(theirs), delta)
+        index = self._index_of.get(theirs)
         if index is None or delta.get("id") not in (None, "", self._openings[index]["id"]):
-            return self._opened(delta)
+            if "custom" in delta or delta.get("function", {}).get("name"):
+                return self._opened(delta)
+            self.nameless[theirs] = delta
+            return None
 
         opening = self._openings[index]
         new = {name: value for name, value in delta.items() if name not in opening}
@@ -618,6 +619,15 @@ class _CallDeltas:
         }
         self._openings.append(dict(opening))
         return opening
+
+
+def _continued(first: Json, second: Json) -> Json:
+    """Two deltas of one call, as one."""
+    delta = first | {name: value for name, value in second.items() if value}
+    if "function" in delta:
+        pieces = [each.get("function", {}).get("arguments") or "" for each in (first, second)]
+        delta["function"] = delta["function"] | {"arguments": "".join(pieces)}
+    return delta
 
 
 def _with_arguments_as_text(function: Json) -> Json:

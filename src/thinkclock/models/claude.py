@@ -1,23 +1,33 @@
-"""Anthropic's Messages API: a call as its body, and its stream as events."""
+"""Anthropic's Messages API, also on Bedrock and Vertex: a call as its body, and its stream."""
 
-from collections.abc import Sequence
-from typing import Any
+import logging
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import replace
+from functools import cache, partial
+from typing import TypeAlias
 
 import anthropic
 import httpx2
 
-from thinkclock.core.budgets import Budget
-from thinkclock.core.chat import MEGABYTE, Json, Picture, ToolCall
+from thinkclock.core.budgets import EFFORT_TOKENS, Budget, effort_within
+from thinkclock.core.chat import MEGABYTE, Json, Picture, Request, ToolCall
+from thinkclock.core.errors import quoted
+from thinkclock.core.notices import Notice
 from thinkclock.core.reply import End, Identity
 from thinkclock.models import signed_thinking
-from thinkclock.models.answers import arguments_delta, tool_call_delta
+from thinkclock.models.answers import RawRecorder, arguments_delta, tool_call_delta
 from thinkclock.models.chat_stream import Client
 from thinkclock.models.conversation import (
+    CACHE_MARK,
+    CallIds,
     ChatTurn,
     Conversation,
     Tool,
     arguments_of,
     conversation_of,
+    fields_that_matter,
+    malformed_as_error,
 )
 from thinkclock.models.protocol import (
     TIMEOUT_S,
@@ -33,108 +43,253 @@ from thinkclock.models.protocol import (
     cannot_take,
     ended_early,
     from_sdk_error,
+    no_credentials,
+    unusable_reply,
+)
+from thinkclock.models.refusals import (
+    EFFORT_SIGNS,
+    FOREIGN_THINKING,
+    Refusals,
+    Settings,
+    nearest_effort,
+)
+from thinkclock.models.usage import end_of, prompt_counts, updated_counts, usage_of_message
+
+_Sdk: TypeAlias = (
+    anthropic.AsyncAnthropic | anthropic.AsyncAnthropicBedrock | anthropic.AsyncAnthropicVertex
 )
 
 _FINISHES = {
     "max_tokens": "length",
     "model_context_window_exceeded": "length",
+    "pause_turn": "length",
     "tool_use": "tool_calls",
     "refusal": "content_filter",
 }
 """The reasons to stop that are not a plain `stop`, in the words of Chat Completions."""
+_BROKEN_REPLY = "schema_enforcement_failed"
+_THINKING_BLOCKS = ("thinking", "redacted_thinking")
+_SAMPLING_FIELDS = ("temperature", "top_p", "top_k")
+_SIGNS = {
+    **{
+        kind: rf"^(?=.*\b{kind}\b)(?=.*(this model|input tag))"
+        for kind in ("disabled", "between_tools", "enabled", "adaptive")
+    },
+    **{field: rf"{field}\W+is (deprecated|not supported)" for field in _SAMPLING_FIELDS},
+    **{effort: EFFORT_SIGNS[effort] for effort in ("xhigh", "max")},
+    FOREIGN_THINKING: r"invalid\W+(signature|data)\W+in\W+(redacted_)?thinking"
+    r"|thinking.*cannot be modified",
+}
 
+_LEAST_BUDGET = 1024
 _ROOM_TOKENS = 8192
 """The API insists on `max_tokens`. A caller who sets none gets this much beyond the budget."""
+_LONGEST_CALL_ID = 64
 _PICTURE_TYPES = ("image/jpeg", "image/png", "image/gif", "image/webp")
 _LARGEST_PICTURE_MB = 5
 
+_log = logging.getLogger("thinkclock")
 
-class Anthropic(Model):
-    """A Claude model. With thinking, the API takes no seed or temperature, so neither is sent."""
+
+class Claude(Model):
+    """A Claude model, through any of the SDK's clients. The API has no seed, so none is sent.
+
+    Args:
+        name: The provider's name for it.
+        sdk: The client.
+        key: The client's key, to be kept out of errors.
+    """
 
     capabilities = Capabilities(
         controls=(Control.BUDGET, Control.EFFORT),
-        least_budget=1024,
+        least_budget=_LEAST_BUDGET,
         budget_is_hint=True,
         is_hosted=True,
     )
-    apis: tuple[str, ...] = ("messages",)
+    native_api = "messages"
 
-    def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
+    def __init__(self, name: str, sdk: _Sdk, key: str | None) -> None:
         self.name = name
-        self._client = anthropic.AsyncAnthropic(
-            api_key=key, base_url=base_url, max_retries=0, timeout=TIMEOUT_S
-        )
-        url = str(self._client.base_url).rstrip("/")
-        self.client = Client(f"{url}/v1", self._client.auth_headers, self._key)
-
-    @property
-    def _key(self) -> str | None:
-        return self._client.api_key or self._client.auth_token
+        self._sdk = sdk
+        self._key = key
+        self._refusals = Refusals(name, _SIGNS, {"minimal"})
 
     async def stream(self, call: Call) -> Events:
-        key = self._key
-        if not key:
-            raise ModelError("ANTHROPIC_API_KEY is not set.", 401)
+        original = call.request.original
+        headers = {**call.request.headers, **(original.headers if original else {})}
+        recorder = RawRecorder(original)
         reader = _EventReader()
-        try:
-            response: Any = await self._client.messages.create(
-                **self.preview(call), extra_headers=call.request.headers
-            )
-            async with response as stream:
+        stream = await self._refusals.send(partial(self._body, call), partial(self._open, headers))
+        with self._as_model_errors():
+            async with stream:
                 async for received in stream:
-                    for event in reader.read(received):
+                    events = reader.read(received)
+                    opens_answer = _opens_answer(received)
+                    for event in recorder.record(received, events, opens_answer=opens_answer):
                         yield event
+        if reader.stop_reason == _BROKEN_REPLY and original is None:
+            raise unusable_reply(_BROKEN_REPLY)
+        yield reader.end()
+
+    async def aclose(self) -> None:
+        await self._sdk.close()
+
+    def preview(self, call: Call) -> Json:
+        return self._body(call, self._refusals.known)
+
+    async def _open(self, headers: Mapping[str, str], body: Json) -> anthropic.AsyncStream[Json]:
+        """Post a body. `messages.create` would refuse the fields that it does not know."""
+        try:
+            with self._as_model_errors():
+                return await self._sdk.post(
+                    "/v1/messages",
+                    body=body,
+                    options={"headers": headers},
+                    cast_to=object,
+                    stream=True,
+                    stream_cls=anthropic.AsyncStream[Json],
+                )
+        except ModelError:
+            raise
+        except Exception as error:  # from botocore or google-auth, either of which may be absent
+            if isinstance(self._sdk, anthropic.AsyncAnthropic):
+                raise
+            raise no_credentials("this cloud", error) from None
+
+    @contextmanager
+    def _as_model_errors(self) -> Iterator[None]:
+        try:
+            yield
         except (anthropic.APIError, httpx2.HTTPError) as error:
             status = getattr(error, "status_code", None)
             if status == 200:
                 status = 502  # an error inside a stream carries the stream's own status
-            raise from_sdk_error(error, key, status) from None
-        if reader.end is None:
-            raise ended_early()
-        yield reader.end
+            raise from_sdk_error(error, self._key, status) from None
+
+    def _body(self, call: Call, refused: Settings) -> Json:
+        """What is posted for a call: its request, with its cap and its thinking."""
+        request = call.request
+        original = request.original
+        body = _translated(request, call.budget) if original is None else dict(original.body)
+        max_tokens = request.max_tokens or (call.budget.tokens or 0) + _ROOM_TOKENS
+        body |= {"model": self.name, "max_tokens": max_tokens, "stream": True}
+        with malformed_as_error("Messages"):
+            body["messages"] = _acceptable_history(body["messages"], refused)
+            if not call.default_thinking:
+                is_off = original is not None and _forces_a_call(body)
+                _set_thinking(body, Budget(0) if is_off else call.budget, refused)
+        thinks = (body.get("thinking") or {}).get("type") in ("enabled", "adaptive")
+        for field in _SAMPLING_FIELDS:
+            if field in refused:
+                body.pop(field, None)
+            elif thinks and body.pop(field, 1) != 1:
+                _warn_of_sampling(self.name, field)
+        return body
+
+
+class Anthropic(Claude):
+    """A Claude model on Anthropic's own API, or on any server that copies it."""
+
+    apis: tuple[str, ...] = ("messages",)
+
+    def __init__(self, name: str, base_url: str | None, key: str | None = None) -> None:
+        sdk = anthropic.AsyncAnthropic(
+            api_key=key, base_url=base_url, max_retries=0, timeout=TIMEOUT_S
+        )
+        super().__init__(name, sdk, sdk.api_key or sdk.auth_token)
+        url = str(sdk.base_url).rstrip("/")
+        self.client = Client(f"{url}/v1", sdk.auth_headers, self._key)
+
+    async def _open(self, headers: Mapping[str, str], body: Json) -> anthropic.AsyncStream[Json]:
+        if not self._key:
+            raise ModelError("ANTHROPIC_API_KEY is not set.", 401)
+        return await super()._open(headers, body)
 
     async def aclose(self) -> None:
-        await self._client.close()
+        await super().aclose()
         await self.client.aclose()
 
-    def preview(self, call: Call) -> Json:
-        return messages_body(self.name, call)
+
+def on_bedrock(name: str, base_url: str | None, key: str | None) -> Claude:
+    """A Claude model on Amazon Bedrock. With no API key, AWS's usual credentials sign each call."""
+    sdk = anthropic.AsyncAnthropicBedrock(
+        api_key=key, base_url=base_url, max_retries=0, timeout=TIMEOUT_S
+    )
+    return Claude(name, sdk, sdk.api_key)
+
+
+def on_vertex(name: str, base_url: str | None, key: str | None, vertex: tuple[str, str]) -> Claude:
+    """A Claude model on Vertex AI. With no access token, Google's default credentials are used."""
+    project, region = vertex
+    sdk = anthropic.AsyncAnthropicVertex(
+        project_id=project,
+        region=region,
+        access_token=key,
+        base_url=base_url,
+        max_retries=0,
+        timeout=TIMEOUT_S,
+    )
+    return Claude(name, sdk, key)
+
+
+@cache
+def _warn_of_sampling(model: str, field: str) -> None:
+    _log.warning(Notice("sampling_left_out", model=model, field=field))
+
+
+def _opens_answer(received: Json) -> bool:
+    is_start = received.get("type") == "content_block_start"
+    return is_start and received["content_block"]["type"] not in _THINKING_BLOCKS
 
 
 class _EventReader:
-    """Reads the API's events for one reply. `end` is set once the reply is whole."""
+    """Reads the API's events for one reply.
+
+    Attributes:
+        stop_reason: Why the reply ended, once it has.
+    """
 
     def __init__(self) -> None:
-        self.end: End | None = None
-        self._prompt_tokens: int | None = None
-        self._cached_tokens: int | None = None
+        self.stop_reason: str | None = None
+        self._counts: Json = {}
         self._identity = Identity()
+        self._has_thought = False
         self._calls = 0
+        self._is_in_call = False
         self._awaits_arguments = False
         self._thinking_blocks: list[Json] = []
         """The thinking blocks that have not yet been emitted as signed thinking."""
         self._blocks_given = 0
 
-    def read(self, received: Any) -> list[Event]:
+    def read(self, received: Json) -> list[Event]:
         """Our events for one of theirs."""
-        if received.type == "message_start":
-            self._read_prompt_usage(received.message.usage)
-            self._identity = Identity().updated(received.message.model, None)
-        elif received.type == "message_delta":
-            self._read_end(received.delta.stop_reason, received.usage)
-        elif received.type == "content_block_start":
-            return self._open_block(received.content_block)
-        elif received.type == "content_block_delta":
-            return self._read_delta(received.delta)
-        elif received.type == "content_block_stop" and self._awaits_arguments:
-            return [self._add_arguments("{}")]  # a call with no arguments streams no JSON
+        match received:
+            case {"type": "content_block_delta", "delta": dict(delta)}:
+                return self._read_delta(delta)
+            case {"type": "content_block_start", "content_block": dict(block)}:
+                return self._open_block(block)
+            case {"type": "content_block_stop"} if self._awaits_arguments:
+                return [self._add_arguments("{}")]  # a call with no arguments streams no JSON
+            case {"type": "message_start", "message": dict(message)}:
+                self._counts = updated_counts({}, message.get("usage"))
+                self._identity = Identity().updated(message.get("model"), None)
+            case {"type": "message_delta", "delta": dict(delta)}:
+                self._counts = updated_counts(self._counts, received.get("usage"))
+                self.stop_reason = delta.get("stop_reason") or "end_turn"
         return []
 
-    def _open_block(self, block: Any) -> list[Event]:
-        if block.type in ("thinking", "redacted_thinking"):
-            self._thinking_blocks.append({"signature": ""} | block.to_dict())
-        if block.type == "tool_use":
+    def end(self) -> End:
+        """The last event, once the stream has closed. A reply that is not whole raises."""
+        if self.stop_reason is None:
+            raise ended_early()
+        end = end_of(usage_of_message(self._counts), _FINISHES.get(self.stop_reason, "stop"))
+        return replace(end, identity=self._identity)
+
+    def _open_block(self, block: Json) -> list[Event]:
+        self._is_in_call = block["type"] == "tool_use"  # a hosted tool's input streams alike
+        if block["type"] in _THINKING_BLOCKS:
+            self._thinking_blocks.append({"signature": ""} | block)
+        if self._is_in_call:
             return [*self._signed_thinking(), self._open_call(block)]
         return []
 
@@ -148,21 +303,28 @@ class _EventReader:
         self._thinking_blocks.clear()
         return [Answer("", 0, {signed_thinking.FIELD: details})] if details else []
 
-    def _read_delta(self, delta: Any) -> list[Event]:
-        if self._thinking_blocks and delta.type == "thinking_delta":
-            self._thinking_blocks[-1]["thinking"] += delta.thinking
-        if self._thinking_blocks and delta.type == "signature_delta":
-            self._thinking_blocks[-1]["signature"] = delta.signature
-        if delta.type == "thinking_delta" and delta.thinking:
-            return [Thinking(delta.thinking)]
-        if delta.type == "text_delta" and delta.text:
-            return [*self._signed_thinking(), Answer(delta.text)]
-        if delta.type == "input_json_delta" and delta.partial_json:
-            return [self._add_arguments(delta.partial_json)]
+    def _read_delta(self, delta: Json) -> list[Event]:
+        match delta:
+            case {"type": "thinking_delta", "thinking": str(text)} if text:
+                if self._thinking_blocks:
+                    self._thinking_blocks[-1]["thinking"] += text
+                return [self._thinking(text)]
+            case {"type": "signature_delta", "signature": signature} if self._thinking_blocks:
+                self._thinking_blocks[-1]["signature"] = signature
+            case {"type": "text_delta", "text": str(text)} if text:
+                return [*self._signed_thinking(), Answer(text)]
+            case {"type": "input_json_delta", "partial_json": text} if text and self._is_in_call:
+                return [self._add_arguments(text)]
         return []
 
-    def _open_call(self, block: Any) -> Answer:
-        delta = tool_call_delta(self._calls, ToolCall(block.name, "", block.id))
+    def _thinking(self, text: str) -> Thinking:
+        if self._has_thought:
+            return Thinking(text)
+        self._has_thought = True
+        return Thinking(text, prompt=prompt_counts(usage_of_message(self._counts)))
+
+    def _open_call(self, block: Json) -> Answer:
+        delta = tool_call_delta(self._calls, ToolCall(block["name"], "", block["id"]))
         self._calls += 1
         self._awaits_arguments = True
         return Answer("", fields=delta)
@@ -171,71 +333,143 @@ class _EventReader:
         self._awaits_arguments = False
         return Answer("", fields=arguments_delta(self._calls - 1, text))
 
-    def _read_prompt_usage(self, usage: Any) -> None:
-        # Anthropic counts what it read from or wrote to its cache outside `input_tokens`.
-        self._cached_tokens = usage.cache_read_input_tokens
-        newly_cached = usage.cache_creation_input_tokens or 0
-        self._prompt_tokens = usage.input_tokens + (self._cached_tokens or 0) + newly_cached
 
-    def _read_end(self, stop_reason: str | None, usage: Any) -> None:
-        details = usage.output_tokens_details
-        self.end = End(
-            identity=self._identity,
-            finish=_FINISHES.get(stop_reason or "", "stop"),
-            prompt_tokens=self._prompt_tokens,
-            cached_tokens=self._cached_tokens,
-            thinking_tokens=details.thinking_tokens if details else None,
-            output_tokens=usage.output_tokens,
-        )
+def _set_thinking(body: Json, budget: Budget, refused: Settings) -> None:
+    """Put a budget in a body, in the first of its forms that the model takes."""
+    forms = [] if budget.is_off else _forms_of(budget, body, refused)
+    forms += [({"type": "disabled"}, None), ({"type": "between_tools"}, None)]
+    taken = (form for form in forms if form[0]["type"] not in refused)
+    thinking, effort = next(taken, ({"type": "adaptive"}, "low"))
+
+    config = dict(body.pop("output_config", None) or {})
+    if thinking["type"] in ("enabled", "adaptive"):
+        # Recent models stream no thinking unless they are asked to.
+        theirs = body.get("thinking") or {}
+        options = {name: theirs[name] for name in theirs if name not in ("type", "budget_tokens")}
+        thinking |= {"display": "summarized"} | options
+    elif config.get("effort") in ("xhigh", "max"):
+        effort = "high"  # the highest that goes with no thinking
+    if effort is not None:
+        config["effort"] = effort
+    body["thinking"] = thinking
+    if config:
+        body["output_config"] = config
 
 
-def messages_body(model: str, call: Call) -> Json:
-    """The arguments of `messages.create`."""
-    request = call.request
-    conversation = conversation_of(request, passed_on={"stop", "parallel_tool_calls"})
-    max_tokens = request.max_tokens
-    if max_tokens is None:
-        max_tokens = (call.budget.tokens or 0) + _ROOM_TOKENS
-    tool_choice = _tool_choice(conversation, call.budget)
-    is_serial = request.extra.get("parallel_tool_calls") is False
+def _forms_of(budget: Budget, body: Json, refused: Settings) -> list[tuple[Json, str | None]]:
+    """The ways to ask for some thinking, nearest first: each a `thinking` and an effort.
+
+    Older models take only a number, and newer ones only an effort.
+    """
+    tokens = budget.tokens
+    effort = nearest_effort(budget, refused)
+    if tokens is None:
+        most = body["max_tokens"] * 3 // 4  # the rest is for the answer
+        tokens = min(most, max(_LEAST_BUDGET, EFFORT_TOKENS.get(budget.label or "", most)))
+    else:
+        fitting = effort_within(Budget(label="high"), budget)
+        effort = "low" if fitting.is_off else fitting.label
+
+    by_effort: list[tuple[Json, str | None]] = [({"type": "adaptive"}, effort)]
+    by_number: list[tuple[Json, str | None]] = []
+    has_room = budget.tokens is not None or tokens >= _LEAST_BUDGET
+    if has_room and not _continues_unsigned_calls(body["messages"]):
+        by_number = [({"type": "enabled", "budget_tokens": tokens}, None)]
+    if budget.tokens is None:
+        return by_effort + by_number
+    return by_effort if "enabled" in refused else by_number
+
+
+def _forces_a_call(body: Json) -> bool:
+    """Whether a caller requires a tool call, and has not shown that thinking may go with that."""
+    choice = (body.get("tool_choice") or {}).get("type")
+    return choice in ("any", "tool") and (body.get("thinking") or {}).get("type") != "adaptive"
+
+
+def _continues_unsigned_calls(messages: Sequence[Json]) -> bool:
+    """Whether a round of tool calls is under way that did not begin with Claude's own thinking.
+
+    The API then refuses a number of thinking tokens.
+    """
+    opening: set[str] | None = None
+    is_in_round = False
+    for message in messages:
+        content = message["content"]
+        kinds = {block.get("type") for block in content} if isinstance(content, list) else set()
+        if message["role"] == "assistant" and not is_in_round:
+            opening = kinds
+        elif message["role"] == "user":
+            is_in_round = "tool_result" in kinds
+    return is_in_round and opening is not None and opening.isdisjoint(_THINKING_BLOCKS)
+
+
+def _acceptable_history(messages: Sequence[Json], refused: Settings) -> list[Json]:
+    """Messages without what another model may have written into them, and Claude would refuse."""
+    ids = CallIds(_LONGEST_CALL_ID)
+    acceptable = []
+    for message in messages:
+        content = message["content"]
+        if isinstance(content, list):
+            content = [_with_id(block, ids) for block in content if _is_taken(block, refused)]
+        if content or message["role"] != "assistant":
+            acceptable.append(message | {"content": content})
+    return acceptable
+
+
+def _is_taken(block: Json, refused: Settings) -> bool:
+    if block.get("type") in _THINKING_BLOCKS:
+        return bool(block.get("signature") or block.get("data")) and FOREIGN_THINKING not in refused
+    return block.get("type") != "text" or bool(block["text"].strip())
+
+
+def _with_id(block: Json, ids: CallIds) -> Json:
+    if block.get("type") == "tool_use":
+        return block | {"id": ids.of_call(block.get("id"))}
+    if block.get("type") == "tool_result":
+        return block | {"tool_use_id": ids.of_result(block.get("tool_use_id"))}
+    return block
+
+
+def _translated(request: Request, budget: Budget) -> Json:
+    """A request in this API's terms."""
+    passed_on = {"stop", "parallel_tool_calls", "service_tier", *_SAMPLING_FIELDS}
+    conversation = conversation_of(request, passed_on)
+    extra = fields_that_matter(request)
+    # Priority capacity is used by default, where an account has it.
+    if extra.get("service_tier") not in (None, "priority"):
+        raise cannot_take(f"the service_tier {quoted(extra['service_tier'])}")
+    tool_choice = _tool_choice(conversation, budget)
+    is_serial = extra.get("parallel_tool_calls") is False
     if is_serial and conversation.tools and conversation.tool_choice != "none":
         tool_choice = (tool_choice or {"type": "auto"}) | {"disable_parallel_tool_use": True}
     fields = {
-        "model": model,
-        "system": conversation.system,
+        "system": _system(conversation) or None,
         "messages": _messages(conversation.turns),
-        "tools": [_tool(tool) for tool in conversation.tools],
+        "tools": [_tool(tool) for tool in conversation.tools] or None,
         "tool_choice": tool_choice,
-        "thinking": None if call.default_thinking else _thinking(call.budget),
-        "output_config": _output_config(conversation, call.budget),
-        "stop_sequences": request.stop_sequences,
-        "max_tokens": max_tokens,
-        "stream": True,
+        "output_config": _output_config(conversation),
+        "stop_sequences": request.stop_sequences or None,
+        "temperature": request.temperature,
+        "top_p": extra.get("top_p"),
+        "top_k": extra.get("top_k"),
+        CACHE_MARK: request.extra.get(CACHE_MARK),
     }
-    return {name: value for name, value in fields.items() if value}
+    return {name: value for name, value in fields.items() if value is not None}
 
 
-def _thinking(budget: Budget) -> Json:
-    """The API's `thinking` parameter for a budget: disabled, a number of tokens, or adaptive."""
-    if budget.is_off:
-        return {"type": "disabled"}
-    # Recent models stream no thinking unless they are asked to.
-    shown = {"display": "summarized"}
-    if budget.tokens is not None:
-        return {"type": "enabled", "budget_tokens": budget.tokens, **shown}
-    return {"type": "adaptive", **shown}
+def _system(conversation: Conversation) -> str | list[Json]:
+    """The system prompt: one text, or blocks if it has cache marks."""
+    if not any(turn.cache_marks for turn in conversation.system_turns):
+        return conversation.system
+    return [block for turn in conversation.system_turns for block in _blocks(turn)]
 
 
-def _output_config(conversation: Conversation, budget: Budget) -> Json:
-    """The effort and the answer's schema, which share one field."""
-    config: Json = {}
-    if budget.label is not None and not budget.is_off:
-        config["effort"] = budget.label
-    if conversation.wants_json:
-        if conversation.schema is None:
-            raise cannot_take("a response_format with no schema")
-        config["format"] = {"type": "json_schema", "schema": conversation.schema}
-    return config
+def _output_config(conversation: Conversation) -> Json | None:
+    if not conversation.wants_json:
+        return None
+    if conversation.schema is None:
+        raise cannot_take("a response_format with no schema")
+    return {"format": {"type": "json_schema", "schema": conversation.schema}}
 
 
 def _tool(tool: Tool) -> Json:
@@ -244,7 +478,7 @@ def _tool(tool: Tool) -> Json:
         fields["description"] = tool.description
     if tool.strict:
         fields["strict"] = True
-    return fields
+    return _marked(fields, tool.cache_mark)
 
 
 def _tool_choice(conversation: Conversation, budget: Budget) -> Json | None:
@@ -274,27 +508,40 @@ def _messages(turns: Sequence[ChatTurn]) -> list[Json]:
             continue
         if not follows_result:
             messages.append({"role": "user", "content": []})
-        result = {"type": "tool_result", "tool_use_id": turn.result_of.id}
-        messages[-1]["content"].append(result | {"content": _content(turn)})
+        # A result is cached as a whole, so a mark on any part of it goes on its block.
+        content = _content(replace(turn, cache_marks={}))
+        result = {"type": "tool_result", "tool_use_id": turn.result_of.id, "content": content}
+        messages[-1]["content"].append(_marked(result, next(iter(turn.cache_marks.values()), None)))
         follows_result = True
     return messages
 
 
 def _content(turn: ChatTurn) -> str | list[Json]:
-    """A turn's content: plain text, or blocks if it has tool calls or pictures."""
-    if not turn.calls and not turn.has_pictures:
-        return turn.text
-    # The API refuses the results of calls that come without the thinking that led to them.
-    blocks = signed_thinking.anthropic_blocks(turn.signed)
-    for part in turn.parts:
+    """A turn's content: plain text if it is just one text, or else blocks."""
+    if turn.calls or turn.has_pictures or turn.cache_marks or len(turn.parts) > 1:
+        return _blocks(turn)
+    return turn.text
+
+
+def _blocks(turn: ChatTurn) -> list[Json]:
+    blocks: list[Json] = []
+    for index, part in enumerate(turn.parts):
+        mark = turn.cache_marks.get(index)
         if isinstance(part, Picture):
-            blocks.append({"type": "image", "source": _picture_source(part)})
+            blocks.append(_marked({"type": "image", "source": _picture_source(part)}, mark))
         elif part.strip():  # a blank block is an error
-            blocks.append({"type": "text", "text": part})
+            blocks.append(_marked({"type": "text", "text": part}, mark))
     for call in turn.calls:
         use: Json = {"type": "tool_use", "id": call.id, "name": call.name}
         blocks.append(use | {"input": arguments_of(call)})
-    return blocks
+    if blocks:
+        blocks[-1] = _marked(blocks[-1], turn.cache_marks.get(-1))
+    # The API refuses the results of calls that come without the thinking that led to them.
+    return signed_thinking.anthropic_blocks(turn.signed if turn.calls else ()) + blocks
+
+
+def _marked(block: Json, cache_mark: Json | None) -> Json:
+    return block if cache_mark is None else block | {CACHE_MARK: cache_mark}
 
 
 def _picture_source(picture: Picture) -> Json:

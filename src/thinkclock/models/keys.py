@@ -16,7 +16,10 @@ OPENAI_KEY = "OPENAI_API_KEY"
 
 Redactor: TypeAlias = Callable[[str], str]
 
-_KEY_NAMES = ("_API_KEY", "_AUTH_TOKEN")
+_KEY_NAMES = (
+    *("_API_KEY", "_AUTH_TOKEN", "AZURE_OPENAI_AD_TOKEN"),
+    *("AWS_BEARER_TOKEN_BEDROCK", "AWS_SECRET_ACCESS_KEY", "AWS_SESSION_TOKEN"),
+)
 """The suffixes of the environment variables that hold API keys."""
 SHORTEST_KEY = 8
 """A shorter key is a placeholder such as "none", and redacting it would mangle other text."""

@@ -115,7 +115,9 @@ class Ollama(Model):
             body["tools"] = list(request.tools)
         if conversation.wants_json:
             body["format"] = conversation.schema or "json"
-        if call.prefill is Prefill.SWITCH or call.budget.is_off:
+        if call.budget.is_off and "gpt-oss" in self.name:
+            body["think"] = "low"  # it ignores false
+        elif call.prefill is Prefill.SWITCH or call.budget.is_off:
             body["think"] = False
         elif call.budget.label is not None:
             body["think"] = call.budget.label
@@ -241,6 +243,8 @@ def _message(turn: ChatTurn) -> Json:
         raise cannot_take("a picture by its address")
     if pictures:
         message["images"] = [picture.base64 for picture in pictures]
+    if turn.calls and turn.thinking:
+        message["thinking"] = turn.thinking
     if turn.calls:
         message["tool_calls"] = [
             {"id": call.id, "function": {"name": call.name, "arguments": arguments_of(call)}}

@@ -104,6 +104,16 @@ def ended_early() -> ModelError:
     return ModelError("The stream ended before the reply did.", 502)
 
 
+def unusable_reply(reason: str) -> ModelError:
+    """The error for a reply that its provider has ended as broken, for this reason."""
+    return ModelError(f"The model's reply cannot be used ({reason}).", 502, code=reason.lower())
+
+
+def no_credentials(cloud: str, error: Exception) -> ModelError:
+    """The error for a cloud's client that could not sign in. Its own words may hold a secret."""
+    return ModelError(f"No credentials for {cloud} could be had ({type(error).__name__}).", 401)
+
+
 class OutOfFiles(ModelError):
     """A call was not made, because this process could open no more connections."""
 
@@ -130,8 +140,14 @@ def server_error(
 
 def from_sdk_error(error: BaseException, key: str | None, status: int | None) -> ModelError:
     """A provider SDK's exception as a ModelError."""
-    headers = getattr(getattr(error, "response", None), "headers", None) or {}
+    response = getattr(error, "response", None)
+    headers = getattr(response, "headers", None) or {}
     message = str(error) or type(error).__name__
+    # A cloud's client fetches its own tokens, and AWS quotes one beside a bad signature.
+    sent = getattr(getattr(response, "request", None), "headers", {})
+    for name in ("authorization", "x-amz-security-token"):
+        if token := sent.get(name, "").removeprefix("Bearer "):
+            message = message.replace(token, "[key]")
     failure = server_error(message, key, status, headers, getattr(error, "code", None))
     failure.quotes_server = status is not None or getattr(error, "body", None) is not None
     return failure

@@ -1,7 +1,10 @@
 """From `PROVIDER:NAME`, or a user's own object, to a model."""
 
+import os
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
+from importlib import import_module
 from urllib.parse import urlsplit
 
 from thinkclock.core.chat import Json
@@ -12,6 +15,7 @@ from thinkclock.models.own import OwnModel
 from thinkclock.models.protocol import Call, Capabilities, Model
 
 PRECISIONS = ("float32", "float16", "int8")
+_AZURE_VERSION = re.compile(r"\?api-version=[\w.-]+$")
 
 
 @dataclass(frozen=True)
@@ -62,7 +66,8 @@ class ModelSpec:
                 f"{listed(PROVIDERS)}.{suggestion(self.provider, PROVIDERS)}"
             )
         if self.base_url:
-            check_url(self.base_url)
+            is_azure = self.provider == "azure" and isinstance(self.base_url, str)
+            check_url(_AZURE_VERSION.sub("", self.base_url) if is_azure else self.base_url)
         if self.precision is not None and self.precision not in PRECISIONS:
             raise InputError(f"`precision` is {quoted(self.precision)}; use {listed(PRECISIONS)}.")
 
@@ -111,6 +116,8 @@ def check_url(base_url: str) -> None:
         raise InputError("`base_url` must start with http:// or https://.")
     url = urlsplit(base_url)
     # The address is saved with the run.
+    if _AZURE_VERSION.search(base_url):
+        raise InputError('`base_url` has Azure\'s query; name the model as `model="azure:NAME"`.')
     if url.password or url.query:
         raise InputError("`base_url` holds a password or a query; put keys in the environment.")
 
@@ -136,7 +143,16 @@ def _vllm(spec: ModelSpec) -> Model:
 def _openai(spec: ModelSpec) -> Model:
     with needs_extra("openai"):
         from thinkclock.models.chat import OpenAIChat
-    return OpenAIChat(spec.name, spec.base_url, spec.budget_field, spec.key)
+        from thinkclock.models.responses import OpenAIResponses
+    chat = OpenAIChat(spec.name, spec.base_url, spec.budget_field, spec.key)
+    is_openai_itself = chat.capabilities.is_hosted and not spec.budget_field
+    return OpenAIResponses(chat) if is_openai_itself or spec.provider == "responses" else chat
+
+
+def _azure(spec: ModelSpec) -> Model:
+    with needs_extra("openai"):
+        from thinkclock.models.azure import on_azure
+    return on_azure(spec.name, spec.base_url, spec.key)
 
 
 def _ollama(spec: ModelSpec) -> Model:
@@ -157,12 +173,39 @@ def _gemini(spec: ModelSpec) -> Model:
     return Gemini(spec.name, spec.base_url, spec.key)
 
 
+def _bedrock(spec: ModelSpec) -> Model:
+    with needs_extra("bedrock"):
+        import_module("botocore")  # the SDK would miss it only amid a call
+        from thinkclock.models.claude import on_bedrock
+    return on_bedrock(spec.name, spec.base_url, spec.key)
+
+
+def _vertex(spec: ModelSpec) -> Model:
+    project = os.environ.get("GOOGLE_CLOUD_PROJECT")
+    location = os.environ.get("GOOGLE_CLOUD_LOCATION")
+    is_claude = "claude" in spec.name
+    if is_claude:
+        project = os.environ.get("ANTHROPIC_VERTEX_PROJECT_ID") or project
+        location = os.environ.get("CLOUD_ML_REGION") or location
+    with needs_extra("vertex"):
+        from thinkclock.models.claude import on_vertex
+        from thinkclock.models.gemini import Gemini
+    if not project:
+        raise InputError("Vertex AI needs a project; put its id in GOOGLE_CLOUD_PROJECT.")
+    opener = on_vertex if is_claude else Gemini
+    return opener(spec.name, spec.base_url, spec.key, (project, location or "global"))
+
+
 PROVIDERS: dict[str, Callable[[ModelSpec], Model]] = {
     "local": _local,
     "llamacpp": _llamacpp,
     "ollama": _ollama,
     "vllm": _vllm,
     "openai": _openai,
+    "responses": _openai,
+    "azure": _azure,
     "anthropic": _anthropic,
     "gemini": _gemini,
+    "bedrock": _bedrock,
+    "vertex": _vertex,
 }

@@ -12,6 +12,7 @@ _TEXT = "reasoning.text"
 _ENCRYPTED = "reasoning.encrypted"
 _ANTHROPIC = "anthropic-claude-v1"
 _GEMINI = "google-gemini-v1"
+_OPENAI = "openai-responses-v1"
 _STREAMED_PARTS = {_TEXT: "text", "reasoning.summary": "summary"}
 """The types of detail that come in pieces, each with the part that is split."""
 
@@ -58,6 +59,26 @@ def anthropic_blocks(details: Sequence[Json]) -> list[Json]:
                 {"type": "thinking", "thinking": thinking, "signature": detail["signature"]}
             )
     return blocks
+
+
+def of_openai_item(item: Json, index: int) -> Json:
+    """The detail for a `reasoning` item that has encrypted content."""
+    detail = {"type": _ENCRYPTED, "data": item["encrypted_content"], "id": item.get("id")}
+    return detail | {"format": _OPENAI, "index": index}
+
+
+def openai_items(details: Sequence[Json]) -> list[Json]:
+    """The `reasoning` items among some details that OpenAI has encrypted."""
+    return [
+        {
+            "type": "reasoning",
+            "id": each.get("id"),
+            "summary": [],
+            "encrypted_content": each["data"],
+        }
+        for each in details
+        if each.get("format") == _OPENAI and each.get("data")
+    ]
 
 
 def of_gemini_call(call_id: str, signature: str, index: int) -> Json:

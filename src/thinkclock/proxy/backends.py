@@ -44,6 +44,7 @@ from thinkclock.models.protocol import Control, ModelError, OutOfFiles
 from thinkclock.models.providers import ModelSpec
 from thinkclock.proxy.relay import Relay
 from thinkclock.proxy.wires.base import HttpOutcome, Refusal, Wire, Writer
+from thinkclock.proxy.wires.native import read_native
 
 OK = "ok"
 DEGRADED = "degraded"
@@ -283,6 +284,8 @@ class Backend:
     def read(self, wire: Wire, body: Json, headers: Mapping[str, str]) -> tuple[Request, Writer]:
         """A caller's body as a request to this model, and what writes its reply."""
         fields = {name: value for name, value in body.items() if name not in ("model", "stream")}
+        if getattr(self.governor.model, "native_api", None) == wire.name:
+            return read_native(wire, fields, headers, self.name)
         return wire.read(fields, self.name)
 
     def note(self, outcome: HttpOutcome) -> None:

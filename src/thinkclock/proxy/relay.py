@@ -20,7 +20,9 @@ from thinkclock.core.reply import End
 from thinkclock.govern.shadow import untouched_reply
 from thinkclock.models.chat_stream import ChunkReader, EventReader, HasServer
 from thinkclock.models.protocol import Call, ModelError, ended_early
-from thinkclock.proxy.wires.base import HttpOutcome, Wire, refusal_for
+from thinkclock.models.usage import updated_counts, usage_of_message, usage_of_response
+from thinkclock.proxy.wires.base import HttpOutcome, Wire, json_bytes, refusal_for
+from thinkclock.proxy.wires.native import without_envelopes
 from thinkclock.thinking.calls import Transcript
 
 _OF_THE_CONNECTION = {
@@ -33,10 +35,14 @@ _NOT_SENT_ON = _OF_THE_CONNECTION | {
 }
 """A caller's credentials are for the proxy, which sends the upstream its own."""
 _NOT_SENT_BACK = _OF_THE_CONNECTION | {"date", "server", "set-cookie"}
+_ENVELOPE = b'"thinkclock:'
 _NO_SUCH_ROUTE = (404, 405, 501)
 _MOST_READ_BYTES = 16 * 1024**2
 """A longer whole reply is passed on, but not read."""
-_COUNTS = ("prompt_tokens", "cached_tokens", "thinking_tokens", "output_tokens")
+_COUNTS = (
+    *("prompt_tokens", "cached_tokens", "cache_write_tokens", "long_cache_write_tokens"),
+    *("thinking_tokens", "output_tokens"),
+)
 _UNREADABLE = (ValueError, TypeError, AttributeError, LookupError, RecursionError)
 """What a reply that is not as its API defines may raise. It is passed on all the same."""
 
@@ -73,10 +79,13 @@ class Relay:
         """
         if wire.name not in self._model.apis:
             return False
+        if _ENVELOPE in content and getattr(self._model, "native_api", None) == wire.name:
+            # An earlier turn was governed, and the provider would refuse our signature on it.
+            content = json_bytes(without_envelopes(wire, json.loads(content)))
         client = self._model.client
-        url = client.base_url + wire.path.removeprefix("/v1")
+        url = client.url_of(wire.path.removeprefix("/v1"))
         if http.url.query:
-            url += f"?{http.url.query}"
+            url += ("&" if "?" in url else "?") + http.url.query
         theirs = [
             (name.decode(), value.decode(errors="replace"))
             for name, value in http.headers.raw
@@ -203,10 +212,10 @@ class ReplyWatcher:
         for chunk in self._as_chunks(event):
             if self.outcome.reply_id is None and isinstance(chunk.get("id"), str):
                 self.outcome.reply_id = chunk["id"]
-            if "counts" in chunk:  # the Messages API gives them in two parts
-                self._usage |= chunk["counts"]
+            if "counts" in chunk:
+                self._usage = updated_counts(self._usage, chunk["counts"])
             if self._usage and any(choice["finish_reason"] for choice in chunk["choices"]):
-                chunk["usage"] = _usage_of_message(self._usage)
+                chunk["usage"] = usage_of_message(self._usage)
             for each in self._reader.read(chunk):
                 self._transcript.add(each, self._elapsed_s)
 
@@ -243,12 +252,7 @@ def _from_responses(event: Json) -> Iterator[Json]:
     if usage := response.get("usage"):
         finish = "length" if response.get("status") == "incomplete" else "stop"
         chunk["choices"] = [{"finish_reason": finish}]
-        chunk["usage"] = {
-            "prompt_tokens": usage.get("input_tokens"),
-            "completion_tokens": usage.get("output_tokens"),
-            "prompt_tokens_details": usage.get("input_tokens_details"),
-            "completion_tokens_details": usage.get("output_tokens_details"),
-        }
+        chunk["usage"] = usage_of_response(usage)
     yield chunk
 
 
@@ -264,25 +268,11 @@ def _from_messages(event: Json) -> Iterator[Json]:
             yield _chunk("content", json.dumps(block["input"]))
     stop_reason = message.get("stop_reason") or delta.get("stop_reason")
     finish = stop_reason and ("length" if stop_reason == "max_tokens" else "stop")
-    counts = {name: count for name, count in (message.get("usage") or {}).items() if count}
     yield {
         "id": message.get("id"),
         "model": message.get("model"),
-        "counts": counts,
+        "counts": message.get("usage"),
         "choices": [{"finish_reason": finish}],
-    }
-
-
-def _usage_of_message(counts: Json) -> Json:
-    """The Messages API's counts as a chat's. Its `input_tokens` leave out those of the cache."""
-    cached = counts.get("cache_read_input_tokens", 0)
-    written_to_cache = counts.get("cache_creation_input_tokens", 0)
-    details = counts.get("output_tokens_details") or {}
-    return {
-        "prompt_tokens": counts.get("input_tokens", 0) + cached + written_to_cache,
-        "completion_tokens": counts.get("output_tokens"),
-        "prompt_tokens_details": {"cached_tokens": cached},
-        "completion_tokens_details": {"reasoning_tokens": details.get("thinking_tokens")},
     }
 
 
