@@ -62,7 +62,7 @@ def added_time(direct_url, proxy_urls, api, stream):
     own_ms, their_ms = (each - direct for each in proxied)
     kind = f"{api.path}, {'streamed' if stream else 'whole'}"
     name = f"{kind}: thinkclock adds {own_ms:.1f} ms, LiteLLM {their_ms:.1f} ms; ratio"
-    figure(name, own_ms / their_ms, at_most=0.5)
+    figure(name, own_ms / their_ms, at_most=0.25)
 
 
 def deadlines_behind(gateway_url, folder):

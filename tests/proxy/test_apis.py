@@ -26,7 +26,8 @@ SIGNED = [
 def test_a_tool_conversation_of_two_turns(proxy, script, api, streamed):
     client = api(root_of(proxy()), streamed)
     first = client.say("need 40 say 7", tools=True)
-    assert first == (FIFTY, "", [("call_1", "add", {"a": 1, "b": 2})], (350, 51))
+    assert first == (FIFTY, "", [("call_1", "add", {"a": 1, "b": 2})], (200, 51))
+    assert client.streamed or client.reply.thinkclock["prompt_tokens"] == 350  # of both calls
     second = client.give_result("call_1", "3")
     assert (second.thinking, second.text, second.calls) == (FIFTY, "7", [])
 
@@ -153,10 +154,10 @@ def test_system_texts_pictures_and_schemas_are_carried_over(proxy, script):
 @pytest.mark.parametrize(
     ("api", "fields", "named"),
     [
-        (Responses, {"previous_response_id": "resp_1"}, "previous_response_id"),
-        (Responses, {"store": True}, "store"),
+        (Responses, {"conversation": "conv_1"}, "conversation"),
+        (Responses, {"background": True}, "background"),
+        (Responses, {"tools": [{"type": "file_search"}]}, "file_search"),
         (Responses, {"tools": [{"type": "web_search"}]}, "web_search"),
-        (Responses, {"input": [{"type": "item_reference", "id": "x"}]}, "reference"),
         (Responses, {"input": [{"role": "user", "content": [{"type": "input_file"}]}]}, "file"),
         (Messages, {"tools": [{"type": "web_search_20250305", "name": "w"}]}, "web_search"),
         (Messages, {"mcp_servers": [{"url": "x"}]}, "mcp_servers"),

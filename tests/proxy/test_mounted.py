@@ -69,4 +69,4 @@ def test_one_request_runs_code_in_few_files(script, policy, tmp_path, stream):
         eventually(log.read_text)
         httpx.get(f"{url}/metrics")
     assert "/thinking/forcing.py" in files
-    assert len(files) <= 25, " ".join(sorted(files))
+    assert len(files) <= 28, " ".join(sorted(files))

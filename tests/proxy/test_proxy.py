@@ -45,11 +45,11 @@ def post(client, content, **headers):
 
 
 @pytest.mark.parametrize("ask", [chat, streamed])
-def test_a_reply_has_the_answer_the_account_and_the_usage_of_every_call(proxy, ask):
+def test_a_reply_has_the_answer_the_account_and_the_output_of_every_call(proxy, ask):
     reply = ask(proxy())
     assert (reply.choices[0].message.content, reply.choices[0].finish_reason) == ("7", "stop")
     assert reply.choices[0].message.reasoning_content.endswith("t50 ")
-    assert (reply.usage.completion_tokens, reply.usage.prompt_tokens) == (51, 350)
+    assert (reply.usage.completion_tokens, reply.usage.prompt_tokens) == (51, 200)
 
 
 def test_the_account_is_in_the_headers_the_body_and_the_last_chunk(proxy):

@@ -1,9 +1,7 @@
 """The proxy's app: its routes, and a request's way through them from arrival to last byte."""
 
 import asyncio
-import hmac
 import logging
-import math
 import os
 import re
 import sys
@@ -22,16 +20,16 @@ from starlette.responses import JSONResponse, Response
 from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
-from thinkclock.core import defaults
-from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
-from thinkclock.core.errors import InputError, listed, quoted, suggestion
+from thinkclock.core.chat import Json
+from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import Arm
-from thinkclock.core.time import format_duration, parse_duration
 from thinkclock.formats.policies import policy_text
-from thinkclock.formats.serve_config import MIB, ProxySettings
+from thinkclock.formats.serve_config import ProxySettings
 from thinkclock.govern.governor import AsyncGovernor
-from thinkclock.govern.outcome import Slo, Status, parse_calls_left
+from thinkclock.govern.outcome import Slo, Status
+from thinkclock.models.chat_stream import HasServer
+from thinkclock.models.protocol import ModelError
 from thinkclock.proxy import feedback
 from thinkclock.proxy.backends import (
     DEGRADED,
@@ -42,6 +40,15 @@ from thinkclock.proxy.backends import (
     backend_for,
     session_of,
 )
+from thinkclock.proxy.intake import (
+    check_key,
+    has_key,
+    or_declared_timeout,
+    parsed_body,
+    receive_body,
+    take_slo,
+)
+from thinkclock.proxy.store import Conversation, ResponseStore
 from thinkclock.proxy.telemetry import LogWriter, Metrics
 from thinkclock.proxy.wires import WIRES, wire_of
 from thinkclock.proxy.wires.base import (
@@ -49,12 +56,15 @@ from thinkclock.proxy.wires.base import (
     Refusal,
     Wire,
     Writer,
-    invalid,
+    estimated_prompt_tokens,
     json_bytes,
     refusal_for,
     take,
+    unsupported,
 )
-from thinkclock.proxy.wires.responses import nothing_is_stored
+from thinkclock.proxy.wires.messages import Messages
+from thinkclock.proxy.wires.native import without_envelopes
+from thinkclock.proxy.wires.responses import Responses
 
 if TYPE_CHECKING:
     from thinkclock.proxy.tracing import Tracer
@@ -67,20 +77,9 @@ _FORWARDED = {
     "tracestate": re.compile(r"[!-~][ -~]{0,511}"),
 }
 """The headers that go on to the upstream server, if they have these forms."""
-_HEADERS = {"deadline": "X-Deadline", "scenario": "X-Scenario", "calls_left": "X-Calls-Left"}
-"""Each key of a body's `thinkclock` object, and the header that says the same."""
-_TIMEOUT_HEADERS = {
-    "x-stainless-read-timeout": 1.0,
-    "x-stainless-timeout": 1.0,
-    "x-envoy-expected-rq-timeout-ms": 0.001,
-}
-"""Where the SDKs of OpenAI and Anthropic, and Envoy, say how long they wait; and the unit."""
-_SDK_DEFAULT_TIMEOUT_S = 600
-"""Those SDKs declare this when their user has set nothing, so it is no deadline."""
-_BYTES_A_VALUE = 32
-"""A body may hold one JSON value for so many bytes of its limit. Each value takes a microsecond,
-in which no other request is served, and real conversations have far fewer."""
-_JSON_STRING = re.compile(rb'"(?:[^"\\]++|\\.)*+"?', re.DOTALL)
+_ANTHROPIC_HEADERS = ("anthropic-version", "anthropic-beta")
+_COUNTING_S = 5.0
+"""How long a server gets to count a prompt's tokens, before they are estimated."""
 
 _log = logging.getLogger("thinkclock")
 
@@ -111,6 +110,7 @@ class ProxyApp:
         routes = [
             *(Route(wire.path, self._handler, methods=["POST"]) for wire in WIRES),
             Route("/v1/responses/{rest:path}", self._stored, methods=["GET", "POST", "DELETE"]),
+            Route("/v1/messages/count_tokens", self._handler.count_tokens, methods=["POST"]),
             Route("/v1/feedback", self._handler.take_feedback, methods=["POST"]),
             Route("/v1/models", self._models),
             Route("/v1/models/{name:path}", self._model),
@@ -183,9 +183,16 @@ class ProxyApp:
         return JSONResponse(model)
 
     async def _stored(self, http: Request) -> Response:
-        """Refuse a request for a stored response, since the proxy stores none."""
+        """GET or DELETE a stored response. The API's other routes under that path are refused."""
         check_key(http.headers, self._api_key)
-        raise nothing_is_stored("a request about an earlier response")
+        response_id = http.path_params["rest"]
+        if http.method == "POST" or "/" in response_id or http.query_params.get("stream") == "true":
+            what = f"{http.method} {quoted(f'/v1/responses/{response_id}')}"
+            raise unsupported(what, "a stored response can be continued, read whole or deleted")
+        if http.method == "DELETE":
+            self._handler.store.delete(response_id)
+            return JSONResponse({"id": response_id, "object": "response", "deleted": True})
+        return Response(self._handler.store.retrieve(response_id), media_type="application/json")
 
     async def _policy(self, http: Request) -> Response:
         """A model's policy with all that has been learnt, as a file that `policy` takes."""
@@ -213,7 +220,7 @@ class ProxyApp:
             # Callers may put private text in a scenario, and this route needs no key.
             named: Container[str] | None = backend.governor.policy.scenarios
             if self._api_key:
-                named = None if _has_key(http.headers, self._api_key) else ()
+                named = None if has_key(http.headers, self._api_key) else ()
             records[backend.name] = backend.record(named)
         health = _health(self.backends, records, self._handler.log)
         health["config"] = None if self._config is None else self._config.file.record()
@@ -265,6 +272,7 @@ class Handler:
     Attributes:
         log: The request log, if one is kept.
         metrics: What Prometheus scrapes.
+        store: The responses that later requests may refer to.
         tracer: What records spans, if anything does.
     """
 
@@ -278,6 +286,7 @@ class Handler:
         self.metrics = Metrics(
             backends, None if self.log is None else self.log.file, settings.prices
         )
+        self.store = ResponseStore(settings)
         self.tracer = _tracer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -318,28 +327,24 @@ class Handler:
     ) -> None:
         """Authenticate and parse a request, then send its reply, whole or streamed."""
         check_key(http.headers, self._settings.api_key)
-        content = await _receive(http, self._settings.max_body_bytes, self._settings)
-        body = _parsed(content, self._settings)
+        content = await receive_body(http, self._settings.max_body_bytes, self._settings)
+        body = parsed_body(content, self._settings)
         backend = backend_for(take(dict(body), "model", str), self._backends)
         self._take_terms(body, http.headers, backend, outcome)
-        if outcome.arm is not Arm.GOVERNED and backend.relay is not None:
-            # Only our own object is taken out, and the model given the server's name for it.
-            upstream_name = backend.governor.model.name
-            if b'"thinkclock"' in content or body.get("model") != upstream_name:
-                content = json_bytes(body | {"model": upstream_name})
-            try:
-                relaying = backend.relay.pass_on(
-                    http, content, wire, outcome, _headers(outcome), send
-                )
-                speaks_api = await _unless_client_leaves(relaying, http.receive)
-                if speaks_api or speaks_api is None:  # with None, the caller has left
-                    return
-            finally:
-                with suppress(Refusal):  # for the log; the server is the judge of this request
-                    outcome.request, _ = backend.read(wire, body, http.headers)
+        if outcome.arm is not Arm.GOVERNED:
+            is_relayed = await self._relay(http, content, body, wire, backend, outcome, send)
+            if is_relayed:
+                return
 
+        if isinstance(wire, Responses):
+            outcome.previous_response_id = body.get("previous_response_id")
+            body = self.store.expand(body).body
+            send = self.store.keeping(body, send, is_relayed=False)
         request, writer = backend.read(wire, body, http.headers)
         outcome.request = replace(request, headers=forwarded)
+        if request.original is None:
+            headers = {"anthropic-beta"} & set(http.headers)
+            outcome.left_out = sorted(wire.left_out(body, backend.name) | headers)
         outcome.reply_id = writer.id
         governor = backend.governor if outcome.arm is Arm.GOVERNED else backend.passive_governor
         if body.get("stream"):
@@ -347,6 +352,39 @@ class Handler:
         else:
             replying = _send_whole(governor, outcome, writer, http, send)
         await _unless_client_leaves(replying, http.receive)
+
+    async def _relay(
+        self,
+        http: Request,
+        content: bytes,
+        body: Json,
+        wire: Wire,
+        backend: Backend,
+        outcome: HttpOutcome,
+        send: Send,
+    ) -> bool:
+        """Pass an ungoverned request on. False if its server does not speak its API."""
+        if backend.relay is None:
+            return False
+        conversation = Conversation(body)
+        if isinstance(wire, Responses):
+            with suppress(Refusal):  # an id that is not known here may be the server's own
+                conversation = self.store.expand(body)
+                send = self.store.keeping(conversation.body, send, is_relayed=True)
+
+        # Only our own object and ids are taken out, and the model given the server's name for it.
+        model = {"model": backend.governor.model.name}
+        if conversation.has_own_ids:
+            content = json_bytes(conversation.body | model)
+        elif b'"thinkclock"' in content or body.get("model") != model["model"]:
+            content = json_bytes(body | model)
+        try:
+            relaying = backend.relay.pass_on(http, content, wire, outcome, _headers(outcome), send)
+            speaks_api = await _unless_client_leaves(relaying, http.receive)
+            return speaks_api is not False  # with None, the caller has left
+        finally:
+            with suppress(Refusal):  # for the log; the server is the judge of this request
+                outcome.request, _ = backend.read(wire, conversation.body, http.headers)
 
     def _take_terms(
         self, body: Json, headers: Mapping[str, str], backend: Backend, outcome: HttpOutcome
@@ -358,18 +396,32 @@ class Handler:
         outcome.session = session_of(body, headers)
         outcome.arm = backend.rollout.arm_of(outcome.session)
         outcome.share = 0.0 if backend.rollout.shadow else backend.rollout.share
-        outcome.slo = _take_slo(body, headers, backend.deadline_s, outcome.slo.arrived_s)
+        outcome.slo = take_slo(body, headers, backend.deadline_s, outcome.slo.arrived_s)
         if outcome.slo.scenario is not None:
             outcome.scenario_known = outcome.slo.scenario in governor.policy.scenarios
         if not take(dict(body), "stream", bool):
-            outcome.slo = _or_declared_timeout(outcome.slo, headers)
+            outcome.slo = or_declared_timeout(outcome.slo, headers)
         outcome.slo = governor.under_policy(outcome.slo)
+
+    async def count_tokens(self, http: Request) -> Response:
+        """POST /v1/messages/count_tokens: the server's own count, or else an estimate."""
+        check_key(http.headers, self._settings.api_key)
+        content = await receive_body(http, self._settings.max_body_bytes, self._settings)
+        body = parsed_body(content, self._settings)
+        backend = backend_for(take(dict(body), "model", str), self._backends)
+        body.pop("thinkclock", None)
+        tokens = await _counted_by_server(backend, body, http.headers)
+        facts = {"usage_estimated": tokens is None}
+        if tokens is None:
+            request, _ = backend.read(Messages(), body, http.headers)
+            tokens = estimated_prompt_tokens(request)
+        return JSONResponse({"input_tokens": tokens, "thinkclock": facts})
 
     async def take_feedback(self, http: Request) -> Response:
         """POST /v1/feedback."""
         check_key(http.headers, self._settings.api_key)
-        content = await _receive(http, feedback.MOST_BYTES, self._settings)
-        line = feedback.feedback_in(_parsed(content, self._settings))
+        content = await receive_body(http, feedback.MOST_BYTES, self._settings)
+        line = feedback.feedback_in(parsed_body(content, self._settings))
         if self.log is None:
             raise Refusal(409, "no_log", "Feedback goes into the log; start the proxy with one.")
         self.log.add_feedback(line)
@@ -388,6 +440,27 @@ class Handler:
         self.metrics.count(outcome)
         if self.log is not None:
             self.log.add(outcome)
+
+
+async def _counted_by_server(
+    backend: Backend, body: Json, headers: Mapping[str, str]
+) -> int | None:
+    """The tokens of a Messages request, if its model's server counts them."""
+    model = backend.governor.model
+    if not isinstance(model, HasServer) or Messages.name not in model.apis:
+        return None
+    url = f"{model.client.base_url}/messages/count_tokens"
+    body = without_envelopes(Messages(), body) | {"model": model.name}
+    passed_on = {name: headers[name] for name in _ANTHROPIC_HEADERS if name in headers}
+    with suppress(ModelError, ValueError), model.client.as_model_errors():
+        async with (
+            asyncio.timeout(_COUNTING_S),
+            await model.client.open(url, body, passed_on) as response,
+        ):
+            match await response.json():
+                case {"input_tokens": int(tokens)}:
+                    return tokens
+    return None
 
 
 def _tracer() -> "Tracer | None":
@@ -484,129 +557,3 @@ async def _unless_client_leaves(
 
 def _now_s() -> float:
     return asyncio.get_running_loop().time()
-
-
-def check_key(headers: Mapping[str, str], api_key: str | None) -> None:
-    """Refuse a caller without the API key. If no key is set, refuse only browser requests."""
-    if not api_key:
-        # Loopback is open to any page in the user's browser, which could spend the upstream's key.
-        if "origin" in headers:
-            raise Refusal(403, "origin_refused", "A web page needs a key; set THINKCLOCK_API_KEY.")
-        return
-    if not _has_key(headers, api_key):
-        message = "Send the proxy's key as a bearer token, or x-api-key."
-        raise Refusal(401, "invalid_api_key", message)
-
-
-def _has_key(headers: Mapping[str, str], api_key: str) -> bool:
-    forms = {"authorization": f"Bearer {api_key}", "x-api-key": api_key}
-    return any(
-        hmac.compare_digest(headers.get(name, "").encode("latin-1"), expected.encode())
-        for name, expected in forms.items()
-    )
-
-
-def _parsed(content: bytes, settings: ProxySettings) -> Json:
-    """A request's body, as a JSON object that can be sent on upstream."""
-    most_values = max(settings.max_body_bytes, defaults.MAX_BODY_MIB * MIB) // _BYTES_A_VALUE
-    if _has_more_values(content, most_values):
-        raise Refusal(413, "body_too_large", f"The body has over {most_values:,} JSON values.")
-    try:
-        body = parse_strictly(content)
-    except ValueError:
-        body = None
-    if not isinstance(body, dict):
-        raise invalid(f"The body must be a JSON object in UTF-8, at most {MAX_DEPTH} levels deep.")
-    return body
-
-
-def _has_more_values(content: bytes, most: int) -> bool:
-    """Whether a JSON text has too many values, which is far quicker to count than to parse."""
-    if len(content) <= most:
-        return False
-    structure = _JSON_STRING.sub(b"", content, count=2 * most)  # a key and a text for each
-    return sum(map(structure.count, (b",", b"[", b"{"))) > most
-
-
-def _take_slo(
-    body: Json, headers: Mapping[str, str], default_deadline_s: float, arrived_s: float
-) -> Slo:
-    """Read a request's SLO from its body or else its headers, and remove it from the body."""
-    # A client that wraps it for LiteLLM's sake may also call the proxy directly.
-    wrapper = body.get("extra_body")
-    if isinstance(wrapper, dict) and "thinkclock" in wrapper:
-        body.setdefault("thinkclock", wrapper.pop("thinkclock"))
-        if not wrapper:
-            del body["extra_body"]
-    ours = take(body, "thinkclock", dict) or {}
-    for name in ours.keys() - _HEADERS.keys():
-        raise invalid(
-            f'"thinkclock" has no key {quoted(name)}; use {listed(_HEADERS)}.'
-            + suggestion(name, _HEADERS)
-        )
-
-    def given(name: str) -> tuple[object, str]:
-        """A value, or None; and where it was given, for an error."""
-        if ours.get(name) is not None:
-            return ours[name], f"thinkclock.{name}"
-        return _header(headers, _HEADERS[name]), _HEADERS[name]
-
-    scenario, where = given("scenario")
-    if not isinstance(scenario, str | None):
-        raise invalid(f"{where} must be a text.")
-    deadline_s = default_deadline_s
-    calls_left = 1
-    try:
-        written, where = given("deadline")
-        if written is not None:
-            deadline_s = parse_duration(str(written), where)
-        written, where = given("calls_left")
-        if written is not None:
-            calls_left = parse_calls_left(written, where)
-    except InputError as error:
-        raise Refusal(400, "invalid_deadline", str(error)) from None
-    return Slo(
-        arrived_s=arrived_s, deadline_s=deadline_s, scenario=scenario or None, calls_left=calls_left
-    )
-
-
-def _or_declared_timeout(slo: Slo, headers: Mapping[str, str]) -> Slo:
-    """An SLO; if it has no deadline, with the shortest timeout that its client has declared.
-
-    This is for whole replies. In a stream, an SDK's timeout starts anew with each chunk.
-    """
-    timeouts_s = []
-    for name, unit_s in _TIMEOUT_HEADERS.items():
-        with suppress(ValueError):  # these headers are others', who may write anything
-            timeouts_s.append(float(headers.get(name, "")) * unit_s)
-    chosen_s = [each for each in timeouts_s if 0 < each < _SDK_DEFAULT_TIMEOUT_S]
-    if slo.deadline_s < math.inf or not chosen_s:
-        return slo
-    return replace(slo, deadline_s=min(chosen_s), calls_left=1, is_timeout=True)
-
-
-async def _receive(http: Request, limit: int, settings: ProxySettings) -> bytes:
-    """Read the body, with a limit on its bytes and an idle timeout between its chunks."""
-    too_large = Refusal(413, "body_too_large", f"The body is past the limit of {limit} bytes.")
-    if int(http.headers.get("content-length", 0)) > limit:
-        raise too_large
-    body = bytearray()
-    try:
-        async with asyncio.timeout(settings.client_timeout_s) as patience:
-            async for chunk in http.stream():
-                body += chunk
-                if len(body) > limit:
-                    raise too_large
-                patience.reschedule(_now_s() + settings.client_timeout_s)
-    except TimeoutError:
-        silence = format_duration(settings.client_timeout_s)
-        raise Refusal(408, "request_timeout", f"The body stopped coming for {silence}.") from None
-    return bytes(body)
-
-
-def _header(headers: Mapping[str, str], name: str) -> str | None:
-    """A header's value decoded as UTF-8, which clients send. Starlette decodes it as Latin-1."""
-    text = headers.get(name)
-    if text is None:
-        return None
-    return text.encode("latin-1").decode(errors="replace")

@@ -290,6 +290,9 @@ class Metrics(Collector):
         self._registry = CollectorRegistry()
         self._registry.register(self)
         ours: dict[str, Any] = {"namespace": "thinkclock", "registry": self._registry}
+        self._requests = Counter("requests", "By outcome.", ["outcome"], **ours)
+        for status in Status:
+            self._requests.labels(status.value)  # so that each is there from the start, as 0
         self._stops = Counter("stops", "Answers by why thinking ended.", ["reason"], **ours)
         self._forced = Counter("forced_answers", "Answers that were forced.", **ours)
         self._steps = Counter("policy_steps", "Answers by the policy's step.", ["budget"], **ours)
@@ -356,11 +359,20 @@ class Metrics(Collector):
             scenario = _UNKNOWN_SCENARIO
             self._unknown.labels(model).inc()
         self._outcomes.labels(model, scenario, outcome.label).inc()
+        self._requests.labels(outcome.label).inc()
 
         if outcome.model is not None:
             self._count_by_arm(outcome.model, outcome)
 
         reply = outcome.reply
+        has_given_up = outcome.refusal is None and outcome.has_timed_out
+        if reply is not None or outcome.status is Status.MISSED or has_given_up:
+            # A miss counts as long as it waited, or the slowest would be left out of every p99.
+            seconds = outcome.since_arrival(outcome.ended_s) or 0.0
+            first_answer_s = outcome.since_arrival(outcome.first_answer_s)
+            self._seconds.labels(model, scenario).observe(seconds)
+            if first_answer_s is not None or reply is None:
+                self._first_answer.labels(model, scenario).observe(first_answer_s or seconds)
         if reply is None:
             return
         if outcome.arm is Arm.GOVERNED and outcome.step is not None:
@@ -370,19 +382,11 @@ class Metrics(Collector):
             self._steps.labels(str(outcome.step.budget)).inc()
             if isinstance(reply.budget, int):
                 self._budgets.observe(reply.budget)
-        self._seconds.labels(model, scenario).observe(reply.seconds)
         self._thinking.labels(model, scenario).observe(reply.thinking_tokens)
-        first_answer_s = outcome.since_arrival(outcome.first_answer_s)
-        if first_answer_s is not None:
-            self._first_answer.labels(model, scenario).observe(first_answer_s)
 
     def collect(self) -> Iterator[Metric]:
         """The figures that the governors and the log keep themselves, read at each scrape."""
         governors = [backend.governor for backend in self._backends]
-        requests = CounterMetricFamily("thinkclock_requests", "By outcome.", labels=["outcome"])
-        for status in Status:
-            requests.add_metric([status.value], sum(each.outcomes[status] for each in governors))
-        yield requests
         present = sum(each.queue.running + each.queue.waiting for each in governors)
         yield GaugeMetricFamily("thinkclock_in_flight", "Running or queued.", present)
         misses = sum(each.misses for each in governors)

@@ -4,7 +4,7 @@ import json
 import logging
 import math
 import traceback
-from collections.abc import Sequence
+from collections.abc import Container, Iterable, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, datetime
 from typing import Any, Protocol
@@ -16,6 +16,7 @@ from thinkclock.core.chat import CHARACTERS_A_TOKEN, Json, Request, check_reques
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import ABANDONED, INVALID, Arm, ShadowForecast
+from thinkclock.core.reply import PromptCounts
 from thinkclock.govern.outcome import DeadlineError, Outcome, OverloadedError, Status
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import (
@@ -27,6 +28,7 @@ from thinkclock.models.protocol import (
     is_bad_request,
 )
 
+CACHE_MARK = "cache_control"
 _MOST_TOKENS = 2**63
 _ASCII_JSON = json.JSONEncoder(separators=(",", ":"))
 _TYPE_NAMES = {
@@ -50,15 +52,24 @@ class Refusal(Exception):
         message: What went wrong, for a person.
         outcome: The request's `outcome` in the log.
         retry: Whether the client's SDK may send the request again by itself.
+        param: The field of the request that is at fault, where the API names one.
     """
 
     def __init__(
-        self, status: int, code: str, message: str, outcome: str = INVALID, *, retry: bool = False
+        self,
+        status: int,
+        code: str,
+        message: str,
+        outcome: str = INVALID,
+        *,
+        retry: bool = False,
+        param: str | None = None,
     ) -> None:
         super().__init__(message)
         self.status = status
         self.code = code
         self.outcome = outcome
+        self.param = param
         # By default an SDK retries twice, and so would spend its deadline three times.
         self.headers = {} if retry else {"x-should-retry": "false"}
 
@@ -82,6 +93,8 @@ class HttpOutcome(Outcome):
         share: The share of its model's requests that are governed.
         session: A hash of who sent it, if it says.
         shadow: What governing would have done, under shadow.
+        left_out: Its fields that were accepted, but that its model's server is not given.
+        previous_response_id: The response that it continues.
     """
 
     api: str
@@ -98,6 +111,8 @@ class HttpOutcome(Outcome):
     share: float = 1.0
     session: str | None = None
     shadow: ShadowForecast | None = None
+    left_out: Sequence[str] = ()
+    previous_response_id: str | None = None
 
     @property
     def label(self) -> str:
@@ -197,6 +212,10 @@ class Wire(Protocol):
         """
         ...
 
+    def left_out(self, body: Json, model: str) -> set[str]:
+        """The fields of a body that `read` has accepted, but has not carried over."""
+        return set()
+
     def error(self, refusal: Refusal) -> Json:
         """The body of an error."""
         ...
@@ -228,18 +247,56 @@ def governor_facts(outcome: HttpOutcome) -> Json:
         "late": reply.late,
         "time_left_s": reply.time_left_s,
         "calls": reply.calls,
+        "prompt_tokens": reply.prompt_tokens or prompt_tokens(outcome) * reply.calls,
+        "cached_tokens": reply.usage.cached_tokens,
+        "cache_write_tokens": reply.usage.cache_write_tokens,
         "usage_estimated": reply.usage_estimated or reply.prompt_tokens is None,
         "tuning": msgspec.to_builtins(reply.tuning),
+        "left_out": list(outcome.left_out),
     }
 
 
 def prompt_tokens(outcome: HttpOutcome) -> int:
-    """A request's prompt tokens. Every API needs a number, so it is estimated if unreported."""
+    """The prompt of the call that answered. Every API needs a number, so it may be an estimate.
+
+    It is not the sum over all calls, since agents take it for the size of their context.
+    """
+    tokens = _answering_prompt(outcome).tokens
+    return estimated_prompt_tokens(outcome.request) if tokens is None else tokens
+
+
+def cached_tokens(outcome: HttpOutcome) -> int | None:
+    """Those of `prompt_tokens` that came from the server's cache, if it says."""
+    return _answering_prompt(outcome).cached_tokens
+
+
+def cache_write_tokens(outcome: HttpOutcome) -> int | None:
+    """Those of `prompt_tokens` that were written to that cache at a premium, if it says."""
+    return _answering_prompt(outcome).cache_write_tokens
+
+
+def _answering_prompt(outcome: HttpOutcome) -> PromptCounts:
     reply = outcome.answered
-    if reply.prompt_tokens is not None:
-        return reply.prompt_tokens
-    characters = outcome.request.characters + len(json.dumps(outcome.request.tools or ""))
-    return max(1, characters // CHARACTERS_A_TOKEN) * reply.calls
+    last = outcome.calls.transcripts[-1].prompt
+    if not reply.fallback:
+        return last
+
+    # The hedge is not among `calls`. It read the same prompt, and has the rest of each sum.
+    def rest(total: int | None, of_main_call: int | None) -> int | None:
+        return total and total - (of_main_call or 0)
+
+    return PromptCounts(
+        reply.prompt_tokens and reply.prompt_tokens // reply.calls,
+        rest(reply.usage.cached_tokens, last.cached_tokens),
+        rest(reply.usage.cache_write_tokens, last.cache_write_tokens),
+    )
+
+
+def estimated_prompt_tokens(request: Request) -> int:
+    """A rough count of a prompt that no server has counted."""
+    characters = request.characters + len(json.dumps(request.tools or ""))
+    characters += sum(len(call.arguments) for each in request.chat for call in each.tool_calls)
+    return max(1, characters // CHARACTERS_A_TOKEN)
 
 
 def server_sent(body: Json) -> bytes:
@@ -289,6 +346,27 @@ def without_nulls(fields: Json) -> Json:
     return {name: value for name, value in fields.items() if value is not None}
 
 
+def unread(objects: Iterable[object], read: Container[str], prefix: str) -> set[str]:
+    """The fields that are set in some objects, apart from those that are read.
+
+    >>> unread([{"text": "Hi", "title": "A", "context": None}], ["text"], "content")
+    {'content.title'}
+    """
+    return {
+        f"{prefix}.{name}"
+        for fields in objects
+        if isinstance(fields, dict)
+        for name, value in fields.items()
+        if value and name not in read
+    }
+
+
+def inside(objects: Iterable[object], *names: str) -> list[object]:
+    """The items of the lists that some objects have under these names."""
+    fields = [each.get(name) for each in objects if isinstance(each, dict) for name in names]
+    return [item for items in fields if isinstance(items, list) for item in items]
+
+
 def unknown(kind: str, item: object, known: str) -> Refusal:
     """The error for a block, an item or a tool that is of another type, or lacks a field."""
     type_name = item.get("type") if isinstance(item, dict) else None
@@ -302,8 +380,8 @@ def text_part(text: str) -> Json:
 
 
 def content_of(parts: Sequence[Json]) -> str | list[Json]:
-    """A message's content. Many chat templates take only one text, so texts alone are joined."""
-    if all(part["type"] == "text" for part in parts):
+    """A message's content. Many chat templates take only one text, so plain texts are joined."""
+    if all(part["type"] == "text" and CACHE_MARK not in part for part in parts):
         return "\n\n".join(part["text"] for part in parts)
     return list(parts)
 

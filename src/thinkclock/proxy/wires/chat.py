@@ -2,16 +2,18 @@
 
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from thinkclock.core.chat import Json, Request
+from thinkclock.core.chat import Json, Request, parse_strictly
+from thinkclock.models.answers import whole_fields
 from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.wires.base import (
     HttpOutcome,
     Refusal,
     Wire,
     Writer,
+    cached_tokens,
     governor_facts,
     invalid,
     json_bytes,
@@ -23,6 +25,8 @@ from thinkclock.proxy.wires.base import (
     without_nulls,
 )
 
+NO_ARGUMENTS = "{}"
+"""Servers write null or an empty text instead, which clients fail to parse."""
 _FINISHES = ("stop", "length", "tool_calls", "content_filter", "function_call")
 
 
@@ -40,7 +44,8 @@ class OpenAIWire(Wire):
 def error_body(refusal: Refusal) -> Json:
     """An error in OpenAI's shape."""
     kind = "server_error" if refusal.status >= 500 else "invalid_request_error"
-    return {"error": {"message": str(refusal), "type": kind, "param": None, "code": refusal.code}}
+    facts = {"param": refusal.param, "code": refusal.code}
+    return {"error": {"message": str(refusal), "type": kind, **facts}}
 
 
 class ChatCompletions(OpenAIWire):
@@ -68,6 +73,7 @@ class _ChatWriter(Writer):
         self.id = f"chatcmpl-{uuid.uuid4().hex}"
         self._created = int(time.time())
         self._role_sent = False
+        self._sequencer = CallSequencer()
 
     def whole(self, outcome: HttpOutcome) -> Json:
         reply = outcome.answered
@@ -75,7 +81,9 @@ class _ChatWriter(Writer):
         if reply.fields and not reply.answer:
             message["content"] = None  # as OpenAI has it, beside a tool call or a refusal
         if "tool_calls" in message:
-            message["tool_calls"] = [_whole_call(call) for call in message["tool_calls"]]
+            message["tool_calls"] = [
+                _whole_call(call, reply.finish) for call in message["tool_calls"]
+            ]
         if reply.thinking:
             message["reasoning_content"] = reply.thinking
         body = self._body("chat.completion", _choice("message", message, _finish(outcome)))
@@ -90,13 +98,18 @@ class _ChatWriter(Writer):
             delta["reasoning_content"] = event.text
         else:
             delta.update(event.fields or {})
+            if calls := self._sequencer.take(delta.pop("tool_calls", None) or ()):
+                delta["tool_calls"] = calls
             if event.text:
                 delta["content"] = event.text
         return server_sent(self._chunk_body(delta, finish=None))
 
     def last_chunks(self, outcome: HttpOutcome) -> bytes:
+        events = b""
+        for call in self._sequencer.rest(outcome.answered.finish):
+            events += server_sent(self._chunk_body({"tool_calls": [call]}, finish=None))
         finishing = self._chunk_body({}, _finish(outcome)) | _facts(outcome)
-        events = server_sent(finishing)
+        events += server_sent(finishing)
         if self._include_usage:
             events += server_sent(finishing | {"choices": [], "usage": _usage(outcome)})
         return events + b"data: [DONE]\n\n"
@@ -146,12 +159,10 @@ def _choice(part: str, content: Json, finish: str | None) -> Json:
     return {"index": 0, part: content, "logprobs": logprobs, "finish_reason": finish}
 
 
-def _whole_call(tool_call: Json) -> Json:
+def _whole_call(tool_call: Json, finish: str) -> Json:
     """A tool call for a non-streamed message: no `index`, and `arguments` always present."""
     call = {name: value for name, value in tool_call.items() if name != "index"}
-    if "function" in call:
-        call["function"] = {"arguments": "", **call["function"]}
-    return call
+    return _with_arguments(call, "" if finish == "length" else NO_ARGUMENTS)
 
 
 def _usage(outcome: HttpOutcome) -> Json:
@@ -162,6 +173,80 @@ def _usage(outcome: HttpOutcome) -> Json:
         "total_tokens": prompt_tokens(outcome) + reply.output_tokens,
         "completion_tokens_details": {"reasoning_tokens": reply.thinking_tokens},
     }
-    if outcome.answered.usage.cached_tokens is not None:
-        usage["prompt_tokens_details"] = {"cached_tokens": outcome.answered.usage.cached_tokens}
+    if cached_tokens(outcome) is not None:
+        usage["prompt_tokens_details"] = {"cached_tokens": cached_tokens(outcome)}
     return usage
+
+
+class CallSequencer:
+    """Passes the deltas of tool calls on one call after another, each opening with its name.
+
+    A server may interleave calls, and a client runs each as soon as the next begins.
+    """
+
+    def __init__(self) -> None:
+        self._held: dict[int, list[Json]] = {}
+        self._arguments: dict[int, list[str]] = {}
+        """For each call that has been opened, its arguments so far."""
+        self._open_function: int | None = None
+        """The index of the call that was opened last, if that is of a function."""
+
+    def take(self, deltas: Iterable[Json]) -> list[Json]:
+        """The deltas that may be sent, now that these have come."""
+        ready = []
+        for delta in deltas:
+            index = delta.get("index", 0)
+            function = delta.get("function") or {}
+            if index in self._arguments:
+                self._arguments[index].append(function.get("arguments") or "")
+                ready.append(delta)
+                continue
+            self._held.setdefault(index, []).append(delta)
+            is_named = function.get("name") or "custom" in delta
+            if is_named and len(self._held) == 1 and self._is_open_call_whole():
+                ready.append(self._open(index))
+        return ready
+
+    def rest(self, finish: str) -> list[Json]:
+        """The deltas that are left when the reply ends, for this reason."""
+        ready = []
+        for index in sorted(self._held):
+            ready += [*self._missing_arguments(), self._open(index)]
+        # A call that was cut off must not pass for one that takes no arguments.
+        return ready if finish == "length" else ready + self._missing_arguments()
+
+    def _open(self, index: int) -> Json:
+        """One delta with all that has been held back of a call."""
+        deltas = self._held.pop(index)
+        [call] = whole_fields({"tool_calls": [delta]} for delta in deltas)["tool_calls"]
+        opening = _with_arguments(call, "")
+        self._arguments[index] = [opening.get("function", {}).get("arguments", "")]
+        self._open_function = None if "custom" in call else index
+        return opening
+
+    def _is_open_call_whole(self) -> bool:
+        if self._open_function is None:
+            return True
+        return json_object("".join(self._arguments[self._open_function])) is not None
+
+    def _missing_arguments(self) -> list[Json]:
+        if self._open_function is None or any(self._arguments[self._open_function]):
+            return []
+        return [{"index": self._open_function, "function": {"arguments": NO_ARGUMENTS}}]
+
+
+def _with_arguments(call: Json, default: str) -> Json:
+    """A function's call whose arguments are a text. A custom tool's call has none."""
+    if "custom" in call:
+        return call
+    function = call.get("function") or {}
+    return call | {"function": function | {"arguments": function.get("arguments") or default}}
+
+
+def json_object(text: str) -> Json | None:
+    """A call's arguments as data; None if they are no JSON object, or are not one yet."""
+    try:
+        arguments = parse_strictly(text)
+    except ValueError:
+        return None
+    return arguments if isinstance(arguments, dict) else None

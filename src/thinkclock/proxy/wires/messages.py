@@ -8,17 +8,24 @@ from typing import TYPE_CHECKING, Any
 from thinkclock.core.budgets import EFFORT_FIELD, TOKENS_FIELD, tokens_in
 from thinkclock.core.chat import Json, Request
 from thinkclock.core.errors import quoted
+from thinkclock.core.reply import PromptCounts
 from thinkclock.govern.outcome import Status
 from thinkclock.models import signed_thinking
+from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.wires.base import (
+    CACHE_MARK,
     AssistantMessage,
     HttpOutcome,
     Refusal,
     Wire,
     Writer,
+    cache_write_tokens,
+    cached_tokens,
     content_of,
+    estimated_prompt_tokens,
     function_tool,
     governor_facts,
+    inside,
     invalid,
     prompt_tokens,
     request_of,
@@ -26,6 +33,7 @@ from thinkclock.proxy.wires.base import (
     take_max_tokens,
     text_part,
     unknown,
+    unread,
     unsupported,
     without_nulls,
 )
@@ -42,7 +50,14 @@ _DROPPED = (
     *("metadata", "service_tier", "cache_control", "inference_geo", "speed", "diagnostics"),
     *("context_management", "user_profile_id", "workspace_id"),
 )
-"""Fields for Anthropic's own service, which another server has no use for."""
+"""Fields for Anthropic's own service, which another server has no use for. A reply names them."""
+_READ_OF_BLOCKS = (
+    *("type", "text", "source", "thinking", "signature", "data"),
+    *("id", "name", "input", "tool_use_id", "content", "is_error"),
+)
+_TAKES_CACHE_MARKS = "anthropic/"
+"""In a model's name, the sign of Claude behind a gateway such as OpenRouter. Other servers may
+refuse a marked part, or a content that is a list."""
 
 _ERROR_TYPES: "dict[int, ErrorType]" = {
     401: "authentication_error",
@@ -62,17 +77,23 @@ _DELTAS = {
 """The type of a segment's deltas, and the field that has their text."""
 
 
-def read_request(body: Json) -> Request:
+def read_request(body: Json, *, keeps_cache_marks: bool = False) -> Request:
     """Read a body. Fields that this API does not define pass through to the server."""
     for name in _HOSTED:
         if body.pop(name, None):
             raise unsupported(f'"{name}"', "it has no hosted tools, so run them in the client")
     for name in _DROPPED:
         body.pop(name, None)
-    system = content_of(_parts(take(body, "system", str, list) or []))
-    if not isinstance(system, str):
+    system_parts = _parts(take(body, "system", str, list) or [])
+    if any(part["type"] != "text" for part in system_parts):
         raise invalid('"system" must be a text, or a list of text blocks.')
     messages = _messages(take(body, "messages", list))
+    if keeps_cache_marks and any(CACHE_MARK in part for part in system_parts):
+        messages.insert(0, {"role": "system", "content": system_parts})
+        system_parts = []
+    elif not keeps_cache_marks:
+        messages = [_without_cache_marks(message) for message in messages]
+    system = "\n\n".join(part["text"] for part in system_parts)
     max_tokens = take_max_tokens(body, "max_tokens")
     output = take(body, "output_config", dict) or {}
     tools = [_tool(tool) for tool in take(body, "tools", list) or ()]
@@ -89,6 +110,14 @@ def read_request(body: Json) -> Request:
     }
     request = request_of(messages, without_nulls(body) | without_nulls(translated), max_tokens)
     return request.with_system(system) if system else request
+
+
+def _without_cache_marks(message: Json) -> Json:
+    if isinstance(message["content"], str):
+        return message
+    for part in message["content"]:
+        part.pop(CACHE_MARK, None)
+    return message | {"content": content_of(message["content"])}
 
 
 def _messages(written: list[object] | None) -> list[Json]:
@@ -123,10 +152,12 @@ def _user_messages(blocks: list[object]) -> list[Json]:
                 result = _parts(rest.get("content") or [])
                 if rest.get("is_error"):
                     result.insert(0, text_part("The tool failed."))
+                if result:
+                    result[-1] |= _cache_mark(block)
                 content = content_of(result)
                 messages.append({"role": "tool", "tool_call_id": call_id, "content": content})
             case _:
-                parts.append(_part(block))
+                parts.append(_part(block) | _cache_mark(block))
     if parts or not messages:
         messages.append({"role": "user", "content": content_of(parts)})
     return messages
@@ -169,7 +200,11 @@ def _blocks(content: object) -> list[object]:
 
 
 def _parts(content: object) -> list[Json]:
-    return [_part(block) for block in _blocks(content)]
+    return [_part(block) | _cache_mark(block) for block in _blocks(content)]
+
+
+def _cache_mark(block: Any) -> Json:
+    return without_nulls({CACHE_MARK: block.get(CACHE_MARK)})
 
 
 def _part(block: object) -> Json:
@@ -226,7 +261,24 @@ class Messages(Wire):
     path = "/v1/messages"
 
     def read(self, body: Json, model: str) -> tuple[Request, Writer]:
-        return read_request(body), _MessageWriter(model)
+        request = read_request(body, keeps_cache_marks=_TAKES_CACHE_MARKS in model)
+        return request, _MessageWriter(model, request)
+
+    def left_out(self, body: Json, model: str) -> set[str]:
+        turns = body["messages"]
+        own = inside((each for each in turns if each["role"] == "assistant"), "content")
+        others = inside((each for each in turns if each["role"] != "assistant"), "content")
+        others += inside(others, "content") + inside([body], "system")
+        marks = [CACHE_MARK] if _TAKES_CACHE_MARKS in model else []
+        read_of_tools = ("type", "name", "description", "input_schema", "strict")
+        return {
+            *(name for name in _DROPPED if body.get(name)),
+            *unread(own, _READ_OF_BLOCKS, "content"),
+            *unread(others, (*_READ_OF_BLOCKS, *marks), "content"),
+            *unread(inside([body], "tools"), read_of_tools, "tools"),
+            *unread([body.get("thinking")], ("type", "budget_tokens"), "thinking"),
+            *unread([body.get("output_config")], ("effort", "format"), "output_config"),
+        }
 
     def error(self, refusal: Refusal) -> Json:
         return _error_body(refusal)
@@ -240,14 +292,24 @@ class Messages(Wire):
 class _MessageWriter(SegmentWriter):
     """Writes one message, with a content block for each segment."""
 
-    def __init__(self, model: str) -> None:
+    def __init__(self, model: str, request: Request) -> None:
         super().__init__()
+        self._request = request
+        self._prompt = PromptCounts()
         self.id = f"msg_{uuid.uuid4().hex}"
         self._head = {"id": self.id, "type": "message", "role": "assistant", "model": model}
 
+    def chunk(self, event: Thinking | Answer) -> bytes:
+        if isinstance(event, Thinking) and event.prompt is not None:
+            self._prompt = event.prompt
+        return super().chunk(event)
+
     def started(self) -> list[Json]:
-        # The upstream server counts the prompt only at its end, so `message_delta` has that.
-        usage = {"input_tokens": 0, "output_tokens": 0}
+        # Some clients read the prompt's count only here, and many servers give it only at the end.
+        prompt = self._prompt
+        tokens = prompt.tokens or estimated_prompt_tokens(self._request)
+        usage = _input_usage(tokens, prompt.cached_tokens, prompt.cache_write_tokens)
+        usage["output_tokens"] = 0
         so_far: Json = {"content": [], "stop_reason": None, "stop_sequence": None, "usage": usage}
         return [{"type": "message_start", "message": self._head | so_far}]
 
@@ -261,7 +323,7 @@ class _MessageWriter(SegmentWriter):
 
     def closed(self, segment: Segment) -> list[Json]:
         stop = {"type": "content_block_stop", "index": segment.index}
-        if segment.kind is not Kind.THINKING or not segment.signed:
+        if segment.kind is not Kind.THINKING:
             return [stop]
         signature = {"type": "signature_delta", "signature": _signature(segment)}
         return [_delta(segment, signature), stop]
@@ -312,9 +374,12 @@ def _block(segment: Segment) -> "ContentBlockParam":
 
 
 def _signature(thinking: Segment) -> str:
-    """A thinking block's signature: Anthropic's if it covers this text, or else our envelope."""
-    if not thinking.signed:
-        return ""
+    """A thinking block's signature: Anthropic's if it covers this text, or else our envelope.
+
+    Unsigned thinking gets an empty envelope, since clients send back only what has a signature.
+    """
+    if not thinking.pieces:
+        return ""  # the block has just been opened, and its signature follows its text
     match signed_thinking.anthropic_blocks(thinking.signed):
         case [{"thinking": thinking.text, "signature": str(signature)}]:
             return signature
@@ -326,14 +391,19 @@ def _delta(segment: Segment, delta: Json) -> Json:
 
 
 def _usage(outcome: HttpOutcome) -> Json:
-    """The `usage` object. This API counts cached tokens outside `input_tokens`."""
-    return {
-        "input_tokens": max(
-            0, prompt_tokens(outcome) - (outcome.answered.usage.cached_tokens or 0)
-        ),
-        "cache_read_input_tokens": outcome.answered.usage.cached_tokens,
+    read = _input_usage(prompt_tokens(outcome), cached_tokens(outcome), cache_write_tokens(outcome))
+    return read | {
         "output_tokens": outcome.answered.output_tokens,
         "output_tokens_details": {"thinking_tokens": outcome.answered.thinking_tokens},
+    }
+
+
+def _input_usage(tokens: int, cached: int | None, written: int | None) -> Json:
+    """A prompt's part of `usage`. This API counts the cache's tokens outside `input_tokens`."""
+    return {
+        "input_tokens": max(0, tokens - (cached or 0) - (written or 0)),
+        "cache_read_input_tokens": cached,
+        "cache_creation_input_tokens": written,
     }
 
 

@@ -11,6 +11,7 @@ from thinkclock.core.chat import Json, parse_strictly
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.wires.base import HttpOutcome, Writer, invalid, server_sent
+from thinkclock.proxy.wires.chat import NO_ARGUMENTS, CallSequencer, json_object
 
 _MARK = "thinkclock:"
 
@@ -53,11 +54,7 @@ class Segment:
     @property
     def arguments(self) -> Json | None:
         """A call's arguments as data; None if they are no JSON object, or are not one yet."""
-        try:
-            arguments = parse_strictly(self.text or "{}")
-        except ValueError:
-            return None
-        return arguments if isinstance(arguments, dict) else None
+        return json_object(self.text or NO_ARGUMENTS)
 
 
 class SegmentWriter(Writer, ABC):
@@ -69,8 +66,7 @@ class SegmentWriter(Writer, ABC):
     def __init__(self) -> None:
         self.segments: list[Segment] = []
         self._calls: dict[int, Segment] = {}
-        self._held_deltas: list[Json] = []
-        """The deltas of tool calls that began while an earlier call was still streaming."""
+        self._sequencer = CallSequencer()
         self._has_started = False
 
     @abstractmethod
@@ -101,14 +97,14 @@ class SegmentWriter(Writer, ABC):
         reply = outcome.answered
         for event in (Thinking(reply.thinking), Answer(reply.answer, fields=reply.fields)):
             self._take(event)
-        self._release_held()
+        self._end_calls(outcome)
         return self.body(outcome)
 
     def chunk(self, event: Thinking | Answer) -> bytes:
         return self.encoded(self._start() + self._take(event))
 
     def last_chunks(self, outcome: HttpOutcome) -> bytes:
-        events = self._start() + self._release_held() + self._close()
+        events = self._start() + self._end_calls(outcome) + self._close()
         return self.encoded(events + self.ended(outcome))
 
     def encoded(self, events: list[Json]) -> bytes:
@@ -132,30 +128,13 @@ class SegmentWriter(Writer, ABC):
             *self._add_text(Kind.TEXT, event.text),
             *self._add_text(Kind.REFUSAL, fields.get("refusal") or ""),
         ]
-        for delta in fields.get("tool_calls") or ():
-            if self._must_wait(delta):
-                self._held_deltas.append(delta)
-            else:
-                events += self._add_to_call(delta)
+        for delta in self._sequencer.take(fields.get("tool_calls") or ()):
+            events += self._add_to_call(delta)
         return events
 
-    def _must_wait(self, delta: Json) -> bool:
-        """Whether to hold back a tool call's delta, because an earlier call is incomplete.
-
-        A server may interleave calls, and a client runs each as soon as its segment closes.
-        """
-        if delta["index"] in self._calls:
-            return False
-        if self._held_deltas:
-            return True
-        if not self._is_open(Kind.CALL):
-            return False
-        earlier = self.segments[-1]
-        return not earlier.pieces or earlier.arguments is None
-
-    def _release_held(self) -> list[Json]:
-        """The events for the tool calls that were held back, one call after another."""
-        deltas = sorted(self._held_deltas, key=lambda delta: delta["index"])
+    def _end_calls(self, outcome: HttpOutcome) -> list[Json]:
+        """The events for what is left of the tool calls."""
+        deltas = self._sequencer.rest(outcome.answered.finish)
         return [event for delta in deltas for event in self._add_to_call(delta)]
 
     def _add_text(self, kind: Kind, text: str) -> Iterator[Json]:
