@@ -24,7 +24,7 @@ from tests.models.test_whole_requests import WHOLE, calls_of, in_full
 from tests.samples import ADD, says
 from tests.scripted import SIGNATURE, TOOL_CALL, in_blocks, one_call, serving
 from thinkclock.core.budgets import Budget, take_ceiling
-from thinkclock.core.chat import Request
+from thinkclock.core.chat import Original, Request
 from thinkclock.core.errors import InputError
 from thinkclock.core.reply import PromptCounts
 from thinkclock.models.protocol import Call, ModelError
@@ -102,6 +102,12 @@ def test_openai_is_called_by_responses_unless_only_chat_takes_the_request(fields
 def test_a_runs_seed_does_not_cost_a_handover_its_summaries():
     body = preview("openai:m", Request(PROMPT, seed=1), Budget())
     assert (body["reasoning"], "seed" in body) == ({"summary": "auto"}, False)
+
+
+def test_a_cap_of_the_governors_is_no_lower_than_openai_takes():
+    original = Original("responses", {"input": "hi", "max_output_tokens": 40})
+    body = preview("openai:m", Request(PROMPT, max_tokens=10, original=original))
+    assert body["max_output_tokens"] == 16
 
 
 NO_DISABLED = (

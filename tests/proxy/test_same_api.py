@@ -5,9 +5,13 @@ import json
 import httpx
 import pytest
 
+from tests.models.test_conformance import events_of, run, scripted
 from tests.proxy.clients import APIS, Chat, Messages, Responses, body_for, root_of
-from tests.samples import SCHEMA
+from tests.samples import SCHEMA, says
 from tests.scripted import SIGNATURE, item_done
+from thinkclock.models.chat_stream import EventReader
+from thinkclock.proxy.wires import messages as messages_wire
+from thinkclock.proxy.wires.native import read_native
 
 CLAUDE = {"model": "anthropic:m"}
 OPENAI = {"model": "responses:m"}
@@ -174,6 +178,22 @@ def test_nor_does_our_signature_reach_it_in_a_relayed_turn(proxy, script, api, s
     assert "thinkclock" in content
     httpx.post(control + api.path, content=content).raise_for_status()
     assert "thinkclock" not in json.dumps(script.requests[2])
+
+
+def test_an_answer_that_began_just_as_its_call_was_hung_up_on_is_not_sent(script):
+    script.length = 2
+    model = scripted("anthropic", script)
+    body = {"messages": [{"role": "user", "content": "need 1 say 7"}]}
+    request, writer = read_native(messages_wire.Messages(), body, {}, "m")
+
+    async def two_calls():
+        first = await events_of(model, request)
+        return first[:1] + await events_of(model, request.followed_by([says("user", "Well?")]))
+
+    chunks = run(model, two_calls())[:-1]
+    sent = EventReader().feed(b"".join(map(writer.chunk, chunks)))
+    assert [each["delta"]["text"] for each in sent if "text" in each.get("delta", {})] == ["-1"]
+    assert [each["index"] for each in sent if each["type"] == "content_block_start"] == [0, 1, 2]
 
 
 def long_conversation(api):

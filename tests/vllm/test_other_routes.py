@@ -3,7 +3,7 @@
 import pytest
 
 from tests.models.test_conformance import run
-from tests.proxy.clients import Messages, Responses
+from tests.proxy.clients import STRICT, Messages, Responses
 from tests.samples import says
 from tests.scripted import one_call, serving, under_budget
 from tests.vllm.server import MODEL, USUAL, serve
@@ -66,8 +66,10 @@ def test_with_no_thinking_it_calls_a_tool_and_reads_the_result(reached):
 
 
 def test_a_handover_in_the_callers_own_api_is_one_reply_that_can_be_continued(
-    provider, reached, policy
+    provider, reached, policy, monkeypatch
 ):
+    # vLLM's own events are passed on, and lack fields that the SDKs declare.
+    monkeypatch.setitem(STRICT, "_strict_response_validation", False)
     name, address = reached
     slow = {"latency_s": 1, "first_token_s": 5}
     rules = policy({0: 6}, speed=slow)

@@ -287,7 +287,11 @@ class OpenAIChat(Model):
         else:
             controls = (*cut, Control.EFFORT)
         self.capabilities = Capabilities(
-            controls=controls, is_hosted=is_openai, prefills=SERVER_PREFILLS
+            controls=controls,
+            is_hosted=is_openai,
+            prefills=SERVER_PREFILLS,
+            # Several of the providers behind it go on after a hang-up.
+            ignores_hang_up="//openrouter.ai" in client.base_url,
         )
 
     def stream(self, call: Call) -> Events:

@@ -185,10 +185,13 @@ class OpenAIResponses(Model):
             included = list(body.get("include") or ())
             if _ENCRYPTED not in (*included, *refused):
                 included.append(_ENCRYPTED)
+        cap = request.max_tokens
+        if self._is_openai and cap is not None and cap != body.get("max_output_tokens"):
+            cap = max(cap, _LEAST_OUTPUT_TOKENS)  # the governor's, and not the caller's own
         ours = {
             "model": self.name,
             "stream": True,
-            "max_output_tokens": request.max_tokens,
+            "max_output_tokens": cap,
             "reasoning": reasoning or None,
             "include": included or None,
         }
