@@ -1,11 +1,18 @@
 """The cause of a loss, for players whose fault is known."""
 
+import re
+from functools import reduce
+from operator import xor
+
 import pytest
 
 import thinkclock
 from tests.conftest import DATA
 from tests.players import as_the_model
 from tests.worlds.test_worlds import PLAYERS
+from thinkclock.formats.sources import Reader
+from thinkclock.report.episode_pages import episode_pages
+from thinkclock.worlds.board import Board
 
 
 def played(tmp_path, world, player, clock, episodes=12, **flags):
@@ -127,3 +134,43 @@ def test_clocks_that_were_played_on_other_tasks_get_a_warning(tmp_path):
     played(tmp_path, "board", player, "paused", 2)
     run = played(tmp_path, "board", player, "token:5", 1)
     assert any("different tasks" in warning for warning in thinkclock.plan(run).warnings)
+
+
+def episode_pages_of(run):
+    trials = Reader({}).read([run]).trials
+    return episode_pages(trials.episodes)
+
+
+def test_a_game_is_lost_by_the_move_that_gave_it_away_and_not_by_the_forced_last(tmp_path):
+    run = played(tmp_path, "board", PLAYERS["board"][1], "paused")
+    pages = episode_pages_of(run)
+    assert [page.label.partition(",")[0] for page in pages] == [f"board/{n}" for n in range(12)]
+    turns_of = {
+        row["task"]: row["turns"] for row in thinkclock.show(run, limit=99).to_dict()["rows"]
+    }
+    for page in pages:
+        turns = turns_of[page.label.partition(",")[0]]
+        rows = [map(int, re.findall(r"has (\d+)", turn["seen"])) for turn in turns]
+        # The player can win for as long as the rows' exclusive or is not 0.
+        last_chance = sum(reduce(xor, each) != 0 for each in rows)
+        assert page.decisive["Losing decision"].startswith(f"Number {last_chance} of {len(turns)}")
+        assert Board.solve(turns[last_chance - 1]["seen"]) in page.decisive["Why"]
+
+
+def test_a_desk_names_every_ticket_that_was_lost_with_its_gold(tmp_path, write):
+    tasks = write("prompt,answer\n" + "".join(f"say {n},{n}\n" for n in range(41, 46)))
+    replies = iter([True, False, True, False])
+    run = played(
+        tmp_path, "desk", lambda seen: seen[-2:] if next(replies) else "7", "paused", 1, tasks=tasks
+    )
+    [page] = episode_pages_of(run)
+    assert page.decisive["Losing decision"].startswith("Number 2 of 4")
+    first, second = page.decisive["Why"].splitlines()
+    assert first.endswith(f"Expected: {page.decisive['It saw'][-2:]}")
+    assert second.startswith("Number 4: Ticket 4 got a wrong answer")
+
+
+def test_a_world_that_blames_no_decision_shows_its_last(tmp_path):
+    [page] = episode_pages_of(played(tmp_path, "crossing", lambda _: "wait", "paused", 1))
+    assert "Last decision" in page.decisive
+    assert "Losing decision" not in page.decisive

@@ -94,7 +94,9 @@ def cause_of(
         # With replies that name no action, no speed would have helped.
         return UNPARSED if "unparsed" in results else LATE
 
-    decision = turns[losing_turn(turns)]
+    decision = turns[decisive_turn(turns)]
+    if decision.mistake is not None and decision.result == "acted" and was_too_slow is None:
+        return LATE if decision.late else WRONG  # however the lost game then ended
     has_run_out = timer_expired or outcome == "timeout"
     if was_too_slow is None:
         was_too_slow = bool(decision.late) or turns[-1].result == "dropped"
@@ -120,8 +122,14 @@ def cause_phrase(episode: EpisodeRecord) -> str:
     return "passed" if episode.correct else "lost, with no cause on record"
 
 
-def losing_turn(turns: Sequence[TurnRecord]) -> int:
-    """The index of the last decision that the model made. Any later turns follow its plan."""
+def decisive_turn(turns: Sequence[TurnRecord], *, was_lost: bool = True) -> int:
+    """The index of a lost episode's first mistake, or else of the model's last decision.
+
+    Any turns after that last decision follow its plan.
+    """
+    mistakes = [index for index, turn in enumerate(turns) if turn.mistake is not None]
+    if was_lost and mistakes:
+        return mistakes[0]
     for index in reversed(range(len(turns))):
         if turns[index].budget is not None:
             return index

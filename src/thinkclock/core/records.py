@@ -428,6 +428,7 @@ class TurnRecord(Struct, kw_only=True):
         pictures: The names of the pictures that it saw, which are in the run's `pictures` folder.
         action_result: What the world said had come of the action, if anything.
         late: Whether it took longer than the world allowed.
+        mistake: Why it counts toward a loss, if the world says that it does.
     """
 
     at_s: float
@@ -443,6 +444,7 @@ class TurnRecord(Struct, kw_only=True):
     pictures: tuple[str, ...] = ()
     action_result: str | None = None
     late: bool | None = None
+    mistake: str | None = None
 
 
 class PictureRecord(JobRecord, kw_only=True, tag="picture"):

@@ -1,11 +1,12 @@
 """Episodes for the report's picker: why each was lost, the decision that lost it, and its end."""
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import chain, zip_longest
 
 from thinkclock.core.chat import MEGABYTE, Picture
-from thinkclock.core.episodes import cause_phrase, losing_turn
+from thinkclock.core.episodes import cause_phrase, decisive_turn
 from thinkclock.core.records import EpisodeRecord, TurnRecord
 from thinkclock.core.trials import StoredEpisode
 from thinkclock.report.charts import COLOURS, CONFIG, WIDTH, Spec
@@ -14,7 +15,7 @@ from thinkclock.report.text import Grid
 
 MOST_EPISODES = 1000
 _MOST_TURNS = 20
-"""A timeline shows only this many of the last turns, since an episode is lost at its end."""
+"""A timeline shows only this many of the last turns."""
 _MOST_PICTURE_BYTES = MEGABYTE
 _LONGEST_CELL = 160
 _LONGEST_TEXT = 1500
@@ -25,14 +26,14 @@ def episode_pages(stored: Sequence[StoredEpisode]) -> list[EpisodePage]:
     """A page for each episode, the lost first. Pictures are included while there is room."""
     pages = []
     picture_bytes = 0
-    for each in sorted(_selection(stored), key=lambda each: bool(each.facts.correct)):
+    for each in sorted(_selection(stored), key=_picker_order):
         episode = each.load()
         png = _decisive_picture(episode, each)
         picture_bytes += len(png)
         has_room = picture_bytes <= _MOST_PICTURE_BYTES
         pages.append(
             EpisodePage(
-                label=_label(episode, each.player),
+                label=_label(each),
                 cause=cause_phrase(episode),
                 decisive=_decisive(episode, picture_is_left_out=bool(png) and not has_room),
                 picture=Picture.of_png(png).url if png and has_room else "",
@@ -53,15 +54,27 @@ def _selection(stored: Sequence[StoredEpisode]) -> list[StoredEpisode]:
     return [each for each in in_turns if each is not None][:MOST_EPISODES]
 
 
-def _label(episode: EpisodeRecord, player: str) -> str:
+def _picker_order(stored: StoredEpisode) -> tuple[bool, list[str | int]]:
+    """A sort key: the lost first, and then by label, with task 2 before task 10."""
+    pieces = re.split(r"([0-9]{1,18})", _label(stored))
+    natural = [int(piece) if place % 2 else piece for place, piece in enumerate(pieces)]
+    return bool(stored.facts.correct), natural
+
+
+def _label(stored: StoredEpisode) -> str:
     """An episode's line in the report's picker."""
+    episode = stored.facts
     where = f"{episode.task}, {episode.played_clock}, budget {episode.budget}"
-    return f"{where}, attempt {episode.attempt}, {player}: {cause_phrase(episode)}"
+    return f"{where}, attempt {episode.attempt}, {stored.player}: {cause_phrase(episode)}"
+
+
+def _decisive_index(episode: EpisodeRecord) -> int:
+    return decisive_turn(episode.turns, was_lost=episode.correct is False)
 
 
 def _decisive_picture(episode: EpisodeRecord, stored: StoredEpisode) -> bytes:
     """The first picture of the decision that settled an episode; empty if there is none."""
-    names = episode.turns[losing_turn(episode.turns)].pictures if episode.turns else ()
+    names = episode.turns[_decisive_index(episode)].pictures if episode.turns else ()
     # A name that is no plain file of that folder could only come from a log that was edited.
     if not names or (stored.pictures / names[0]).parent != stored.pictures:
         return b""
@@ -70,20 +83,27 @@ def _decisive_picture(episode: EpisodeRecord, stored: StoredEpisode) -> bytes:
 
 
 def _decisive(episode: EpisodeRecord, *, picture_is_left_out: bool) -> dict[str, str]:
-    """How an episode ended, and the model's last decision in it."""
+    """How an episode ended, and the decision that its world says lost it, or else the last."""
     outcome = cause_phrase(episode).capitalize()
     if episode.score is not None:
         outcome += f", with a score of {episode.score:.3g}"
     texts = {"Outcome": f"{outcome}.", "Error": episode.error or ""}
     if not episode.turns:
         return texts
-    index = losing_turn(episode.turns)
+    index = _decisive_index(episode)
     turn = episode.turns[index]
-    was_lost_by_it = episode.correct is False
+    was_lost_by_it = episode.correct is False and turn.mistake is not None
     texts["Losing decision" if was_lost_by_it else "Last decision"] = (
         f"Number {index + 1} of {len(episode.turns)}. It looked at {turn.at_s:.1f} s, and its "
         f"reply landed at {turn.landed_s:.1f} s ({_result(turn)})."
     )
+    if was_lost_by_it:
+        mistakes = [
+            f"Number {number}: {_ends(each.mistake, _LONGEST_TEXT)}"
+            for number, each in enumerate(episode.turns, start=1)
+            if each.mistake is not None
+        ]
+        texts["Why"] = "\n".join(mistakes[:_MOST_TURNS])
     texts["It saw"] = _ends(turn.seen, _LONGEST_TEXT)
     if picture_is_left_out:
         texts["Its picture"] = f"Left out for size: it is pictures/{turn.pictures[0]} in the run."

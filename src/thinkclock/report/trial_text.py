@@ -131,6 +131,7 @@ def _episode_lines(view: EpisodeView) -> Iterator[str]:
             yield from _labelled("found", turn.found)
         yield from _labelled("action", turn.action)
         yield from _labelled("result", turn.action_result)
+        yield from _labelled("mistake", turn.mistake)
     yield from _labelled("error", episode.error)
 
 

@@ -28,6 +28,9 @@ class Move(NamedTuple):
     row: int
     stones: int
 
+    def __str__(self) -> str:
+        return f"take {self.stones} from {ROWS[self.row]}"
+
 
 class Board(World):
     """Win a game of Nim that the player, who moves first, can always win.
@@ -50,6 +53,7 @@ class Board(World):
             if _nim_sum(self._rows) != 0:
                 break
         self._timer_s = float(MOVE_S)
+        self._mistake: str | None = None
         self.passed = None
 
     def observe(self) -> str:
@@ -64,15 +68,21 @@ class Board(World):
     def advance(self, seconds: float) -> None:
         """Run the move timer down. The game is lost once it is below 0."""
         self._timer_s -= seconds
+        self._mistake = None
         if self.passed is None and self._timer_s < -TOLERANCE_S:
             self.passed = False
+            if _nim_sum(self._rows):
+                self._mistake = "The move timer ran out, in a game that could still be won."
 
     def act(self, action: str) -> bool:
         """Make the player's move, and at once the opponent's. An illegal move is no action."""
         move = _last_move_in(action)
         if move is None or not 1 <= move.stones <= self._rows[move.row]:
             return False
+        winning_move = _best_move(self._rows) if _nim_sum(self._rows) else None
         self._rows[move.row] -= move.stones
+        if winning_move and _nim_sum(self._rows):
+            self._mistake = f'"{move}" lets the opponent force a win; "{winning_move}" would win.'
         if not any(self._rows):
             self.passed = True
             return True
@@ -84,12 +94,15 @@ class Board(World):
             self.passed = False
         return True
 
+    def explain_mistake(self) -> str | None:
+        """Why the last move threw away a won game. Every move after such a one is lost anyway."""
+        return self._mistake
+
     @staticmethod
     def solve(seen: str) -> str:
         """The right reply to an observation, which shows that the world can be won."""
         rows = [int(stones) for stones in re.findall(r"has (\d+)", seen)]
-        move = _best_move(rows)
-        return f"take {move.stones} from {ROWS[move.row]}"
+        return str(_best_move(rows))
 
 
 def _last_move_in(reply: str) -> Move | None:

@@ -155,6 +155,13 @@ class Desk(World):
                 self.grading_s += time.perf_counter() - started_s
                 self._settle(ticket, right=grade.correct)
 
+    def explain_mistake(self) -> str | None:
+        ticket = self._shown
+        if ticket is None or ticket.right is not False:
+            return None
+        fault = "expired before its reply" if ticket.reply is None else "got a wrong answer"
+        return f"Ticket {ticket.number} {fault}. Expected: {ticket.task.answer}"
+
     @property
     def lost_most_by_expiry(self) -> bool:
         """Whether more of its lost tickets expired than were answered wrongly."""

@@ -11,7 +11,7 @@ from thinkclock.core.chat import Json
 from thinkclock.core.episodes import Observation
 from thinkclock.core.errors import InputError, listed
 
-OPTIONAL_MEMBERS = ("score", "action_result", "own_seeds")
+OPTIONAL_MEMBERS = ("score", "action_result", "own_seeds", "explain_mistake")
 """What a world may lack if it is no subclass of World."""
 
 _SEED = 1
@@ -122,6 +122,15 @@ class World(Protocol):
         """
         return None
 
+    def explain_mistake(self) -> str | None:
+        """Judge the decision that has just landed, for the record. The model is not shown this.
+
+        Returns:
+            If it threw away the win, or a part of it, why, and what would have been right. By
+            default None, and a report then shows a lost episode's last decision.
+        """
+        return None
+
     def close(self) -> None:
         """Release what the world holds, such as a browser. No episode follows."""
         return
@@ -156,6 +165,11 @@ def action_result_of(world: World) -> str | None:
     """A world's words on the last action, if it has any."""
     result = getattr(world, "action_result", None)
     return result if isinstance(result, str) else None
+
+
+def mistake_of(world: World) -> str | None:
+    """A world's words on why the last decision counts toward a loss, if it has any."""
+    return world.explain_mistake() if hasattr(world, "explain_mistake") else None
 
 
 def last_of(words: Iterable[str], reply: str) -> str | None:

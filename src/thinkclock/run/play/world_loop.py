@@ -13,7 +13,7 @@ from thinkclock.core.reply import Usage
 from thinkclock.core.time import TOLERANCE_S, Clock
 from thinkclock.models.protocol import ModelError
 from thinkclock.worlds.desk import GradedWorld
-from thinkclock.worlds.protocol import World, action_result_of
+from thinkclock.worlds.protocol import World, action_result_of, mistake_of
 
 NO_USAGE = "The server reported no token usage, which a token clock needs."
 
@@ -105,6 +105,7 @@ async def play_episode(
             _land(world, clock, turn, now)
             if graded_world is not None:
                 await graded_world.grade()  # no clock charges for it: it is not the model's doing
+            turn.mistake = mistake_of(world)
             past.turns.append(turn)
             past.ended_by_action = turn.result == "acted" and world.passed is not None
             free_s = turn.landed_s
