@@ -197,6 +197,8 @@ def test_under_jitter_a_policy_steps_up_just_when_the_promise_allows(tmp_path):
     slow = math.exp(0.3 * NormalDist().inv_cdf(0.95))
     starts_s = [step.from_s for step in read_policy(tmp_path / "p.json").steps]
     assert starts_s == pytest.approx([0, 1.1 * slow, 4.1 * slow], rel=1e-5)
+    # At 7 s it takes the best fixed budget, so the two are scored alike.
+    assert result.to_dict()["policy_gain"]["gain"] == pytest.approx(0, abs=1e-12)
 
 
 def test_a_quick_failure_keeps_no_promise_and_a_reply_that_never_came_has_no_percentile(cli, write):

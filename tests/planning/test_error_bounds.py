@@ -58,7 +58,9 @@ def test_it_warns_when_every_budget_has_the_same_share_of_errors():
 
 
 def test_it_warns_when_every_call_failed():
-    assert WARNING in text(plan(trials({64: "eee", 128: "eee"}), deadline="5s"))
+    result = plan(trials({64: "eee", 128: "eee"}), deadline="5s")
+    assert "every call failed (429)" in text(result)
+    assert WARNING not in text(result)
 
 
 def test_a_few_errors_that_cannot_close_the_gap_change_nothing():

@@ -54,7 +54,7 @@ def test_three_public_models_are_compared_as_typed(cli, public):
     files = sorted(public.glob("effort_nonobench_*.csv"))
     outcome = cli("plan --deadline 60s --price 0,1 --chart c.svg --report r.html", *files)
     # The source's own table has three options at 9 of 30, of which this takes 35 s on average.
-    assert outcome.words.startswith("Use gpt-oss-120b at low: pass^1 is 30.0% within 60 s")
+    assert outcome.words.startswith("Use gpt-oss-120b at low: 30.0% are right and on time")
     assert max(map(len, outcome.out.splitlines())) <= 80
     with open("c.svg") as chart:
         assert "beaten on every count" in chart.read()

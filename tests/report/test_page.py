@@ -155,6 +155,36 @@ def test_the_sliders_are_named_and_stay_in_step_with_the_page(cli, view):
     assert ("paused" in page.inner_text("#deadline-name")) == is_paused
 
 
+CLIPPED = """() => [...document.querySelectorAll(".chart text, caption")].filter((each) => {
+  const range = document.createRange();
+  range.selectNodeContents(each);
+  const edge = each.closest("svg, .scroll").getBoundingClientRect().right;
+  return range.getBoundingClientRect().right > edge + 1;
+}).map((each) => each.textContent)"""
+
+
+def test_on_a_narrow_phone_nothing_is_clipped_and_a_slider_leaves_a_chart_in_place(cli, view):
+    models = ["the quick model of the spring release", "slow"]
+    rows = [
+        (model, task, budget, task < 2 + 4 * rank + budget, (1 + 3 * rank) * budget, 0.01)
+        for rank, model in enumerate(models)
+        for task in range(9)
+        for budget in (1, 2)
+    ]
+    columns = ["model", "task", "budget", "correct", "seconds", "cost"]
+    pl.DataFrame(rows, columns, orient="row").write_csv("trials.csv")
+    cli("plan trials.csv --deadline 4s --clock paused,wall --report report.html")
+    page = view(viewport={"width": 320, "height": 600})
+    assert page.evaluate(CLIPPED) == []
+    assert "spring release" in " ".join(page.locator("#curve tspan").all_text_contents())
+    chart = page.locator("#causes")
+    chart.evaluate("each => each.scrollIntoView({block: 'center'})")
+    top = chart.bounding_box()["y"]
+    for position in (0, 9):
+        move(page, deadline=position)
+        assert chart.bounding_box()["y"] == pytest.approx(top, abs=2)
+
+
 def test_a_range_of_deadlines_reads_as_its_real_values(cli, view):
     question = "--deadline 2s..12s --latency 10ms,40ms"
     cli(f"simulate --curve saturating:192 {question} --report report.html")

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -20,8 +21,10 @@ from thinkclock.core import defaults
 from thinkclock.core.budgets import MAX_BUDGET
 from thinkclock.core.errors import InputError, check_kind, check_range, counted, listed
 from thinkclock.core.notices import Note, Notice
+from thinkclock.core.policy import FittedRule
 from thinkclock.core.prices import PriceOption, Prices, prices_of
 from thinkclock.core.probes import StopRule, check_stop_rule
+from thinkclock.core.time import parse_clock
 from thinkclock.core.trials import Probes, Trials
 from thinkclock.formats.policies import PolicyLike, policy_of
 from thinkclock.formats.sources import Reader
@@ -32,11 +35,12 @@ from thinkclock.planning.capacity import (
     capacities_from_probes,
     capacities_from_trials,
 )
-from thinkclock.planning.choose import choose, choose_played, sweeps_by_clock
+from thinkclock.planning.choose import choose, choose_played, played_under, sweeps_by_clock
 from thinkclock.planning.costs import priced
 from thinkclock.planning.findings import omitted_wait, with_assumptions
+from thinkclock.planning.policies import model_by_deadline
 from thinkclock.planning.replay import MeanLimit
-from thinkclock.planning.results import Arm, Plan, Question, Solver
+from thinkclock.planning.results import Comparison, Plan, Question, Solver
 from thinkclock.planning.stopping import Stopping, fit_stopping
 from thinkclock.planning.sweep import Sweep
 from thinkclock.report.page import Section
@@ -105,7 +109,8 @@ def plan(
         mean_tokens: With probes, choose the best stop rule that writes at most this many tokens
             a request, on average. It needs no deadline or times.
         capacity: Also say how many requests a second one server carries with this share right
-            and on time, such as 0.75. Needs `deadline`, and `speed` or `per_stream`.
+            and on time, such as 0.75. Of stop rules, the one that carries the most is then
+            chosen. Needs `deadline`, and `speed` or `per_stream`.
         per_stream: For `capacity`, what each other stream adds to `latency`, such as `0.25ms`.
         clock: What a trial is charged: `wall` (its seconds), `token` or `token:RATE` (its tokens,
             at so many a second) or `paused` (nothing). Write `paused,wall` to compare several. By
@@ -241,6 +246,8 @@ def _plan_probes(
     capacities = None
     if load_question is not None:
         capacities = capacities_from_probes(stopping, load_question)
+        if isinstance(capacities.highest.choice, FittedRule):
+            stopping = stopping.recommending(capacities.highest.choice)
     return StoppingResult(stopping, settings, call, capacities=capacities)
 
 
@@ -269,10 +276,14 @@ def plan_trials(
     clock_names = settings.clock_names
     if trials.has("played_clock"):
         by_clock = sweeps_by_clock(trials)
-        sweeps = list(by_clock.values())
         solve = partial(choose_played, by_clock)
         if not clock_names:
             clock_names = tuple(by_clock)
+        asked = {parse_clock(name).name for name in clock_names}
+        # A clock that was not played is refused when the question is solved.
+        shown = [name for name in by_clock if name in asked] or list(by_clock)
+        sweeps = [by_clock[name] for name in shown]
+        trials = played_under(trials, shown)
     else:
         has_promise = settings.constraints.on_time is not None
         sweeps = [Sweep(trials, settings.deadline_for, errors_are_late=has_promise)]
@@ -302,9 +313,10 @@ def plan_trials(
             stopping = fit_stopping(each, MeanLimit(), None, settings.seed, own_rules={})
     capacities = None
     if load_question is not None:
-        capacities = _capacities(trials, best, stopping, load_question)
+        capacities = _capacities(trials, answer.served, stopping, load_question)
+    warnings = [*(stopping.warnings if stopping else ()), *model_by_deadline(sweeps[0], answer)]
     budgets = BudgetPlan(
-        answer.with_remarks(notes=clock_notes, warnings=stopping.warnings if stopping else ()),
+        answer.with_remarks(notes=clock_notes, warnings=warnings),
         solve_with_remarks,
         subject=" ".join(preface) or _subject(trials, size),
         sweep=sweeps[0],
@@ -315,14 +327,20 @@ def plan_trials(
 
 
 def _capacities(
-    trials: Trials, best: Arm, stopping: Stopping | None, question: CapacityQuestion
+    trials: Trials, served: Comparison, stopping: Stopping | None, question: CapacityQuestion
 ) -> Capacities:
     """The best model's serving capacity, from its probes if it has any, or else its trials."""
-    if stopping is not None:
-        return capacities_from_probes(stopping, question)
-    if best.budget is None or trials.has("played_clock"):
+    model, best = served.best.arm
+    if best is None or trials.has("played_clock"):
         raise InputError("`capacity` needs trials with named budgets, such as measure makes.")
-    return capacities_from_trials(trials, best.budget, best.model, question)
+    rows = [row for row in served.rows if row.model == model and row.qualifies]
+    allowed = [row.budget for row in rows if row.budget is not None]
+    if stopping is None:
+        return capacities_from_trials(trials, model, best, allowed, question)
+    of_budget = None
+    with suppress(InputError):  # the probes need no tokens of the trials
+        of_budget = capacities_from_trials(trials, model, best, allowed, question).of_budget
+    return replace(capacities_from_probes(stopping, question), of_budget=of_budget)
 
 
 def _size(trials: Trials, sweeps: Sequence[Sweep]) -> str:

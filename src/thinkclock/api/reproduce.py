@@ -95,11 +95,12 @@ class StudyResult(ChartedResult):
         verdicts = page.Section("Claim by claim", [claims_grid(claims)])
         plan = self._study.latency
         views = PlanViews(_METHOD)
+        view = views.view(plan)
         return page.page(
-            views.view(plan),
+            view,
             command,
             opening=page.View(claims_headline(claims), {}, sections=[verdicts]),
-            controls=views.controls(neighbourhood(plan, SIMULATOR.solve)),
+            controls=views.controls(neighbourhood(plan, SIMULATOR.solve), view),
             fixed=[page.Section("The study's tables", study_grids(self._study))],
         )
 

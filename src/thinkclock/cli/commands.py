@@ -96,15 +96,16 @@ def plan(
     result = thinkclock.plan(trials, **settings)
     messages = []
     # The policy comes first, because the report shows it.
-    if save and result.qualifies:
+    refusal = result._why_no_policy if save else ""
+    if save and not refusal:
         result = result.with_policy(save)
         result.save_policy(save)
         messages.append(f"Saved {save}")
     elif save:
-        messages.append(f"No policy was saved in {save}, since no budget meets the limits.")
+        messages.append(f"No policy was saved in {save}, since {refusal}.")
     messages += _save_files(result, chart=chart, csv=csv, report=report, command=context.obj)
     _print_result(result, as_json, messages)
-    if not result.met:
+    if refusal or not result.met:
         raise Exit(1)
 
 

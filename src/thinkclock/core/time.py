@@ -202,6 +202,25 @@ class RecordedWall(Clock):
         return seconds
 
 
+class Throughput(NamedTuple):
+    """What a server carried under one load of a benchmark.
+
+    Attributes:
+        requests_per_s: The requests that it finished each second.
+        reply_tokens: Their mean output tokens.
+    """
+
+    requests_per_s: float
+    reply_tokens: float
+
+    def requests_per_s_of(self, reply_tokens: float) -> float:
+        """The rate of other replies that loads the server as much: as many tokens a second.
+
+        Shorter replies get no higher a rate, since each still needs its prefill.
+        """
+        return self.requests_per_s * self.reply_tokens / max(reply_tokens, self.reply_tokens)
+
+
 @dataclass(frozen=True)
 class ModelledWall(Clock):
     """Models latency from a serving speed: time to first token + tokens * time per token.
@@ -212,6 +231,7 @@ class ModelledWall(Clock):
         jitter: The lognormal sigma of the time per token.
         first_token_jitter: The lognormal sigma of the time to first token.
         load: The load at which a benchmark measured this speed, if one did.
+        throughput: What the server carried then, if the benchmark tells.
     """
 
     latency_s: float
@@ -219,6 +239,7 @@ class ModelledWall(Clock):
     jitter: float = 0.0
     first_token_jitter: float = 0.0
     load: str | None = None
+    throughput: Throughput | None = None
     needs = "tokens"
 
     @property
@@ -320,6 +341,8 @@ class Speed(NamedTuple):
         streams: The mean number of requests decoding concurrently, if the benchmark tells.
         model: The model whose speed it is, if it comes from a request log.
         notes: What had to be left out of that log.
+        throughput: What the server carried, if the benchmark tells.
+        server: What tells its server from the others of the file, such as "vllm".
     """
 
     load: str
@@ -330,6 +353,8 @@ class Speed(NamedTuple):
     streams: float | None = None
     model: str | None = None
     notes: tuple[Note, ...] = ()
+    throughput: Throughput | None = None
+    server: str = ""
 
     @property
     def wall(self) -> ModelledWall:
@@ -340,6 +365,7 @@ class Speed(NamedTuple):
             jitter=self.per_token.sigma,
             first_token_jitter=self.first_token.sigma,
             load=self.load,
+            throughput=self.throughput,
         )
 
     def record(self) -> dict[str, object]:

@@ -12,7 +12,7 @@ from typing import Any, TypeAlias
 import numpy as np
 
 from thinkclock.core.errors import InputError, counted, listed, quoted
-from thinkclock.core.time import SECONDS_PER_UNIT, Speed, Spread, format_duration
+from thinkclock.core.time import SECONDS_PER_UNIT, Speed, Spread, Throughput, format_duration
 from thinkclock.formats.files import json_records, laid_out_as, read_text
 from thinkclock.formats.request_log import RequestLog, request_log_at
 
@@ -107,6 +107,12 @@ def _spread_of(seconds: Sequence[float]) -> Spread:
     return Spread(float(np.mean(seconds)), float(median_s), float(p99_s))
 
 
+def _throughput(requests_per_s: float, reply_tokens: float) -> Throughput | None:
+    """A server's throughput, unless a figure of it cannot be true."""
+    is_sound = 0 < requests_per_s < math.inf and 0 < reply_tokens < math.inf
+    return Throughput(requests_per_s, reply_tokens) if is_sound else None
+
+
 def _stated_spread(mean_ms: object, median_ms: object, p99_ms: object) -> Spread:
     """The spread that a tool states in milliseconds. The 99th percentile may be None."""
     p99_s = None if p99_ms is None else _seconds(p99_ms, "99th percentile")
@@ -167,6 +173,7 @@ _SAVED_KEYS = {
     "successful_requests": "completed",
     "failed_requests": "failed",
     "total_generated_tokens": "total_output_tokens",
+    "request_throughput_req_s": "request_throughput",
     "request_rate_configured_rps": "request_rate",
     "traffic_request_rate": "request_rate",
     "traffic_ramp_up_strategy": "ramp_up_strategy",
@@ -181,7 +188,22 @@ _ANNOUNCED = ("request_rate", "ramp_up_strategy", "max_concurrency")
 
 def _vllm_speeds(runs: Sequence[Figures], path: Path) -> list[Speed]:
     """The speed of each run in which any request gave output."""
-    return [_vllm_speed(run, _vllm_load(run, runs), path) for run in runs if _answered(run)]
+    return [
+        _vllm_speed(run, _vllm_load(run, runs), path)._replace(
+            throughput=_vllm_throughput(run),
+            server=" ".join(_varying_settings(run, runs, _VLLM_SETTINGS)),
+        )
+        for run in runs
+        if _answered(run)
+    ]
+
+
+def _vllm_throughput(run: Figures) -> Throughput | None:
+    """What the server carried in a run, if that says."""
+    if not run.get("request_throughput") or not run.get("total_output_tokens"):
+        return None
+    reply_tokens = _number(run, "total_output_tokens") / _number(run, "completed")
+    return _throughput(_number(run, "request_throughput"), reply_tokens)
 
 
 def _vllm_speed(run: Figures, load: str, path: Path) -> Speed:
@@ -401,10 +423,18 @@ def _guidellm_speeds(benchmarks: Sequence[Figures], path: Path) -> list[Speed]:
         _refuse_untimed_wait(first_token, load, path)
         concurrency = benchmark["metrics"].get("request_concurrency")
         streams = float(concurrency["successful"]["mean"]) if concurrency else None
-        found.append(
-            Speed(load, first_token, per_token, failed, _unfinished_caveat(load, totals), streams)
-        )
+        caveat = _unfinished_caveat(load, totals)
+        speed = Speed(load, first_token, per_token, failed, caveat, streams)
+        found.append(speed._replace(throughput=_guidellm_throughput(benchmark["metrics"])))
     return found
+
+
+def _guidellm_throughput(metrics: Figures) -> Throughput | None:
+    """What the server carried in a benchmark, if that says."""
+    names = ("requests_per_second", "output_token_count")
+    if not all(metrics.get(name) for name in names):
+        return None
+    return _throughput(*(float(metrics[name]["successful"]["mean"]) for name in names))
 
 
 def _unfinished_caveat(load: str, totals: Figures) -> str:

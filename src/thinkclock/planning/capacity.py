@@ -7,8 +7,8 @@ is the highest such rate at which the success still holds. Bursts are left out.
 """
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import asdict, dataclass
+from collections.abc import Callable, Collection, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any, NamedTuple, TypeAlias
 
 import numpy as np
@@ -17,9 +17,11 @@ import polars as pl
 from thinkclock.core.budgets import Budget
 from thinkclock.core.deadlines import Deadline
 from thinkclock.core.errors import InputError
+from thinkclock.core.policy import FittedRule
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import BatchSlowdown, Speed
-from thinkclock.core.trials import Trials
+from thinkclock.core.trials import TASK, Trials
+from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.stopping import Stopping
 
 _MOST_STREAMS = 10_000
@@ -30,6 +32,9 @@ _DEADLINE_QUANTILES = 41
 
 Response: TypeAlias = Callable[[Floats], tuple[Floats, Floats]]
 """Maps token allowances (the tokens that fit in a deadline) to success rates and mean tokens."""
+
+Choice: TypeAlias = Budget | FittedRule
+"""What limits the thinking: a budget that was tried, or a stop rule."""
 
 _UNCAPPED = "no cap"
 _LONG_REPLY_QUANTILE = 0.95
@@ -43,16 +48,20 @@ class Server:
         slowdown: Its time per output token, as a function of the concurrent streams.
         first_token_s: Its time to first token.
         most_streams: The highest load that was measured, past which nothing is claimed.
+        name: What tells it from the others of its benchmark, if there are any.
     """
 
     slowdown: BatchSlowdown
     first_token_s: float = 0.0
     most_streams: float = _MOST_STREAMS
+    name: str = ""
 
     @classmethod
     def of_benchmark(cls, speeds: Sequence[Speed]) -> "Server":
-        """Fit the slowdown to a benchmark's loads, skipping any where 5% or more failed."""
-        sound = [speed for speed in speeds if speed.streams and speed.failed < 0.05]
+        """Fit the slowdown to the loads of a benchmark's first server, where under 5% failed."""
+        name = speeds[0].server
+        own = [speed for speed in speeds if speed.server == name]
+        sound = [speed for speed in own if speed.streams and speed.failed < 0.05]
         points = [(max(1.0, speed.streams or 0), speed.per_token.median_s) for speed in sound]
         slowdown = BatchSlowdown.fit(points)
         if slowdown is None:
@@ -61,21 +70,29 @@ class Server:
                 'benchmark several rates, or give `latency="10ms"` and `per_stream="0.25ms"`.'
             )
         first_token_s = float(np.median([speed.first_token.median_s for speed in sound]))
-        return cls(slowdown, first_token_s, max(streams for streams, _ in points))
+        return cls(slowdown, first_token_s, max(streams for streams, _ in points), name)
 
 
 class _Replies(NamedTuple):
     """The replies under one fixed budget.
 
     Attributes:
-        name: The budget.
         correct: For each reply, 1 if it is right.
         tokens: For each, all that it wrote.
+        weights: For each, its share of the whole, such that every task counts alike.
     """
 
-    name: str
     correct: Floats
     tokens: Floats
+    weights: Floats
+
+
+class _Setting(NamedTuple):
+    """One thing that a strategy can be set to, and how replies then fare."""
+
+    name: str
+    choice: Choice
+    response: Response
 
 
 @dataclass(frozen=True)
@@ -90,6 +107,7 @@ class Capacity:
         mean_tokens: The mean output tokens of a request at that rate.
         is_at_limit: Whether the success still holds at the highest load that is known.
         curve: Pairs of an arrival rate and the success at it, under that setting.
+        choice: The budget or rule that `setting` names.
     """
 
     strategy: str
@@ -99,18 +117,27 @@ class Capacity:
     mean_tokens: float | None = None
     is_at_limit: bool = False
     curve: tuple[tuple[float, float], ...] = ()
+    choice: Choice | None = None
+
+    def record(self) -> dict[str, Any]:
+        """The capacity as JSON, whose key for the strategy is `way`."""
+        record = dict(vars(self))
+        del record["choice"]
+        return {"way": record.pop("strategy"), **record}
 
 
 def _not_cut(cap: _Replies) -> Response:
     """With no governor, a late reply fails, and its caller disconnects at the deadline."""
     order = cap.tokens.argsort()
     tokens = cap.tokens[order]
-    right_within = np.concatenate([[0], cap.correct[order].cumsum()]) / len(tokens)
-    tokens_within = np.concatenate([[0], tokens.cumsum()]) / len(tokens)
+    share_within, right_within, tokens_within = (
+        np.concatenate([[0], (cap.weights * each)[order].cumsum()])
+        for each in (1, cap.correct, cap.tokens)
+    )
 
     def response(allowances: Floats) -> tuple[Floats, Floats]:
         in_time = tokens.searchsorted(allowances, side="right")
-        late_share = 1 - in_time / len(tokens)
+        late_share = 1 - share_within[in_time]
         return right_within[in_time], tokens_within[in_time] + late_share * allowances
 
     return response
@@ -150,7 +177,7 @@ class CapacityQuestion:
     deadline: Deadline
     success: float
 
-    def best(self, strategy: str, settings: Iterable[tuple[str, Response]]) -> Capacity:
+    def best(self, strategy: str, settings: Iterable[_Setting]) -> Capacity:
         """The highest capacity among a strategy's named settings."""
         found = _capacities(strategy, settings, self)
         return max(found, key=lambda each: each.requests_per_s, default=Capacity(strategy))
@@ -158,19 +185,35 @@ class CapacityQuestion:
 
 @dataclass(frozen=True)
 class Capacities:
-    """A question of capacity, and its answer under each strategy."""
+    """A question of capacity, and its answer under each strategy.
+
+    Attributes:
+        question: What was asked.
+        by_strategy: The answer under each.
+        highest: The highest of those whose setting is within the limits. A tie goes to the later.
+        of_budget: The capacity of the budget that a plan on trials chose, as a fixed budget.
+    """
 
     question: CapacityQuestion
     by_strategy: Sequence[Capacity]
+    highest: Capacity
+    of_budget: Capacity | None = None
 
-    def records(self) -> list[dict[str, Any]]:
-        """The answers as JSON, whose key for the strategy is `way`."""
-        records = [asdict(each) for each in self.by_strategy]
-        return [{"way": record.pop("strategy"), **record} for record in records]
+    @classmethod
+    def of(
+        cls,
+        question: CapacityQuestion,
+        by_strategy: Sequence[Capacity],
+        allowed: Collection[Choice],
+    ) -> "Capacities":
+        """The answers, given the settings that are within the limits."""
+        within = [each for each in reversed(by_strategy) if each.choice in allowed]
+        highest = max(within, key=lambda each: each.requests_per_s, default=Capacity("policy"))
+        return cls(question, by_strategy, highest)
 
 
 def _capacities(
-    strategy: str, settings: Iterable[tuple[str, Response]], question: CapacityQuestion
+    strategy: str, settings: Iterable[_Setting], question: CapacityQuestion
 ) -> Iterator[Capacity]:
     """The capacity of each setting that reaches the required success at some load."""
     server = question.server
@@ -181,12 +224,12 @@ def _capacities(
     time_s = np.maximum(question.deadline.quantile(shares) - server.first_token_s, 0)
     allowances = time_s / token_s[:, None]
 
-    for name, response in settings:
+    for name, choice, response in settings:
         success, tokens = (each.mean(axis=1) for each in response(allowances))
         stay_s = np.maximum(server.first_token_s + tokens * token_s, math.ulp(1))
         all_rates = others / stay_s
         curve = np.column_stack([all_rates, success])[::_CURVE_STRIDE]
-        rates = np.where(success >= question.success, all_rates, 0)
+        rates = np.where(success >= question.success - ROUNDING_ERROR, all_rates, 0)
         best = int(rates.argmax())
         if rates[best] > 0:
             yield Capacity(
@@ -197,6 +240,7 @@ def _capacities(
                 mean_tokens=float(tokens[best]),
                 is_at_limit=best == len(others) - 1,
                 curve=tuple((rate, share) for rate, share in curve.tolist()),
+                choice=choice,
             )
 
 
@@ -204,63 +248,84 @@ def capacities_from_probes(stopping: Stopping, question: CapacityQuestion) -> Ca
     """The capacity under each strategy, from replaying the stop rules under the deadlines."""
     traces = stopping.traces
     needed = (traces.caps + traces.brief_tokens).astype(np.float64)
+    attempts = np.bincount(traces.task_of)
+    weights = 1 / (attempts[traces.task_of] * len(attempts))
 
-    def governed(cap: int, threshold: float | None) -> Response:
-        outcomes = traces.outcomes(threshold)
-        within = traces.caps <= cap
-        success = outcomes.correct.mean(axis=0)
-        return _cut_in_time(needed[within], success[within], outcomes.tokens.mean(axis=0)[within])
+    def governed(name: str, rule: FittedRule) -> _Setting:
+        outcomes = traces.outcomes(rule.threshold)
+        within = traces.caps <= rule.cap
+        success, tokens = (weights @ each[:, within] for each in outcomes[:2])
+        return _Setting(name, rule, _cut_in_time(needed[within], success, tokens))
 
     plain = traces.outcomes(None)
-    caps = [
-        _Replies(f"a budget of {cap:,}", plain.correct[:, column], plain.tokens[:, column])
-        for column, cap in enumerate(traces.caps)
+    fixed = [
+        _Setting(f"a budget of {rule.cap:,}", rule, _not_cut(_Replies(correct, tokens, weights)))
+        for rule, correct, tokens in zip(
+            stopping.fixed, plain.correct.T, plain.tokens.T, strict=True
+        )
+        if stopping.allows(rule)
     ]
-    rules = stopping.frontier if stopping.pays else [stopping.chosen.rule]
     by_strategy = [
-        question.best("fixed", [(cap.name, _not_cut(cap)) for cap in caps]),
-        question.best("cut", [(_UNCAPPED, governed(traces.caps[-1], None))]),
-        question.best(
-            "policy", [(str(rule), governed(rule.cap, rule.threshold)) for rule in rules]
-        ),
+        question.best("fixed", fixed),
+        question.best("cut", [governed(_UNCAPPED, stopping.fixed[-1])]),
+        question.best("policy", [governed(str(rule), rule) for rule in stopping.frontier]),
     ]
-    return Capacities(question, by_strategy)
+    allowed = [rule for rule in (*stopping.fixed, *stopping.frontier) if stopping.allows(rule)]
+    return Capacities.of(question, by_strategy, allowed)
 
 
 def capacities_from_trials(
-    trials: Trials, best: Budget, model: str | None, question: CapacityQuestion
+    trials: Trials,
+    model: str | None,
+    best: Budget,
+    allowed: Collection[Budget],
+    question: CapacityQuestion,
 ) -> Capacities:
     """The capacity under each strategy, from one model's trials.
 
-    The strategies that cut thinking use only the budgets with the same ending as `best`.
+    Args:
+        trials: The trials. One that ended in an error fails, as it does in a plan.
+        model: The model.
+        best: Its chosen budget. The strategies that cut thinking keep to that one's ending.
+        allowed: Its budgets that are within the limits.
+        question: What is asked.
     """
-    frame = trials.frame.filter(pl.col("model").eq_missing(model), pl.col("error").is_null())
-    if frame.is_empty() or frame["output_tokens"].has_nulls():
+    frame = trials.frame.filter(pl.col("model").eq_missing(model))
+    tokens_of_those_that_ran = frame.filter(pl.col("error").is_null())["output_tokens"]
+    if tokens_of_those_that_ran.is_empty() or tokens_of_those_that_ran.has_nulls():
         raise InputError('`capacity` needs the "output_tokens" of every trial; add that column.')
     caps = dict(sorted(_caps(frame), key=lambda pair: pair[0]))
-    fixed = question.best("fixed", [(cap.name, _not_cut(cap)) for cap in caps.values()])
+    fixed = {each: _Setting(f"a budget of {each}", each, _not_cut(caps[each])) for each in caps}
+    by_strategy = [question.best("fixed", [fixed[each] for each in caps if each in allowed])]
 
-    cuttable = [
-        cap for budget, cap in caps.items() if budget.label is None and budget.ending is best.ending
-    ]
-    if len(cuttable) < 2:
-        return Capacities(question, [fixed])
-    needed: Floats = np.maximum.accumulate(
-        [np.quantile(cap.tokens, _LONG_REPLY_QUANTILE) for cap in cuttable]
-    )
-    success = np.array([cap.correct.mean() for cap in cuttable])
-    tokens = np.array([cap.tokens.mean() for cap in cuttable])
-    governed = [
-        (cap.name, _cut_in_time(needed[:count], success[:count], tokens[:count]))
-        for count, cap in enumerate(cuttable, start=1)
-    ]
-    cut = question.best("cut", governed[-1:])
-    return Capacities(question, [fixed, cut, question.best("policy", governed)])
+    cuttable = [each for each in caps if each.label is None and each.ending is best.ending]
+    if len(cuttable) > 1:
+        replies = [caps[each] for each in cuttable]
+        needed: Floats = np.maximum.accumulate(
+            [np.quantile(cap.tokens, _LONG_REPLY_QUANTILE) for cap in replies]
+        )
+        success = np.array([cap.weights @ cap.correct for cap in replies])
+        tokens = np.array([cap.weights @ cap.tokens for cap in replies])
+        governed = [
+            fixed[each]._replace(response=_cut_in_time(needed[:end], success[:end], tokens[:end]))
+            for end, each in enumerate(cuttable, start=1)
+        ]
+        by_strategy += [
+            question.best("cut", governed[-1:]),
+            question.best("policy", [each for each in governed if each.choice in allowed]),
+        ]
+    of_budget = question.best("fixed", [fixed[best]])
+    return replace(Capacities.of(question, by_strategy, allowed), of_budget=of_budget)
 
 
 def _caps(frame: pl.DataFrame) -> Iterator[tuple[Budget, _Replies]]:
     """Group the trials by budget and ending, and yield each budget with its replies."""
+    is_right = pl.col("error").is_null() & pl.col("answered").fill_null(True) & pl.col("correct")
     for (amount, ending), rows in frame.group_by("budget", "ending"):
+        correct, tokens, weights = rows.select(
+            is_right.fill_null(False).cast(pl.Float64),
+            pl.col("output_tokens").fill_null(0),
+            weight=1 / (pl.len().over(TASK) * pl.struct(TASK).n_unique()),
+        )
         budget = Budget.parse(str(amount), "A trial").with_ending(ending)
-        correct = rows["correct"].cast(pl.Float64).to_numpy()
-        yield budget, _Replies(f"a budget of {budget}", correct, rows["output_tokens"].to_numpy())
+        yield budget, _Replies(correct.to_numpy(), tokens.to_numpy(), weights.to_numpy())

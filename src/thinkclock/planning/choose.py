@@ -143,7 +143,8 @@ class _ScoredSweep:
         if not compared.any():
             compared[:] = True
         compared = _within_constraints(rows, compared, self.question)
-        best = _best(list(compress(options, compared)), pass_k[:, compared], self.question)
+        pass_1 = self.rates.pass_1[tasks][:, tried[compared]]
+        best = _best(list(compress(options, compared)), pass_k[:, compared], pass_1, self.question)
 
         errors = int(self.sweep.error_counts[tasks].sum())
         if not errors:
@@ -158,6 +159,7 @@ class _ScoredSweep:
             trials=int(self.sweep.attempts[tasks].sum()),
             could_win=tuple(compress(arms, worst.wins)),
             added_ties=tuple(arm for arm in compress(arms, worst.ties) if arm not in best.ties),
+            message=self.sweep.trials.frame["error"][int(self.sweep.errored.argmax())],
         )
         # A lead that rests on a rival's failed calls is no evidence, so that rival is a tie.
         ties = tuple(arm for arm in arms if arm in best.ties or arm in effect.added_ties)
@@ -251,8 +253,8 @@ def _mean_of_known(values: Floats) -> float | None:
     return float(np.nanmean(values))
 
 
-def _best(options: list[_Option], pass_k: Floats, question: Question) -> Best:
-    """The arm with the highest mean in a matrix of tasks by arms, and how sure that choice is."""
+def _best(options: list[_Option], pass_k: Floats, pass_1: Floats, question: Question) -> Best:
+    """The arm with the highest mean pass^k, and how sure that is. Each matrix is tasks by arms."""
     arms = [option.row.arm for option in options]
     ranking = Ranking(pass_k)
     # Within a model, a tie goes to less thinking, which comes first.
@@ -261,6 +263,9 @@ def _best(options: list[_Option], pass_k: Floats, question: Question) -> Best:
         first_leader_by_model.setdefault(arms[leader].model, leader)
     winner = min(first_leader_by_model.values(), key=lambda leader: options[leader].tie_break())
     low, high = interval(ranking.scores(winner))
+    # Both rates are unknown in the same cells, so both are taken on the same tasks.
+    single_attempts = Ranking(pass_1).scores(winner)
+    pass_1_low, pass_1_high = interval(single_attempts)
     expected = None
     if ranking.is_paired and len(arms) > 1:
         expected = out_of_bag(ranking.shared, question.resamples, question.seed)
@@ -269,6 +274,9 @@ def _best(options: list[_Option], pass_k: Floats, question: Question) -> Best:
         pass_k=float(ranking.means[winner]),
         low=low,
         high=high,
+        pass_1=float(single_attempts.mean()),
+        pass_1_low=pass_1_low,
+        pass_1_high=pass_1_high,
         tasks=len(ranking.shared),
         ties=tuple(compress(arms, ranking.tied_with(winner))),
         expected=expected,
@@ -425,6 +433,15 @@ def sweeps_by_clock(trials: Trials) -> dict[str, Sweep]:
     return sweeps
 
 
+def played_under(trials: Trials, clock_names: Sequence[str]) -> Trials:
+    """Only the episodes that were played under these clocks."""
+    return replace(
+        trials,
+        frame=trials.frame.filter(pl.col("played_clock").is_in(clock_names)),
+        episodes=tuple(each for each in trials.episodes if each.facts.played_clock in clock_names),
+    )
+
+
 def choose_played(sweeps: dict[str, Sweep], question: Question) -> Plan:
     """Compare the budgets under each clock, on the episodes that were played under it."""
     if (
@@ -439,10 +456,11 @@ def choose_played(sweeps: dict[str, Sweep], question: Question) -> Plan:
     uncharged = replace(question, clocks=(Paused(),))
     comparisons: list[Comparison] = []
     warnings: list[Notice] = []
-    by_cause = all(says_why_lost(sweep) for sweep in sweeps.values())
-    scale = ScoreScale.of(sweeps.values())
     for clock in question.clocks:
         _check_played(sweeps, clock, question)
+    by_cause = all(says_why_lost(sweeps[clock.label]) for clock in question.clocks)
+    scale = ScoreScale.of(sweeps.values())
+    for clock in question.clocks:
         sweep = sweeps[clock.label]
         plan = choose(sweep, uncharged)
         for comparison in plan.comparisons:

@@ -8,7 +8,7 @@ from functools import cache
 
 import numpy as np
 from numpy.typing import NDArray
-from scipy.special import ndtri, stdtrit
+from scipy.special import ndtr, ndtri, stdtrit
 
 from thinkclock.core.reply import Floats
 
@@ -21,6 +21,10 @@ _ENOUGH_DRAWS = 4_000_000
 _FEWEST_RESAMPLES = 20
 _COUNTS_AT_ONCE = 2_000_000
 """Resamples are made in batches of about this many numbers, to bound the memory."""
+_MOST_EXACT_GAPS = 100
+"""With more tasks that differ, the normal approximation stands in for the exact sign-flip test."""
+_GAP_LEVELS = 60
+"""That test rounds each gap to this many parts of the largest, so that it can count by sums."""
 
 
 def pass_all(chance: Floats, k: int, *, independent: bool) -> Floats:
@@ -116,6 +120,42 @@ def t_interval(values: Floats) -> tuple[float, float] | None:
     return float(values.mean() - half_width), float(values.mean() + half_width)
 
 
+def sign_flip_p(gaps: Floats) -> float:
+    """The one-sided p-value of paired gaps: the chance of so high a sum, were each sign a coin's.
+
+    This is Fisher's exact randomisation test. On gaps of 1 and -1 it is McNemar's exact test.
+
+    >>> sign_flip_p(np.array([1.0] * 4 + [0.0] * 26))
+    0.0625
+    """
+    gaps = gaps[np.abs(gaps) > ROUNDING_ERROR]
+    if not len(gaps):
+        return 1.0
+    if len(gaps) > _MOST_EXACT_GAPS:
+        return float(ndtr(-gaps.sum() / np.linalg.norm(gaps)))
+    sizes = np.rint(np.abs(gaps) / np.abs(gaps).max() * _GAP_LEVELS).astype(int).clip(1)
+    # ways[s] counts the choices of signs whose negative sizes add up to s, up to the sum seen.
+    ways = np.zeros(sizes[gaps < 0].sum() + 1)
+    ways[0] = 1
+    for size in sizes:
+        ways[size:] = ways[size:] + ways[:-size]
+    return float(ways.sum() / 2.0 ** len(sizes))
+
+
+def gain_interval(gaps: Floats) -> tuple[float, float]:
+    """A 95% interval for the mean of paired gaps between rates.
+
+    It is Student's, which is too narrow when few tasks differ. So it is widened to hold 0 unless
+    the exact test rules that out too.
+    """
+    low, high = t_interval(gaps) or (-1.0, 1.0)
+    if low > 0 and sign_flip_p(gaps) > ALPHA / 2:
+        low = 0.0
+    if high < 0 and sign_flip_p(-gaps) > ALPHA / 2:
+        high = 0.0
+    return max(low, -1.0), min(high, 1.0)
+
+
 def first_best(values: Floats) -> NDArray[np.intp]:
     """The argmax along the last axis. A tie, to within rounding error, goes to the first."""
     peak = values.max(axis=-1, keepdims=True)
@@ -126,7 +166,8 @@ def first_best(values: Floats) -> NDArray[np.intp]:
 def indistinguishable(scores: Floats, best: int, alpha: float = ALPHA) -> NDArray[np.bool_]:
     """Which columns of `scores`, tasks by budgets, are not significantly worse than `best`.
 
-    Each column gets a one-sided paired t test, with Bonferroni's correction for their number.
+    To be worse, a column has to fail both a one-sided paired t test and the exact sign-flip test,
+    with Bonferroni's correction for the number of columns.
     """
     tasks, budgets = scores.shape
     if tasks < 2 or budgets < 2:
@@ -138,7 +179,10 @@ def indistinguishable(scores: Floats, best: int, alpha: float = ALPHA) -> NDArra
     rivals = budgets - 1
     critical_t = stdtrit(tasks - 1, 1 - alpha / rivals)
     margin = critical_t * np.sqrt(variance / tasks)
-    return np.asarray(gaps.mean(axis=0) <= margin)
+    is_tied = np.asarray(gaps.mean(axis=0) <= margin)
+    for column in np.flatnonzero(~is_tied):
+        is_tied[column] = sign_flip_p(gaps[:, column]) > alpha / rivals
+    return is_tied
 
 
 def out_of_bag(scores: Floats, resamples: int, seed: int) -> float | None:

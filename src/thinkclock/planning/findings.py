@@ -34,6 +34,8 @@ def findings(plan: Plan) -> list[Notice]:
             *_curve_findings(plan, overall),
             *_scenario_findings(plan, overall, scenarios),
         ]
+        if overall.all_failed:
+            found = [Notice("every_call_failed", error=overall.error_effect.message)]
         for finding in found:
             clocks_by_finding[finding].append(overall.clock.label)
     if len(plan.overall) == 1:
@@ -184,6 +186,10 @@ def with_assumptions(plan: Plan, speeds: Sequence[Speed]) -> Plan:
         if speed.failed
     ]
     notes = [*_wall_notes(plan.question), *_deadline_notes(plan.question), *caveats]
+    lengths = {round(speed.throughput.reply_tokens) for speed in speeds if speed.throughput}
+    if lengths and plan.question.modelled_walls:
+        longest = max(lengths) if len(lengths) > 1 else None
+        notes.append(Notice("benchmark_replies", tokens=min(lengths), longest=longest))
     return plan.with_remarks(notes=notes, warnings=warnings)
 
 

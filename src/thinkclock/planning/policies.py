@@ -2,24 +2,25 @@
 
 import heapq
 from collections import defaultdict
-from dataclasses import dataclass
-from itertools import pairwise
+from collections.abc import Collection
+from dataclasses import dataclass, replace
+from itertools import groupby, pairwise
 from typing import NamedTuple
 
 import numpy as np
-from scipy.special import ndtri
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.deadlines import Deadlines, Known
 from thinkclock.core.errors import InputError, listed
+from thinkclock.core.notices import Notice
 from thinkclock.core.policy import BUDGET_SPENT, Policy, Step
 from thinkclock.core.reply import Floats
-from thinkclock.core.time import Clock, ModelledWall, TokenClock, fit_wall
+from thinkclock.core.time import Clock, ModelledWall, Paused, TokenClock, fit_wall, format_duration
 from thinkclock.planning.costs import mean_cost
-from thinkclock.planning.estimators import first_best, interval, t_interval
-from thinkclock.planning.results import Question
+from thinkclock.planning.estimators import ROUNDING_ERROR, first_best, gain_interval, interval
+from thinkclock.planning.results import Plan, Question
 from thinkclock.planning.sweep import ALL_TASKS, Indices, Mask, Sweep
-from thinkclock.planning.timing import Draws, unit_nodes
+from thinkclock.planning.timing import Draws, chance_on_time_between
 
 FOLDS = 10
 """The number of cross-validation folds that the tasks are split into."""
@@ -33,8 +34,10 @@ _TYPICAL_QUANTILE = 0.5
 _SLOW_QUANTILE = 0.9
 _LONG_ANSWER_QUANTILE = 0.95
 
-_JITTER_NODES = 64
-"""The number of quadrature nodes used to integrate over the jitter in speed."""
+_RARE_DEADLINES = 0.01
+"""A model that is best for under this share of the deadlines is not named for them."""
+
+_NEEDS_BUDGETS = "A policy needs named budgets that were tried on the same tasks."
 
 
 class _Totals(NamedTuple):
@@ -52,29 +55,33 @@ class _Totals(NamedTuple):
 
 
 class Fit:
-    """The budgets of one model, scored at every time left on the tasks that they share.
+    """The budgets of some models, scored at every time left on the tasks that they share.
+
+    Only the fit of a single model gives a policy.
 
     Attributes:
         sweep: The trials.
         clock: What charges their time.
         constraints: What a budget has to meet, at some time left, to be chosen then.
-        columns: The sweep's arms that belong to the model, with the quicker first.
+        columns: The sweep's arms that belong to the models, with the quicker first.
         shared: For each task, whether it was tried at all of those.
         fold_of: For each task, its fold.
         charge_s: For each trial, the time that the clock charges; NaN if that is not known.
         groups: The tasks that get steps of their own, by scenario. None stands for all tasks.
     """
 
-    def __init__(self, sweep: Sweep, clock: Clock, model: str | None, question: Question) -> None:
+    def __init__(
+        self, sweep: Sweep, clock: Clock, models: Collection[str | None], question: Question
+    ) -> None:
         self.sweep = sweep
         self.clock = clock
         self.constraints = question.constraints
         self._k = question.k
-        self._model = model
-        self.columns = [column for column, arm in enumerate(sweep.arms) if arm.model == model]
+        self._by_scenario = question.by_scenario
+        self.columns = [column for column, arm in enumerate(sweep.arms) if arm.model in models]
         self.shared = np.asarray((sweep.attempts[:, self.columns] > 0).all(axis=1))
-        if sweep.arms[0].budget is None or not self.shared.any():
-            raise InputError("A policy needs named budgets that were tried on the same tasks.")
+        if not self.shared.any():
+            raise InputError(_NEEDS_BUDGETS)
 
         self.charge_s = clock.charge_all(sweep.usage)
         # The trials whose times say how long this model takes.
@@ -93,18 +100,27 @@ class Fit:
 
     def policy(self) -> Policy:
         """The policy that is fitted to all the tasks."""
+        model, budget = self.sweep.arms[self.columns[0]]
+        if budget is None:
+            raise InputError(_NEEDS_BUDGETS)
         return Policy(
             steps=self._steps(None),
             scenarios={name: self._steps(name) for name in self.groups if name is not None},
             speed=self._speed(),
             answer_tokens=self._long_answer_tokens(self._timed),
             least_s=_four_digits(self.charge_s[self._timed].min()),
-            model=self._model,
+            model=model,
             load=self._load(),
             deadline_for=self.sweep.deadline_for,
             on_time=self.constraints.on_time,
             **self.sweep.trials.settings,
         )
+
+    def plain_policy(self, budget: Budget) -> Policy:
+        """The policy that gives one budget to every request, whatever time it has left."""
+        [column] = (each for each in self.columns if self.sweep.arms[each].budget == budget)
+        steps = (self._step(column, 0.0, None),)
+        return replace(self.policy(), steps=steps, scenarios={})
 
     def windows(self, group: str | None, held_out_fold: int | None = None) -> Floats:
         """For each of `columns`, the time left from which and until which it is chosen.
@@ -165,13 +181,14 @@ class Fit:
     def _quickest_first(self) -> list[int]:
         """The columns from fastest to slowest, the order in which a policy steps through them.
 
-        Budgets with the same ending are ordered by their thinking. But a full answer with no
-        thinking may take longer than a brief one with much, so the endings are merged by median
-        latency.
+        Budgets of one model and ending are ordered by their thinking. But a full answer with no
+        thinking may take longer than a brief one with much, so the endings and models are merged
+        by median latency.
         """
         by_ending = defaultdict(list)
         for column in self.columns:
-            by_ending[self.sweep.arms[column].ending].append(column)
+            arm = self.sweep.arms[column]
+            by_ending[arm.model, arm.ending].append(column)
 
         def typical_s(column: int) -> float:
             times_s = self.charge_s[self._timed_in(column)]
@@ -193,7 +210,7 @@ class Fit:
             # A scenario that holds every task would only repeat the steps for all tasks.
             if SCENARIO_TASKS <= self.shared[tasks].sum() < all_shared:
                 groups[scenario] = tasks
-        if not self._may_have_own_steps(groups):
+        if not (self._by_scenario and self._may_have_own_steps(groups)):
             groups = {}
         groups[None] = ALL_TASKS
         return groups
@@ -229,24 +246,26 @@ class Fit:
 
     def _steps(self, group: str | None) -> tuple[Step, ...]:
         """A step for each budget that is ever chosen for a group, with how long its trials took."""
-        steps = []
-        for column, (from_s, until_s) in zip(self.columns, self.windows(group), strict=True):
-            budget = self.sweep.arms[column].budget
-            trials = self._timed_in(column)
-            times_s = self.charge_s[trials]
-            if budget is None or from_s >= until_s or not len(times_s):
-                continue
-            typical_s, slow_s = np.quantile(times_s, [_TYPICAL_QUANTILE, _SLOW_QUANTILE])
-            step = Step(
-                from_s=float(from_s),
-                budget=budget,
-                typical_s=_four_digits(typical_s),
-                slow_s=_four_digits(slow_s),
-                answer_tokens=None if budget.ending is None else self._long_answer_tokens(trials),
-                spent_share=self._spent_share(budget, trials, self.groups[group]),
-            )
-            steps.append(step)
-        return tuple(steps)
+        return tuple(
+            self._step(column, from_s, group)
+            for column, (from_s, until_s) in zip(self.columns, self.windows(group), strict=True)
+            if from_s < until_s and self._timed_in(column).any()
+        )
+
+    def _step(self, column: int, from_s: float, group: str | None) -> Step:
+        """The step that uses one arm, which has to have a budget and some timed trials."""
+        budget = self.sweep.arms[column].budget
+        assert budget is not None
+        trials = self._timed_in(column)
+        typical_s, slow_s = np.quantile(self.charge_s[trials], [_TYPICAL_QUANTILE, _SLOW_QUANTILE])
+        return Step(
+            from_s=float(from_s),
+            budget=budget,
+            typical_s=_four_digits(typical_s),
+            slow_s=_four_digits(slow_s),
+            answer_tokens=None if budget.ending is None else self._long_answer_tokens(trials),
+            spent_share=self._spent_share(budget, trials, self.groups[group]),
+        )
 
     def _spent_share(self, budget: Budget, trials: Mask, tasks: slice) -> float | None:
         """The share of some tasks' trials that spent a budget of tokens, if they have counts."""
@@ -334,7 +353,8 @@ class Gain:
         policy: The policy's pass^1.
         fixed: The fixed budget's pass^1.
         gain: The first minus the second.
-        low, high: The 95% paired t interval of the gain.
+        low, high: The 95% interval of the gain.
+        steps_dropped: Whether the fixed budget is better, so that a plain policy is saved.
     """
 
     policy: float
@@ -342,6 +362,7 @@ class Gain:
     gain: float
     low: float
     high: float
+    steps_dropped: bool
 
 
 def cross_validated_gain(fit: Fit, deadlines: Deadlines, draws: Draws) -> Gain | None:
@@ -350,18 +371,24 @@ def cross_validated_gain(fit: Fit, deadlines: Deadlines, draws: Draws) -> Gain |
     if len(folds) < 2:
         return None
     fixed = _fixed_budget_scores(fit, folds, deadlines, draws)[fit.shared]
-    policy = _policy_scores(fit, _held_out_windows(fit, folds), deadlines)[fit.shared]
+    policy = _held_out_scores(fit, deadlines)[fit.shared]
     gaps = policy - fixed
-    bounds = t_interval(gaps)
-    assert bounds is not None, "Two folds hold at least two tasks."
-    low, high = bounds
+    low, high = gain_interval(gaps)
+    # Steps keep an on-time promise at every deadline, and a fixed budget only on average.
+    is_like_for_like = fit.constraints.on_time is None or _is_one_deadline(deadlines)
     return Gain(
         policy=float(policy.mean()),
         fixed=float(fixed.mean()),
         gain=float(gaps.mean()),
         low=low,
         high=high,
+        steps_dropped=bool(is_like_for_like and gaps.mean() < -ROUNDING_ERROR),
     )
+
+
+def _is_one_deadline(deadlines: Deadlines) -> bool:
+    """Whether every request has the same deadline."""
+    return isinstance(deadlines.default, Known) and not deadlines.by_scenario
 
 
 def _fixed_budget_scores(fit: Fit, folds: Indices, deadlines: Deadlines, draws: Draws) -> Floats:
@@ -381,19 +408,16 @@ def _fixed_budget_scores(fit: Fit, folds: Indices, deadlines: Deadlines, draws: 
     return scores
 
 
-def _held_out_windows(fit: Fit, folds: Indices) -> Floats:
-    """For each task and arm, from and until what time left a policy chooses that arm.
-
-    Each task gets the policy that is fitted without its fold. Other models' arms are never chosen.
-    """
+def _held_out_scores(fit: Fit, deadlines: Deadlines) -> Floats:
+    """Each task's pass^1 under the policy that is fitted without its fold."""
     windows_s = np.full((*fit.sweep.shape, 2), np.inf)
     task_numbers = np.arange(fit.sweep.tasks.height)
-    for fold in folds:
+    for fold in np.unique(fit.fold_of[fit.shared]):
         # Going backwards starts with all tasks, so that a scenario's own windows replace those.
         for group, tasks in reversed(fit.groups.items()):
             held_out = task_numbers[tasks][fit.fold_of[tasks] == fold]
             windows_s[np.ix_(held_out, fit.columns)] = fit.windows(group, fold)
-    return windows_s
+    return _policy_scores(fit, windows_s, deadlines)
 
 
 def _policy_scores(fit: Fit, windows_s: Floats, deadlines: Deadlines) -> Floats:
@@ -403,23 +427,20 @@ def _policy_scores(fit: Fit, windows_s: Floats, deadlines: Deadlines) -> Floats:
     """
     sweep = fit.sweep
     sigma = fit.clock.spread(sweep.usage)
-    quantiles, weights = unit_nodes(1 if sigma is None else _JITTER_NODES)
     pass_1 = np.zeros(sweep.shape)
     for block in sweep.blocks:
-        deadline = sweep.deadline(block, fit.clock, deadlines)
         # Every attempt in a cell has that cell's window.
         windows = windows_s[block.cells]
-        from_s = np.broadcast_to(windows[:, [0]], block.trials.shape)
-        until_s = np.broadcast_to(windows[:, [1]], block.trials.shape)
-        for quantile, weight in zip(quantiles, weights, strict=True):
-            charge_s = fit.charge_s[block.trials]
-            if sigma is not None:
-                charge_s = charge_s * np.exp(sigma[block.trials] * ndtri(quantile))
+        chosen_and_on_time = chance_on_time_between(
             # A charge that is not known is never on time.
-            needed_s = np.maximum(np.nan_to_num(charge_s, nan=np.inf), from_s)
-            chosen_and_on_time = (deadline.survival(needed_s) - deadline.survival(until_s)).clip(0)
-            passes = np.where(sweep.right[block.trials], chosen_and_on_time, 0.0)
-            pass_1[block.cells] += weight * passes.mean(axis=1)
+            np.nan_to_num(fit.charge_s[block.trials], nan=np.inf),
+            None if sigma is None else sigma[block.trials],
+            sweep.deadline(block, fit.clock, deadlines),
+            from_s=windows[:, [0]],
+            until_s=windows[:, [1]],
+        )
+        passes = np.where(sweep.right[block.trials], chosen_and_on_time, 0.0)
+        pass_1[block.cells] = passes.mean(axis=1)
     return np.asarray(pass_1.sum(axis=1))
 
 
@@ -432,7 +453,7 @@ class LiveScore:
         low, high: The 95% interval of that.
         refitted: The same for a policy that is fitted to these trials, scored on held-out tasks.
         gain: That minus the first.
-        gain_low, gain_high: The 95% paired t interval of the gain.
+        gain_low, gain_high: The 95% interval of the gain.
     """
 
     pass_1: float
@@ -450,9 +471,8 @@ def score_live_policy(fit: Fit, policy: Policy, deadlines: Deadlines) -> LiveSco
     if len(folds) < 2:
         raise InputError("`policy` cannot be scored on a single task; measure more.")
     live = _policy_scores(fit, _windows_of(policy, fit), deadlines)[fit.shared]
-    refitted = _policy_scores(fit, _held_out_windows(fit, folds), deadlines)[fit.shared]
-    bounds, gain_bounds = interval(live), t_interval(refitted - live)
-    assert bounds is not None and gain_bounds is not None  # noqa: PT018
+    refitted = _held_out_scores(fit, deadlines)[fit.shared]
+    bounds, gain_bounds = interval(live), gain_interval(refitted - live)
     means = float(live.mean()), float(refitted.mean())
     return LiveScore(means[0], *bounds, means[1], means[1] - means[0], *gain_bounds)
 
@@ -479,3 +499,58 @@ def _windows_of(policy: Policy, fit: Fit) -> Floats:
             chosen[:, 0] = chosen[:, 0].clip(max=window_s[0])
             chosen[:, 1] = window_s[1]
     return windows_s
+
+
+def model_by_deadline(sweep: Sweep, plan: Plan) -> list[Notice]:
+    """A warning if choosing the model by each request's deadline, which no policy does, gains."""
+    clock, best = plan.served.clock, plan.served.best
+    deadlines = plan.question.deadlines
+    if not plan.several_models or plan.played or not best.works:
+        return []
+    if isinstance(clock, Paused) or _is_one_deadline(deadlines):
+        return []
+    # Unless they set the deadline, scenarios are pooled, so that no gain is due to them.
+    has_own = not deadlines or bool(deadlines.by_scenario or deadlines.logged)
+    question = replace(plan.question, by_scenario=has_own)
+    models = {arm.model for arm in sweep.arms} - sweep.trials.replaced
+    try:
+        every_model = Fit(sweep, clock, models, question)
+    except InputError:
+        return []  # the models share no task
+    choices = _models_by_deadline(every_model, deadlines)
+    shared = every_model.shared
+    if len(choices) < 2 or len(np.unique(every_model.fold_of[shared])) < 2:
+        return []
+    free = _held_out_scores(every_model, deadlines)[shared]
+    held = _held_out_scores(Fit(sweep, clock, [best.arm.model], question), deadlines)[shared]
+    gain = float((free - held).mean())
+    if gain <= ROUNDING_ERROR:
+        return []
+    low, high = gain_interval(free - held)
+    (_, first), *later = choices
+    return [
+        Notice(
+            "best_model_by_deadline",
+            models=[first, *(f"{name} from {format_duration(from_s)}" for from_s, name in later)],
+            model=best.arm.model or "unnamed",
+            pass_1=float(free.mean()),
+            one_model=float(held.mean()),
+            points=100 * gain,
+            low_points=100 * low,
+            high_points=100 * high,
+        )
+    ]
+
+
+def _models_by_deadline(fit: Fit, deadlines: Deadlines) -> list[tuple[float, str]]:
+    """The models that a fit chooses at these deadlines, each with the time left that it needs."""
+    sweep = fit.sweep
+    chosen = set()
+    for block in sweep.blocks:
+        deadline = sweep.deadline(block, fit.clock, deadlines)
+        windows_s = fit.windows(block.scenario if block.scenario in fit.groups else None)
+        for column, window_s in zip(fit.columns, windows_s, strict=True):
+            past_start, past_end = (deadline.survival(edge_s).mean() for edge_s in window_s)
+            if past_start - past_end >= _RARE_DEADLINES:
+                chosen.add((float(window_s[0]), sweep.arms[column].model or "unnamed"))
+    return [next(run) for _, run in groupby(sorted(chosen), key=lambda choice: choice[1])]

@@ -263,6 +263,10 @@ class MeanLimit:
     tokens: float = math.inf
     dollars: float = math.inf
 
+    def is_met_by(self, means: "Scores") -> Mask:
+        """For each rule, whether its means are within the limit."""
+        return np.asarray((means.tokens <= self.tokens) & (means.dollars <= self.dollars))
+
 
 class Scores(NamedTuple):
     """Success, tokens and dollars. The last axis of each runs over the rules."""
@@ -305,6 +309,10 @@ class Rules:
         success = round(float(self.means.success[rule]), 4)
         return FittedRule(cap, threshold, success, round(float(self.means.tokens[rule]), 1))
 
+    def number_of(self, rule: FittedRule) -> int:
+        """A rule's place among the candidates."""
+        return self._pairs.index((rule.cap, rule.threshold))
+
     def frontier(self, last: int, among: Mask) -> tuple[FittedRule, ...]:
         """The rules that are the best at some price for a token, up to a given one.
 
@@ -336,8 +344,7 @@ def task_scores(traces: ProbedTraces, outcomes: Outcomes, price: Price | None) -
 
 def best_within(means: Scores, limit: MeanLimit, among: Mask) -> int | None:
     """The rule with the most success within a limit; of equals, that with the fewest tokens."""
-    is_within = among & (means.tokens <= limit.tokens) & (means.dollars <= limit.dollars)
-    within = np.flatnonzero(is_within)
+    within = np.flatnonzero(among & limit.is_met_by(means))
     if not len(within):
         return None
     cheapest_first = within[means.tokens[within].argsort(kind="stable")]

@@ -65,7 +65,9 @@ class Constraints:
 
     def is_often_on_time(self, on_time: Floats) -> NDArray[np.bool_]:
         """For each on-time rate, whether it meets the required rate."""
-        return np.asarray(np.vectorize(self.missing_on_time)(on_time) == 0)
+        if self.on_time is None:
+            return np.ones(np.shape(on_time), dtype=bool)
+        return np.asarray(~(1 - on_time / self.on_time > ROUNDING_ERROR))
 
     def shortfall(self, mean_cost: float | None, on_time: float) -> float:
         """How far some figures are from meeting both limits; 0 if they do."""
@@ -265,6 +267,8 @@ class Best:
         arm: The model and budget with the highest pass^k, of those that meet the constraints.
         pass_k: Its pass^k, on the tasks that all budgets share.
         low, high: The 95% interval of `pass_k`; None for a stated curve.
+        pass_1: The share that is right and on time, on the same tasks.
+        pass_1_low, pass_1_high: Its 95% interval; None for a stated curve.
         tasks: How many tasks all budgets share; None for a stated curve.
         ties: The arms that are not significantly worse than the best, the best included.
         expected: The out-of-bag pass^k on new tasks, which corrects for the winner's curse.
@@ -275,6 +279,9 @@ class Best:
     pass_k: float
     low: float | None = None
     high: float | None = None
+    pass_1: float
+    pass_1_low: float | None = None
+    pass_1_high: float | None = None
     tasks: int | None = None
     ties: tuple[Arm, ...]
     expected: float | None = None
@@ -307,6 +314,9 @@ class Best:
             "pass_k": self.pass_k,
             "low": self.low,
             "high": self.high,
+            "pass_1": self.pass_1,
+            "pass_1_low": self.pass_1_low,
+            "pass_1_high": self.pass_1_high,
             "tasks": self.tasks,
             "expected": self.expected,
             "ties": [tie.budget_value for tie in alike],
@@ -323,12 +333,14 @@ class ErrorEffect:
         trials: How many trials there are in all.
         could_win: The arms that would beat the best if their errors had passed.
         added_ties: The arms that are significantly worse only because of their errors.
+        message: The first error of any trial under the same clock.
     """
 
     errors: int = 0
     trials: int = 0
     could_win: tuple[Arm, ...] = ()
     added_ties: tuple[Arm, ...] = ()
+    message: str = ""
 
 
 @dataclass(frozen=True)
@@ -366,6 +378,11 @@ class Comparison:
         return any(row.on_time for row in self.rows)
 
     @property
+    def all_failed(self) -> bool:
+        """Whether every trial ended in an error, which says nothing of a budget or the clock."""
+        return 0 < self.error_effect.errors == self.error_effect.trials
+
+    @property
     def has_times(self) -> bool:
         """Whether the time of any budget is known."""
         return any(row.p50_seconds is not None for row in self.rows)
@@ -377,14 +394,25 @@ class Comparison:
             return self.clock.load
         return None
 
+    def requests_per_s(self, row: Row) -> float | None:
+        """How many requests a second, with a row's replies, make the benchmark's load."""
+        throughput = self.clock.throughput if isinstance(self.clock, ModelledWall) else None
+        if throughput is None or row.mean_tokens is None:
+            return None
+        return throughput.requests_per_s_of(row.mean_tokens)
+
     def row_records(self) -> list[dict[str, Any]]:
         """The rows as JSON, each with its clock and scenario."""
         conditions = self._conditions()
-        return [conditions | row.record() for row in self.rows]
+        return [
+            conditions | row.record() | {"requests_per_s": self.requests_per_s(row)}
+            for row in self.rows
+        ]
 
     def best_record(self) -> dict[str, Any]:
         """The choice as JSON, with its clock and scenario."""
-        return self._conditions() | self.best.record()
+        rate = {"requests_per_s": self.requests_per_s(self.best_row)}
+        return self._conditions() | self.best.record() | rate
 
     def _conditions(self) -> dict[str, Any]:
         """The JSON keys that tell this comparison from the others of a plan."""

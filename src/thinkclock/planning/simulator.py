@@ -3,8 +3,8 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 
 import numpy as np
 from scipy.special import ndtri
@@ -14,8 +14,16 @@ from thinkclock.core.deadlines import Deadline, Known
 from thinkclock.core.errors import InputError, check_range, quoted
 from thinkclock.core.reply import Floats, UsageColumns
 from thinkclock.core.time import Clock, Paused, RecordedWall, parse_positive
-from thinkclock.planning.estimators import ROUNDING_ERROR, chain, first_best, pass_all
-from thinkclock.planning.results import Best, Comparison, Plan, Question, Row, with_dominated_marked
+from thinkclock.planning.estimators import ROUNDING_ERROR, chain, first_best
+from thinkclock.planning.results import (
+    Best,
+    Comparison,
+    Constraints,
+    Plan,
+    Question,
+    Row,
+    with_dominated_marked,
+)
 from thinkclock.planning.sweep import Mask, needs_deadline
 from thinkclock.planning.timing import Situation, Times, situations, times_of, unit_nodes
 
@@ -31,6 +39,8 @@ _DIFFICULTY_NODES = 256
 """The number of quadrature nodes used to integrate over task difficulty."""
 _SMALLEST_BATCH = 256
 _LARGEST_BATCH = 4096
+_LONG_SEARCH = 2048
+"""A search that gets this far is worth a look at the whole curve, to see if it can end."""
 _SHOWN_BELOW = 8
 _SHOWN_ABOVE = 4
 """A search shows the budgets from best / _SHOWN_BELOW to best * _SHOWN_ABOVE."""
@@ -182,15 +192,19 @@ class Simulator:
         budgets = self.budgets
         if not budgets:
             bests = [self._search(clock, question) for clock in question.clocks]
+            if question.constraints:
+                # The best without the limits shows what meeting them costs.
+                free = replace(question, constraints=Constraints())
+                bests += [self._search(clock, free) for clock in question.clocks]
             budgets = self._budgets_around(bests)
         comparisons = tuple(self._compare(budgets, clock, question) for clock in question.clocks)
         return Plan(question, comparisons)
 
     def pass_k(self, budgets: Floats, clock: Clock, question: Question, k: int) -> Floats:
         """pass^k at each budget. Being right and being on time are independent, so multiply."""
-        return self._all_right(budgets, k) * _all_on_time(budgets, clock, question, k)
+        return self.all_right(budgets, k) * _all_on_time(budgets, clock, question, k)
 
-    def _all_right(self, budgets: Floats, k: int) -> Floats:
+    def all_right(self, budgets: Floats, k: int) -> Floats:
         """At each budget, the chance that all of k attempts at one task are right."""
         if not self.difficulty:
             return self.curve.accuracy(budgets) ** k
@@ -228,16 +242,20 @@ class Simulator:
             batch_size = min(max(_SMALLEST_BATCH, start), _LARGEST_BATCH)
             budgets = np.arange(start, min(start + batch_size, last + 1), dtype=np.float64)
             on_time = _all_on_time(budgets, clock, question, question.k)
-            scores = self._all_right(budgets, question.k) * on_time
+            scores = self.all_right(budgets, question.k) * on_time
             qualifies = _qualifies(budgets, clock, question)
             scores[~qualifies] = 0
             if scores.max() > best_score * (1 + ROUNDING_ERROR):
                 best_budget = start + int(first_best(scores))
                 best_score = scores.max()
-            # A larger budget is on time less often still, so could not win even if always right.
-            if on_time[-1] <= best_score or not qualifies[-1]:
-                break
             start += batch_size
+            # A larger budget is on time less often still, so could not win even at its most right.
+            if not qualifies[-1] or on_time[-1] <= best_score:
+                break
+            if _LONG_SEARCH <= start <= last <= MAX_SEARCHED:
+                most_right = _right_by_budget(self, question.k)[start:].max()
+                if on_time[-1] * most_right <= best_score:
+                    break
         return best_budget
 
     def _budgets_around(self, bests: list[int]) -> list[int]:
@@ -252,7 +270,7 @@ class Simulator:
     def _compare(self, budgets: Sequence[int], clock: Clock, question: Question) -> Comparison:
         """A row for each budget under one clock, and the best. Only equal scores are ties."""
         tokens = np.array(budgets, dtype=np.float64)
-        right = self._all_right(tokens, 1)
+        right = self.all_right(tokens, 1)
         on_time = _all_on_time(tokens, clock, question, 1)
         pass_1 = right * on_time
         pass_k = self.pass_k(tokens, clock, question, question.k)
@@ -283,9 +301,19 @@ class Simulator:
             for row in rows
             if row.qualifies and math.isclose(row.pass_k, top.pass_k, rel_tol=ROUNDING_ERROR)
         )
-        best = Best(arm=top.arm, pass_k=top.pass_k, ties=ties, qualifies=top.qualifies)
+        best = Best(
+            arm=top.arm, pass_k=top.pass_k, pass_1=top.pass_1, ties=ties, qualifies=top.qualifies
+        )
         curve = partial(self.pass_k, clock=clock, question=question, k=question.k)
         return Comparison(clock, None, with_dominated_marked(rows), best, curve=curve)
+
+
+@lru_cache(maxsize=2)
+def _right_by_budget(simulator: Simulator, k: int) -> Floats:
+    """The chance that all of k attempts are right, at every whole budget up to a curve's last."""
+    _, last = simulator.curve.span
+    batches = np.array_split(np.arange(last + 1.0), last // _LARGEST_BATCH + 1)
+    return np.concatenate([simulator.all_right(budgets, k) for budgets in batches])
 
 
 def _times(budget: int, clock: Clock) -> Times:
@@ -323,7 +351,7 @@ def _all_on_time(budgets: Floats, clock: Clock, question: Question, k: int) -> F
     """At each budget, the chance that all of k attempts at one task are on time."""
     total = np.zeros(len(budgets))
     for weight, on_time, independent in _situations(budgets, clock, question):
-        k_attempts = on_time[:, None].repeat(k, axis=1)
-        total += weight * pass_all(k_attempts, k, independent=independent)
+        # Attempts that are not independent take the same time, so all are on time or none is.
+        total += weight * (on_time**k if independent else on_time)
     # Rounding can carry a sum of weights just past 1.
     return np.minimum(total, 1)

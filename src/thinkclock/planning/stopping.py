@@ -15,7 +15,7 @@ from thinkclock.core.prices import Price
 from thinkclock.core.probes import PROBE_TOKENS, StopRule
 from thinkclock.core.reply import Floats
 from thinkclock.core.trials import TASK, UNKNOWN_ANSWER, Probes
-from thinkclock.planning.estimators import interval, t_interval
+from thinkclock.planning.estimators import gain_interval, interval
 from thinkclock.planning.policies import FOLDS
 from thinkclock.planning.replay import (
     Mask,
@@ -55,7 +55,7 @@ class HeldOut:
     def record(self) -> dict[str, float]:
         """Its means and their 95% intervals, as JSON gives them."""
         low, high = interval(self.success)
-        gain_low, gain_high = _gain_interval(self.gains)
+        gain_low, gain_high = gain_interval(self.gains)
         return {
             "mean_tokens": float(self.tokens.mean()),
             "success": float(self.success.mean()),
@@ -68,29 +68,31 @@ class HeldOut:
         }
 
 
-def _gain_interval(gains: Floats) -> tuple[float, float]:
-    """A 95% interval for the mean of the tasks' gains, within what a rate can gain or lose."""
-    low, high = t_interval(gains) or (-1.0, 1.0)
-    return max(low, -1.0), min(high, 1.0)
-
-
 class _CrossValidation:
     """K-fold cross-validation over tasks: picks a rule on the other folds, scores it on one.
 
     Args:
         rules: Every rule's scores, on two tasks or more.
         seed: Seeds the split into folds.
+
+    Attributes:
+        rules: As given.
     """
 
     def __init__(self, rules: Rules, seed: int) -> None:
-        self._rules = rules
+        self.rules = rules
         fold_of = np.random.default_rng(seed).permutation(rules.task_count) % FOLDS
         self._folds = [fold_of == fold for fold in np.unique(fold_of)]
         self._means_without = [rules.by_task.mean_of(~fold) for fold in self._folds]
 
+    def point(self, rule: int, limit: MeanLimit, among: Mask) -> "Point":
+        """One rule, which was chosen among some within a limit, with all its scores."""
+        replayed = Scores(*(each[:, rule] for each in self.rules.by_task))
+        return Point(self.rules.fitted(rule), replayed, self.held_out(limit, among))
+
     def held_out(self, limit: MeanLimit, among: Mask) -> HeldOut:
         """How the best of some rules within a limit does on new tasks."""
-        rules = self._rules
+        rules = self.rules
         chosen = np.empty(rules.task_count, dtype=np.intp)
         for fold, means in zip(self._folds, self._means_without, strict=True):
             best = best_within(means, limit, among)
@@ -105,7 +107,7 @@ class _CrossValidation:
         That is the best single cap, or a mix of the two caps on either side of `mean_tokens`. It is
         chosen in-sample, on all tasks, which favours the baseline.
         """
-        rules = self._rules
+        rules = self.rules
         tokens = rules.means.tokens[rules.plain]
         by_task = rules.by_task.success[:, rules.plain]
         within = best_within(rules.means, MeanLimit(tokens=mean_tokens), rules.plain) or 0
@@ -123,10 +125,13 @@ class Point:
 
     Attributes:
         rule: The rule, fitted to all the tasks.
-        held_out: The cross-validated scores of fitting a rule within the same limit.
+        replayed: Each task's scores under that very rule.
+        held_out: The cross-validated scores of fitting a rule within the same limit. Each fold
+            may choose another rule, so these are not the rule's own.
     """
 
     rule: FittedRule
+    replayed: Scores
     held_out: HeldOut
 
 
@@ -152,14 +157,17 @@ class Stopping:
     Attributes:
         probes: What it was fitted to.
         traces: Their traces.
+        validation: Every rule's scores, and the folds.
+        allowed: For each of those rules, whether it may be chosen: it is within the limit, and
+            makes no probes unless they pay.
         limit: The limit that was asked for.
         is_priced: Whether tokens have a price.
         points: The frontier with probes, at several numbers of tokens.
         fixed: Each cap alone.
         gain: The mean gain of those points over fixed budgets, and its 95% interval.
-        chosen: The best rule within the limit; the cheapest, if none is within it.
+        chosen: The rule to recommend: the best within the limit, or the cheapest if none is.
         qualifies: Whether any rule is within the limit.
-        frontier: The rules for a policy, cheapest first and up to the chosen one.
+        frontier: The rules for a policy, cheapest first and up to the best within the limit.
         own_rules: The user's own stop rules, replayed for comparison.
         notes: How the figures were reached.
         warnings: What to know before relying on them.
@@ -167,6 +175,8 @@ class Stopping:
 
     probes: Probes
     traces: ProbedTraces
+    validation: _CrossValidation
+    allowed: Mask
     limit: MeanLimit
     is_priced: bool
     points: tuple[Point, ...]
@@ -184,6 +194,20 @@ class Stopping:
         """Whether stopping early beats fixed budgets: the gain's 95% interval is above 0."""
         _, low, _ = self.gain
         return low > 0
+
+    def allows(self, rule: FittedRule) -> bool:
+        """Whether a rule may be chosen."""
+        return bool(self.allowed[self.validation.rules.number_of(rule)])
+
+    def recommending(self, rule: FittedRule) -> "Stopping":
+        """A copy whose choice is another rule, such as the one that carries the most requests."""
+        rules = self.validation.rules
+        number = rules.number_of(rule)
+        limit = MeanLimit(tokens=float(rules.means.tokens[number]))
+        chosen = self.validation.point(number, limit, self.allowed)
+        # A frontier that holds the rule stays whole, for when the server is less busy.
+        frontier = self.frontier if rule in self.frontier else rules.frontier(number, self.allowed)
+        return replace(self, chosen=chosen, frontier=frontier)
 
     def record(self) -> dict[str, Any]:
         """The fitted rule and its evidence, as JSON."""
@@ -203,8 +227,16 @@ class Stopping:
         }
 
     def point_record(self, point: Point) -> dict[str, Any]:
-        """A fitted rule and its scores on new tasks, as JSON."""
-        rule = {"budget": point.rule.cap, "threshold": point.rule.threshold}
+        """A fitted rule, its own figures, and the scores to expect on new tasks, as JSON."""
+        success, tokens, dollars = (float(each.mean()) for each in point.replayed)
+        rule = {
+            "budget": point.rule.cap,
+            "threshold": point.rule.threshold,
+            "qualifies": self.allows(point.rule),
+            "replayed_success": success,
+            "replayed_mean_tokens": tokens,
+            "replayed_mean_cost": dollars if self.is_priced else None,
+        }
         return rule | self._scores_record(point.held_out)
 
     def own_rule_records(self) -> list[dict[str, Any]]:
@@ -279,11 +311,10 @@ def fit_stopping(
     for tokens in _tokens_to_show(rules):
         best = best_within(rules.means, MeanLimit(tokens), every_rule)
         if best is not None and best not in point_by_rule:
-            held_out = validation.held_out(MeanLimit(tokens), every_rule)
-            point_by_rule[best] = Point(rules.fitted(best), held_out)
+            point_by_rule[best] = validation.point(best, MeanLimit(tokens), every_rule)
     points = list(point_by_rule.values())
     gains = np.mean([point.held_out.gains for point in points], axis=0)
-    low, high = _gain_interval(gains)
+    low, high = gain_interval(gains)
     if not traces.probe_count:
         low = min(low, 0.0)
 
@@ -306,12 +337,14 @@ def fit_stopping(
     return Stopping(
         probes=probes,
         traces=traces,
+        validation=validation,
+        allowed=among & limit.is_met_by(rules.means),
         limit=limit,
         is_priced=price is not None,
         points=tuple(points),
         fixed=tuple(rules.fitted(rule) for rule in range(len(traces.caps))),
         gain=(float(gains.mean()), low, high),
-        chosen=Point(rules.fitted(chosen), validation.held_out(limit, among)),
+        chosen=validation.point(chosen, limit, among),
         qualifies=best is not None,
         frontier=rules.frontier(chosen, among),
         own_rules=tuple(replayed(name, rule) for name, rule in own_rules.items()),

@@ -269,6 +269,16 @@ def uniforms(seed: str) -> Floats:
     return np.array([int(digest[:8], 16) / 0xFFFFFFFF for digest in digests])
 
 
+class _Generated(Observed):
+    """The study's deadlines, which come from `uniforms` and were never observed."""
+
+    def scaled(self, factor: float) -> "_Generated":
+        return _Generated(self.seconds * factor)
+
+    def __str__(self) -> str:
+        return super().__str__().replace("observed", "generated")
+
+
 def question(
     clocks: Sequence[Clock], range_s: tuple[int, int] = DEADLINE_RANGE, *, redraw: bool = True
 ) -> Question:
@@ -277,7 +287,7 @@ def question(
     The study cubes pass^1, which is what it comes to if each attempt `redraw`s its deadline.
     """
     low_s, high_s = range_s
-    deadline = Observed(low_s + (high_s - low_s) * uniforms("deadline"))
+    deadline = _Generated(low_s + (high_s - low_s) * uniforms("deadline"))
     return Question(tuple(clocks), Deadlines(deadline), K, Draws(redraw_deadlines=redraw))
 
 

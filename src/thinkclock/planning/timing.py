@@ -151,6 +151,23 @@ def _chance_on_time(charge_s: Floats, sigma: Floats, deadline: Deadline) -> Floa
     return chance
 
 
+def chance_on_time_between(
+    charge_s: Floats, sigma: Floats | None, deadline: Deadline, from_s: Floats, until_s: Floats
+) -> Floats:
+    """Each attempt's chance that it is on time, and that its deadline falls in its window."""
+    if sigma is None:
+        needed_s = np.maximum(charge_s, from_s)
+        return (deadline.survival(needed_s) - deadline.survival(until_s)).clip(0)
+    sigma = np.maximum(np.nan_to_num(sigma), _LEAST_SIGMA)
+    chance = np.zeros_like(sigma)
+    nodes = _deadline_nodes(deadline, float(np.median(sigma)))
+    at_nodes = _at_each_deadline(charge_s, sigma, deadline)
+    for (deadline_s, weight), situation in zip(nodes, at_nodes, strict=True):
+        left_s = deadline_s + TOLERANCE_S
+        chance += weight * situation.on_time * ((from_s <= left_s) & (left_s < until_s))
+    return chance
+
+
 def _deadline_nodes(deadline: Deadline, sigma: float) -> Iterator[tuple[float | Floats, float]]:
     """Quadrature nodes and weights for integrating over the deadline, at this jitter."""
     if isinstance(deadline, Known):

@@ -16,7 +16,7 @@ from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.time import Clock, ModelledWall, Paused, RecordedWall, TokenClock
 from thinkclock.planning.estimators import ROUNDING_ERROR
-from thinkclock.planning.results import Comparison, Plan, Row, Solver
+from thinkclock.planning.results import Best, Comparison, Plan, Row, Solver
 
 Clocks: TypeAlias = tuple[Clock, ...]
 
@@ -152,6 +152,8 @@ def _made_up_deadline(longest: Row) -> Deadlines:
 
 _LARGEST_FACTOR = 1e6
 """Deadlines this many times as long stand for all the time that a model could need."""
+_FIRST_STRIDE = 8
+"""The search multiplies the deadlines by this until they are enough, and then bisects."""
 _FACTOR_PRECISION = 1.0002
 """The search ends when its bounds have this ratio, which is finer than the advice is printed."""
 _ADVICE_DIGITS = 3
@@ -177,60 +179,81 @@ class Requirement:
     advice: tuple[Notice, ...]
 
 
-def requirements(plan: Plan, solve: Solver, required: float) -> list[Requirement]:
-    """Check the required pass^k under each of a plan's clocks."""
-    return [_requirement(plan, overall, solve, required) for overall in plan.overall]
+class RequirementCheck:
+    """Checks a required pass^k on plans that differ only in their speeds and deadline multiples.
+
+    Args:
+        solve: Answers other questions on the same data.
+        required: The pass^k that is required.
+    """
+
+    def __init__(self, solve: Solver, required: float) -> None:
+        self._solve = solve
+        self._required = required
+        self._goal = required - ROUNDING_ERROR
+        # The deadline that a clock needs is the same whichever was asked, so it is found once.
+        self._needed: dict[Clock, tuple[float, float] | None] = {}
+
+    def of(self, plan: Plan) -> list[Requirement]:
+        """How a plan stands under each of its clocks, with a remedy where it falls short."""
+        return [self._under_clock(plan, overall) for overall in plan.overall]
+
+    def _under_clock(self, plan: Plan, overall: Comparison) -> Requirement:
+        label = overall.clock.label
+        best = overall.best
+        required = self._required
+        figures = {"metric": plan.metric, "pass_k": best.pass_k, "percent": required * 100}
+        if best.qualifies and best.pass_k >= self._goal:
+            standing = Notice("required_met", clock=label, **figures)
+            return Requirement(label, required, met=True, factor=1, advice=(standing,))
+        if best.qualifies:
+            standing = Notice("required_not_met", clock=label, **figures)
+        else:
+            standing = Notice("limits_not_met", clock=label)
+        factor, remedy = self._remedy(plan, overall.clock)
+        return Requirement(label, required, met=False, factor=factor, advice=(standing, remedy))
+
+    def _remedy(self, plan: Plan, clock: Clock) -> tuple[float | None, Notice]:
+        """The factor on the deadlines that reaches the requirement, if any does, and the advice."""
+        deadlines = plan.question.deadlines
+
+        def best_under(under: Clock, factor: float) -> Best:
+            variant = plan.question.variant(under, deadlines.scaled(factor))
+            return self._solve(variant).overall[0].best
+
+        def is_enough(factor: float) -> bool:
+            best = best_under(clock, factor)
+            return (best.pass_k if best.qualifies else 0.0) >= self._goal
+
+        if plan.played:
+            return None, Notice("replay_episodes")
+        unhurried = best_under(Paused(), 1)
+        if not unhurried.qualifies:
+            return None, Notice("cost_limit_binds")
+        # `own_factor` is the multiple that these deadlines are of those that were first asked.
+        multiple = deadlines.own_factor
+        if clock not in self._needed and unhurried.pass_k >= self._goal:
+            self._needed[clock] = _bisect(lambda each: is_enough(each / multiple), multiple)
+        needed = self._needed.get(clock)
+        if needed is None:
+            return None, Notice("unreachable", pass_k=unhurried.pass_k)
+        too_little, enough = (each / multiple for each in needed)
+        # The true factor lies between the two, so rounding up the lower one may already reach it.
+        factor = _with_round_deadline(too_little, deadlines)
+        if factor < enough and not is_enough(factor):
+            factor = _with_round_deadline(enough, deadlines)
+        return factor, _how_to_reach(str(deadlines.scaled(factor)), clock, enough)
 
 
-def _requirement(plan: Plan, overall: Comparison, solve: Solver, required: float) -> Requirement:
-    """Check the required pass^k under one clock, and look for a remedy if it is not met."""
-    label = overall.clock.label
-    best = overall.best
-    goal = required - ROUNDING_ERROR
-    figures = {"metric": plan.metric, "pass_k": best.pass_k, "percent": required * 100}
-    if best.qualifies and best.pass_k >= goal:
-        standing = Notice("required_met", clock=label, **figures)
-        return Requirement(label, required, met=True, factor=1, advice=(standing,))
-    if best.qualifies:
-        standing = Notice("required_not_met", clock=label, **figures)
-    else:
-        standing = Notice("limits_not_met", clock=label)
-    factor, remedy = _remedy(plan, overall.clock, solve, goal)
-    return Requirement(label, required, met=False, factor=factor, advice=(standing, remedy))
-
-
-def _remedy(plan: Plan, clock: Clock, solve: Solver, goal: float) -> tuple[float | None, Notice]:
-    """The factor on the deadlines that reaches a pass^k of `goal`, if any does, and the advice."""
-    deadlines = plan.question.deadlines
-
-    def best_pass_k(under: Clock, factor: float) -> float:
-        variant = plan.question.variant(under, deadlines.scaled(factor))
-        best = solve(variant).overall[0].best
-        return best.pass_k if best.qualifies else 0.0
-
-    def is_enough(factor: float) -> bool:
-        return best_pass_k(clock, factor) >= goal
-
-    if plan.played:
-        return None, Notice("replay_episodes")
-    if not solve(plan.question.variant(Paused(), deadlines)).overall[0].best.qualifies:
-        return None, Notice("cost_limit_binds")
-    if isinstance(clock, Paused) or not is_enough(_LARGEST_FACTOR):
-        return None, Notice("unreachable", pass_k=best_pass_k(Paused(), 1))
-    too_little, enough = _bisect(is_enough)
-    # The true factor lies between the two, so rounding up the lower one may already reach it.
-    factor = _with_round_deadline(too_little, deadlines)
-    if not is_enough(factor):
-        factor = _with_round_deadline(enough, deadlines)
-    return factor, _how_to_reach(str(deadlines.scaled(factor)), clock, enough)
-
-
-def _bisect(is_enough: Callable[[float], bool]) -> tuple[float, float]:
-    """Bisect for the least factor that is enough. Returns tight (too little, enough) bounds."""
-    too_little = 1.0
-    enough = _LARGEST_FACTOR
+def _bisect(is_enough: Callable[[float], bool], too_little: float) -> tuple[float, float] | None:
+    """Tight (too little, enough) bounds on the least factor that is enough; None if none is."""
+    # Most factors are small, and a curve takes longest to search under the longest deadlines.
+    enough = too_little * _FIRST_STRIDE
+    while not is_enough(enough):
+        if enough >= _LARGEST_FACTOR:
+            return None
+        too_little, enough = enough, enough * _FIRST_STRIDE
     while enough / too_little > _FACTOR_PRECISION:
-        # The bounds span orders of magnitude, so take their geometric mean.
         middle = math.sqrt(too_little * enough)
         if is_enough(middle):
             enough = middle

@@ -56,6 +56,8 @@ def load_grid(plan: Plan) -> Grid:
             [
                 str(each.load),
                 _best_name(plan, each),
+                format_rate(each.requests_per_s(each.best_row) if best.works else None),
+                percent(best.pass_1),
                 percent(best.pass_k),
                 percent_range(best.low, best.high),
                 percent(best.expected),
@@ -64,8 +66,16 @@ def load_grid(plan: Plan) -> Grid:
                 format_duration(each.clock.latency_s),
             ]
         )
-    header = ["load", "best budget", plan.metric, "95% interval", "on new tasks", "on time"]
-    return Grid("", [*header, "first token", "each token"], body, labels=2)
+    header = ["benchmark's load", "best budget", "your requests/s", "right and on time"]
+    header += [plan.metric, "95% interval", "on new tasks", "on time", "first token", "each token"]
+    return Grid("", header, body, labels=2)
+
+
+def format_rate(requests_per_s: float | None) -> str:
+    """A modelled rate of requests, to two significant digits or else to the whole request."""
+    if requests_per_s is None:
+        return MISSING
+    return f"{requests_per_s:.2g}" if requests_per_s < 10 else f"{requests_per_s:,.0f}"
 
 
 def load_chart(plan: Plan) -> Spec:
@@ -94,6 +104,7 @@ def load_chart(plan: Plan) -> Spec:
             "x": {
                 "field": "load",
                 "type": "ordinal",
+                "title": "the benchmark's load",
                 "sort": list(dict.fromkeys(load.name for load in loads)),
                 "axis": {"labelAngle": -35},
             },

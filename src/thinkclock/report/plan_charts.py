@@ -9,7 +9,7 @@ from thinkclock.core.episodes import CAUSE_PHRASES, LATE, OUT_OF_TIME, UNPARSED,
 from thinkclock.core.reply import Floats
 from thinkclock.planning.results import Comparison, Plan, Row, dominated
 from thinkclock.report.charts import COLOURS, CONFIG, NEUTRAL, WIDTH, Spec, rate_axis, stacked
-from thinkclock.report.plan_tables import cause_shares, causes_to_show, timed_moment
+from thinkclock.report.plan_tables import NO_CAUSE, cause_shares, causes_to_show, timed_moment
 
 _CURVE_HEIGHT = 280
 _BAR_HEIGHT = 22
@@ -27,7 +27,7 @@ _SHORTENED_IN_THE_MIDDLE = "truncate(datum.label, 26, 'center')"
 """A Vega expression for a bar's label. Its end names the budget, and so has to stay."""
 _OUTCOME_COLOURS = {
     "passed": COLOURS[0],
-    **dict.fromkeys(("wrong", "differs", CAUSE_PHRASES[WRONG]), NEUTRAL),
+    **dict.fromkeys(("wrong", "differs", CAUSE_PHRASES[WRONG], NO_CAUSE), NEUTRAL),
     **dict.fromkeys(("right but late", "agrees but late", CAUSE_PHRASES[LATE]), COLOURS[1]),
     **dict.fromkeys(("no answer", CAUSE_PHRASES[UNPARSED]), COLOURS[2]),
     CAUSE_PHRASES[OUT_OF_TIME]: COLOURS[3],
@@ -42,7 +42,7 @@ _NAME_HEIGHT = 0.08
 """The shares of a chart that a point's name takes up. It suits a short name on a phone."""
 _HOLLOW_SQUARE = "M-.8,-.8H.8V.8H-.8Z M-.45,-.45V.45H.45V-.45Z"
 """An SVG path. Its inner outline runs the other way round, and so is a hole."""
-_X = "burden"
+_X = "x"
 """The field of a frontier chart's data that holds a point's cost or time."""
 _STANDINGS = {"not beaten": "circle", "beaten on every count": _HOLLOW_SQUARE}
 """The legend label and point shape of an option: on the Pareto frontier, or dominated."""
@@ -84,7 +84,7 @@ def causes_chart(plan: Plan, comparison: Comparison) -> Spec:
         "width": WIDTH,
         "height": _BAR_HEIGHT * len(comparison.rows),
         "data": {"values": segments},
-        "mark": {"type": "bar", "tooltip": True, "stroke": "white", "strokeWidth": 0.5},
+        "mark": {"type": "bar", "stroke": "white", "strokeWidth": 0.5},
         "encoding": {
             "y": {
                 "field": "budget",
@@ -106,6 +106,11 @@ def causes_chart(plan: Plan, comparison: Comparison) -> Spec:
                 "legend": _legend_beside([segment["budget"] for segment in segments]),
             },
             "order": {"field": "order"},
+            "tooltip": [
+                {"field": "budget"},
+                {"field": "outcome"},
+                {"field": "share", "format": ".1%"},
+            ],
         },
         "config": CONFIG,
     }
@@ -284,7 +289,7 @@ def frontier_panels(plan: Plan, comparison: Comparison) -> list[Spec]:
     times_s = [row.p95_seconds for row in comparison.rows]
     time_title = f"p95 seconds to {timed_moment(plan)}"
     if len(plan.overall) > 1:
-        time_title += f", under {comparison.clock.label}"
+        time_title += f",\nunder {comparison.clock.label}"
     return [
         _panel(plan, comparison, xs, title)
         for xs, title in [(costs, "mean dollars a request"), (times_s, time_title)]
@@ -308,7 +313,7 @@ def _panel(plan: Plan, comparison: Comparison, xs: Sequence[float | None], title
         "height": _HEIGHT,
         "data": {"values": points},
         "encoding": position,
-        "layer": _layers(plan, comparison),
+        "layer": _layers(plan, comparison, title),
         "config": CONFIG,
     }
 
@@ -357,11 +362,11 @@ def _x_axis(xs: Sequence[float], title: str) -> Spec:
     scale: Spec = {"padding": 32, "nice": False, "zero": False}
     if min(xs) > 0 and max(xs) / min(xs) > _WIDEST_LINEAR_FIGURES:
         scale = {"padding": 32, "nice": False, "type": "log"}
-    axis = {"format": "~g", "tickCount": 5, "labelOverlap": True}
-    return {"field": _X, "type": "quantitative", "title": title, "scale": scale, "axis": axis}
+    axis = {"format": "~g", "tickCount": 5, "labelOverlap": True, "title": title.splitlines()}
+    return {"field": _X, "type": "quantitative", "scale": scale, "axis": axis}
 
 
-def _layers(plan: Plan, comparison: Comparison) -> list[Spec]:
+def _layers(plan: Plan, comparison: Comparison, x_title: str) -> list[Spec]:
     """The staircase, the points, a ring around the choice, and the names of budgets."""
     # Every model is listed, so that each keeps its colour on a panel from which another is absent.
     models = dict.fromkeys(_model_name(plan, row) for row in comparison.rows)
@@ -375,7 +380,7 @@ def _layers(plan: Plan, comparison: Comparison) -> list[Spec]:
     tooltip = [
         {"field": "option"},
         {"field": "rate", "title": plan.metric, "format": ".1%"},
-        {"field": _X, "format": ".3~g"},
+        {"field": _X, "title": x_title.replace("\n", " "), "format": ".3~g"},
     ]
     on_stairs = [{"filter": "datum.on_stairs"}]
     stairs = {

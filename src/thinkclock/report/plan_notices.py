@@ -13,6 +13,14 @@ CHOICE = {
         "tasks: {errors:,} of {trials:#trial} ended in an error, which counts as a failure. "
         + _RETRY
     ),
+    "every_call_failed": "Nothing was measured, since every call failed ({error}). " + _RETRY,
+    "best_model_by_deadline": (
+        "The best model depends on the deadline: {models:list}. A policy holds only {model}. On "
+        "held-out tasks, choosing the model too would get {pass_1:.1%} right and on time, against "
+        "{one_model:.1%}: a gain of {points:.1f} points (95% interval {low_points:+.1f} to "
+        "{high_points:+.1f}). To do that, save a policy from each model's trials, and route "
+        "requests by their deadline."
+    ),
     "nothing_on_time": (
         "Nothing is on time at any budget; allow more time, serve faster or think less."
     ),
@@ -155,6 +163,11 @@ NOTES = {
     "walls_modelled": (
         "Wall time is modelled, not measured: time to first token + {tokens} x latency."
     ),
+    "benchmark_replies": (
+        "A load is named by the benchmark's own requests, whose replies had {tokens:,}[ to "
+        "{longest:,}] tokens. Your requests a second are modelled: those that write as many tokens "
+        "a second, and never more than the benchmark's. Their prompts are taken to be alike."
+    ),
     "jitter": "Speed has lognormal jitter around its median, drawn once for each {drawn_per}.",
     "random_deadline": "The deadline is drawn once for each {drawn_per}.",
     "token_source": "Tokens are taken from {sources}.",
@@ -180,8 +193,7 @@ NOTES = {
     # Episodes
     "as_played": "Each episode counts under the clock that it was played with.",
     "no_loss_causes": (
-        "These episodes do not say why they were lost, so wrong is any that was, by slowness or "
-        "not."
+        "These episodes do not say why they were lost, by slowness or not, so no cause is given."
     ),
     "own_scores": (
         "A score is the world's own; an error gets 0, or the lowest score if that is less. The "
@@ -190,7 +202,8 @@ NOTES = {
     # Stop rules
     "replayed": (
         "From {traces:#trace} of {tasks:#task}, replayed with {probes:#probe} at the spacing that "
-        "is served. Each rule is scored on tasks that it was not fitted on, in {folds} folds."
+        "is served. A rule's tokens and share right are its own, on all of them. The figures for "
+        "new tasks come from fitting a rule again without each of {folds} folds."
     ),
     "unprobed_tasks": "Left out, for want of any confidence: {tasks:#task}.",
     "own_replies_as_brief": (

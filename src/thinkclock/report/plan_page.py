@@ -3,6 +3,7 @@
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
+from statistics import fmean
 
 from thinkclock.core.prices import format_dollars
 from thinkclock.planning.results import Comparison, Plan, Row
@@ -59,11 +60,12 @@ class PlanViews:
             latency=controls.latency_name(plan),
         )
 
-    def controls(self, around: Neighbourhood | None) -> Controls | None:
-        """The view at each position of the sliders, if there are any."""
+    def controls(self, around: Neighbourhood | None, asked: View) -> Controls | None:
+        """The view at each position of the sliders, if there are any. They start at `asked`."""
         if around is None:
             return None
         views = [[self.view(plan) for plan in row] for row in around.plans]
+        views[around.start[0]][around.start[1]] = asked
         return Controls(views, around.start, controls.budget_map(around, self.own_deadline_s))
 
 
@@ -171,13 +173,16 @@ def _curve_section(plan: Plan) -> Section:
 
 def _causes_section(plan: Plan) -> Section:
     """Why attempts fail. The chart is for the clock that is hardest."""
-    hardest = min(plan.overall, key=lambda each: sum(row.pass_1 for row in each.rows))
+    # Clocks may have different numbers of rows, and failed calls say nothing of their clock.
+    ran = [each for each in plan.overall if not each.all_failed] or plan.overall
+    hardest = min(ran, key=lambda each: fmean(row.pass_1 for row in each.rows))
     chart = {"causes": plan_charts.causes_chart(plan, hardest)}
     title = "Why episodes were lost" if plan.played else "Why attempts fail"
     if len(plan.overall) == 1:
         return Section(title, charts=chart)
     tables = [plan_tables.detail_grid(plan, each, each.clock.label) for each in plan.overall]
-    return Section(title, tables, chart, f"Under {hardest.clock.label}, the hardest clock:")
+    rank = ", the hardest clock" if len(ran) > 1 and not hardest.all_failed else ""
+    return Section(title, tables, chart, f"Under {hardest.clock.label}{rank}:")
 
 
 def _scenario_section(plan: Plan, *, with_charts: bool) -> Section:

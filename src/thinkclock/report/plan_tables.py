@@ -21,6 +21,9 @@ from thinkclock.report.text import (
 
 Item = TypeVar("Item")
 
+NO_CAUSE = "cause not recorded"
+"""The name for the lost episodes of a run that does not say why they were lost."""
+
 _USUAL_CAUSES = 2
 """The first two causes of failure, wrong and late, are shown even if they never occur."""
 _MOST_CLOCKS_AS_COLUMNS = 6
@@ -40,6 +43,8 @@ def cause_shares(plan: Plan, row: Row) -> dict[str, float]:
             causes.ERROR: row.error,
         }
         return {causes.CAUSE_PHRASES[cause]: share for cause, share in shares.items()}
+    if plan.played:
+        return {NO_CAUSE: row.wrong + row.no_answer, "error": row.error}
     wrong = "wrong"
     late = "right but late"
     if plan.by_agreement:  # with no gold, a reply cannot be known to be wrong
@@ -199,7 +204,7 @@ def _budgets_by_clocks(plan: Plan, title: str, cell_of: Callable[[Comparison, Ro
 def _causes_by_clock(plan: Plan) -> Grid:
     """Why each budget's trials failed under each clock, with all the causes in one cell."""
     causes = causes_to_show(plan, plan.overall_rows)
-    if plan.has_loss_causes:  # there are too many for one cell
+    if plan.played:  # the causes are too many, or too long, for one cell
         body = [
             [each.clock.label, plan.name(row.arm), *_cause_percents(plan, row, causes)]
             for each in plan.overall

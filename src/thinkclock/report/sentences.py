@@ -1,8 +1,11 @@
 """A plan in sentences, shared by the terminal, the page and the notebook."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+from itertools import groupby, takewhile
 from statistics import fmean
 
-from thinkclock.core.errors import listed
+from thinkclock.core.errors import listed, quoted
 from thinkclock.core.prices import format_dollars
 from thinkclock.core.time import (
     Clock,
@@ -14,21 +17,30 @@ from thinkclock.core.time import (
 )
 from thinkclock.planning.estimators import ROUNDING_ERROR
 from thinkclock.planning.policies import Gain, LiveScore
-from thinkclock.planning.results import Arm, Comparison, Constraints, Plan, Row
-from thinkclock.report.loads import load_of, loaded_comparisons
+from thinkclock.planning.results import Arm, Best, Comparison, Constraints, Plan, Row
+from thinkclock.report.loads import format_rate, load_of, loaded_comparisons
 from thinkclock.report.notices import sentence
 from thinkclock.report.plan_tables import cause_shares, format_seconds
 from thinkclock.report.text import percent, percent_range
 
 _MOST_CLOCKS_IN_HEADLINE = 6
+_MOST_SERVERS_IN_HEADLINE = 4
+_MOST_SCENARIOS_NAMED = 3
+_LONGEST_ERROR = 300
+_WIDE_SPREAD = 0.25
+"""An average is not left to stand alone if its scenarios are this far apart."""
+_VISIBLE_LEAD = 0.0005
+"""A smaller lead may not show in rates that are printed to a tenth of a percent."""
 
 
 def headline(plan: Plan) -> str:
-    """The answer in one sentence."""
+    """The answer, with the figures of the very budget that it recommends, and any limits."""
     if plan.invalid_reason:
         return sentence(plan.invalid_reason)
     if plan.nothing_passed(plan.overall_rows):
         return _nothing_passed(plan)
+    if any(each.all_failed for each in plan.overall):
+        return _headline_beside_failures(plan)
     if loaded_comparisons(plan):
         return _headline_for_loads(plan)
     if len(plan.overall) > 1:
@@ -37,36 +49,45 @@ def headline(plan: Plan) -> str:
 
 
 def details(plan: Plan) -> str:
-    """What follows the headline: all about one clock's choice, or any limit that binds."""
+    """What follows the headline: all about one clock's choice, or what it hides under several."""
     if len(plan.overall) == 1:
         return about_choice(plan, plan.overall[0])
-    unmet = [each for each in plan.overall if not each.best.qualifies]
-    return "\n".join(f"{each.clock.label}: {about_choice(plan, each)}" for each in unmet)
+    hidden = {each.clock.label: _what_the_headline_hides(plan, each) for each in plan.overall}
+    return "\n".join(f"{clock}: {text}" for clock, text in hidden.items() if text)
 
 
 def about_choice(plan: Plan, comparison: Comparison) -> str:
-    """The best budget's latency, cost and statistical confidence. Empty if none is best."""
+    """What the limits cost, and the best budget's latency, cost and statistical confidence."""
     best = comparison.best
-    if not best.qualifies:
-        return why_nothing_qualifies(plan, comparison)
-    if plan.invalid_reason or not best.works:
-        return ""
-    sentences = [
-        _times(plan, comparison),
-        _costs(comparison),
-        _price_of_limits(plan, comparison),
-        _lead_over_rivals(plan, comparison),
-    ]
-    if comparison.error_effect.could_win:
-        sentences.append("Trials that ended in an error could change this choice.")
-    if best.expected is not None:
-        sentences.append(f"Expect about {percent(best.expected)}% on new tasks.")
-    if plan.question.steps:
-        sentences.append(_chain(plan, comparison))
+    sentences = [_what_the_headline_hides(plan, comparison)]
+    if best.works and not plan.invalid_reason:
+        sentences += [
+            _times(plan, comparison),
+            _costs(comparison),
+            _lead_over_rivals(plan, comparison),
+            _best_for_one_attempt(plan, comparison),
+        ]
+        if comparison.error_effect.could_win:
+            sentences.append("Trials that ended in an error could change this choice.")
+        if best.expected is not None:
+            what = f"a {plan.metric} of " if plan.question.k > 1 else ""
+            sentences.append(f"Expect {what}about {percent(best.expected)}% on new tasks.")
+        if plan.question.steps:
+            sentences.append(_chain(plan, comparison))
     return " ".join(filter(None, sentences))
 
 
-def why_nothing_qualifies(plan: Plan, comparison: Comparison) -> str:
+def _what_the_headline_hides(plan: Plan, comparison: Comparison) -> str:
+    """Scenarios that fare far from the average, and what the limits cost or why none meets them."""
+    if not comparison.best.qualifies:
+        return _why_nothing_qualifies(plan, comparison)
+    if plan.invalid_reason:
+        return ""
+    sentences = [_spread_of_scenarios(plan, comparison), _price_of_limits(plan, comparison)]
+    return " ".join(filter(None, sentences))
+
+
+def _why_nothing_qualifies(plan: Plan, comparison: Comparison) -> str:
     """Which limit binds, and which budget comes nearest, for a comparison in which none fits."""
     constraints = plan.question.constraints
     rows = comparison.rows
@@ -93,10 +114,17 @@ def policy_gain(gain: Gain | None) -> str:
         return sentence(
             "Its gain is not available: that takes a `deadline`, and two or more tasks."
         )
+    verdict = ""
+    if gain.steps_dropped:
+        verdict = " So its steps are dropped, and the policy is the plan's budget alone."
+    elif gain.gain < -ROUNDING_ERROR:
+        verdict = " Its steps stay, since they keep the on-time limit at each deadline."
+    elif gain.low <= 0 < gain.gain - ROUNDING_ERROR:
+        verdict = " That may be chance."
     return (
         f"On tasks that it was not fitted on, the policy's pass^1 is {percent(gain.policy)}%, "
         f"against {percent(gain.fixed)}% for the best fixed budget: {gain.gain * 100:+.1f} "
-        f"points (95% interval {gain.low * 100:+.1f} to {gain.high * 100:+.1f})."
+        f"points (95% interval {gain.low * 100:+.1f} to {gain.high * 100:+.1f}).{verdict}"
     )
 
 
@@ -109,77 +137,176 @@ def _headline_for_one_clock(plan: Plan, overall: Comparison) -> str:
         return f"No budget meets the limits ({limits}) {conditions}."
     if not overall.anything_on_time:
         return f"No budget works: nothing is on time {conditions}."
-    score = f"{plan.metric} is {percent(best.pass_k)}% {conditions}"
+    success = _success(plan, overall.clock)
+    if not best.works and len(overall.rows) > 1:
+        most = max(row.pass_1 for row in overall.rows if row.qualifies)
+        score = f"at best {percent(most)}% are {success} {conditions}"
+        if plan.question.k > 1:
+            score += f", and {plan.metric} is {percent(best.pass_k)}%"
+        return f"No budget works{_under_limits(plan)}: {score}."
+
+    score = f"{percent(best.pass_1)}% are {success} {conditions}"
     if best.is_sampled:
-        score += f" (95% interval {percent_range(best.low, best.high)})"
+        score += f" (95% interval {percent_range(best.pass_1_low, best.pass_1_high)})"
+    if plan.question.k > 1:
+        score += f", and {plan.metric} is {percent(best.pass_k)}%"
     if len(overall.rows) == 1:
-        return f"{score}, with no other budget to compare."
-    if not best.works:
-        return f"No budget works: {score}."
-    advice = f"Use {_arm_phrase(plan, best.arm)}: {score}."
-    if limits:
-        advice += f" It is the best that meets the limits ({limits})."
-    return advice
+        sentences = [f"{score}, with no other budget to compare."]
+        sentences.append(f"It meets the limits ({limits})." if limits else "")
+    else:
+        sentences = [f"Use {_arm_phrase(plan, best.arm)}: {score}."]
+        sentences.append(f"It is the best that meets the limits ({limits})." if limits else "")
+    requests_per_s = overall.requests_per_s(overall.best_row)
+    if requests_per_s is not None:
+        sentences.append(f"That speed is for {format_rate(requests_per_s)} such requests a second.")
+    return " ".join(filter(None, sentences))
 
 
 def _nothing_passed(plan: Plan) -> str:
     """The headline for a plan in which nothing passed, with the causes, commonest first."""
     noun = "episode" if plan.played else "trial"
+    if all(each.all_failed for each in plan.overall):
+        return f"Nothing passed: every {noun} ended in an error. {_first_error(plan.overall)}"
     rows = [cause_shares(plan, row) for row in plan.overall_rows]
     shares = {cause: fmean(row[cause] for row in rows) for cause in rows[0]}
-    if shares["error"] == 1:
-        return f"Nothing passed: every {noun} ended in an error."
     ranked = sorted(shares.items(), key=lambda item: -item[1])
     causes = ", ".join(f"{cause} ({percent(share)}%)" for cause, share in ranked if share)
-    return f"Nothing passed, so no budget can be recommended. Why {noun}s were lost: {causes}."
+    why = f"Why {noun}s were lost: {causes}. {_first_error(plan.overall)}"
+    return f"Nothing passed, so no budget can be recommended. {why}".rstrip()
+
+
+def _headline_beside_failures(plan: Plan) -> str:
+    """The error under the clocks that had nothing else, and then the answer under the others."""
+    failed = [each for each in plan.overall if each.all_failed]
+    clocks = [each.clock for each in failed]
+    others = tuple(each for each in plan.comparisons if each.clock not in clocks)
+    return (
+        f"Every episode under {listed(clock.label for clock in clocks)} ended in an error. "
+        f"{_first_error(failed)} {headline(replace(plan, comparisons=others))}"
+    )
+
+
+def _first_error(comparisons: Sequence[Comparison]) -> str:
+    """The message of the first trial that ended in an error, as a sentence. Empty if none did."""
+    for each in comparisons:
+        if each.error_effect.errors:
+            words = " ".join(each.error_effect.message.split()).rstrip(".")
+            cut = "..." if len(words) > _LONGEST_ERROR else "."
+            return f"The first error: {words[:_LONGEST_ERROR]}{cut}"
+    return ""
 
 
 def _headline_for_loads(plan: Plan) -> str:
-    """The best budget at a server's lightest load, and at the first load that halves pass^k.
-
-    If no load halves it, the heaviest is described instead.
-    """
+    """For each server, the best budget at its lightest load, and at the heaviest that it bears."""
     loaded = loaded_comparisons(plan)
-    working = [each for each in loaded if each.best.works]
-    within = _within(plan)
-    if not working:
+    within = _within(plan) + _under_limits(plan)
+    if not any(each.best.works for each in loaded):
         return f"No budget works {within} at any of the {len(loaded)} loads."
-    server = load_of(working[0]).server
-    lightest, *heavier = (each for each in loaded if load_of(each).server == server)
-    halved = [each for each in heavier if each.best.pass_k < lightest.best.pass_k / 2]
-    described = [lightest, *(halved[:1] or heavier[-1:])]
+    choices = []
+    for server, loads in groupby(loaded, key=lambda each: load_of(each).server):
+        lightest, *heavier = loads
+        described = [_at_load(plan, each) for each in _loads_to_describe(lightest, heavier)]
+        where = f" on {server}" if server else ""
+        choices.append(f"best budget{where} is {', and '.join(described)}.")
+    more = " The table has the other servers." if len(choices) > _MOST_SERVERS_IN_HEADLINE else ""
+    return f"To answer {within}, the {' The '.join(choices[:_MOST_SERVERS_IN_HEADLINE])}{more}"
 
-    def choice(comparison: Comparison) -> str:
-        assert isinstance(comparison.clock, ModelledWall)
-        best = comparison.best
-        wait = format_duration(comparison.clock.first_token_s)
-        name = plan.name(best.arm) if best.works else "none"
-        return (
-            f"{name} at {comparison.load} ({plan.metric} {percent(best.pass_k)}%, "
-            f"first token after {wait})"
-        )
 
-    return f"To answer {within}, the best budget is {', and '.join(map(choice, described))}."
+def _loads_to_describe(lightest: Comparison, heavier: list[Comparison]) -> list[Comparison]:
+    """A server's lightest load, and the last that keeps half of its pass^k, or else the next."""
+    floor = lightest.best.pass_k / 2
+    borne = list(takewhile(lambda each: each.best.works and each.best.pass_k >= floor, heavier))
+    return [lightest, *(borne[-1:] or heavier[:1])]
+
+
+def _at_load(plan: Plan, comparison: Comparison) -> str:
+    """The best budget at one load, which is given in that budget's own requests if it can be."""
+    assert isinstance(comparison.clock, ModelledWall)
+    requests_per_s = comparison.requests_per_s(comparison.best_row)
+    load = f"the benchmark's {load_of(comparison).name}"
+    if not comparison.best.works:
+        return f"none at {load}"
+    if requests_per_s is not None:
+        load = f"{format_rate(requests_per_s)} of your requests a second"
+    wait = f"first token after {format_duration(comparison.clock.first_token_s)}"
+    return f"{plan.name(comparison.best.arm)} at {load} ({_rates(plan, comparison)}, {wait})"
 
 
 def _headline_for_several_clocks(plan: Plan) -> str:
     """The budget that is best under every clock, or else the best under each."""
-    first_best = plan.overall[0].best
-    within = "" if plan.played else f" {_within(plan)}"
-    if len(plan.arms) == 1:
-        rates = [f"{percent(each.best.pass_k)}% under {each.clock.label}" for each in plan.overall]
-        shown = listed(rates, _MOST_CLOCKS_IN_HEADLINE)
-        return f"{plan.metric}{within} is {shown}, with no other budget to compare."
-    if not any(each.best.works for each in plan.overall):
+    within = ("" if plan.played else f" {_within(plan)}") + _under_limits(plan)
+    if len(plan.arms) > 1 and not any(each.best.works for each in plan.overall):
         return f"No budget works{within} under any of the clocks."
-    picks = [plan.name(each.best.arm) if each.best.works else "nothing" for each in plan.overall]
+    places = [f"{each.clock.label} ({_rates(plan, each)})" for each in plan.overall]
+    shown = listed(places, _MOST_CLOCKS_IN_HEADLINE)
+    if len(plan.arms) == 1:
+        return f"With no other budget to compare, these are its rates{within} by clock: {shown}."
+    picks = [plan.name(each.best.arm) if each.best.works else None for each in plan.overall]
     if len(set(picks)) == 1:
-        advice = f"Use {_arm_phrase(plan, first_best.arm)}"
-        return f"{advice}: it has the best {plan.metric}{within} under every clock."
-    places = [f"under {each.clock.label}" for each in plan.overall]
-    choices = [f"{pick} {place}" for pick, place in zip(picks, places, strict=True)]
+        advice = f"Use {_arm_phrase(plan, plan.overall[0].best.arm)}"
+        return f"{advice}, which is the best{within} under every clock: {shown}."
+    choices = [
+        f"{pick} under {place}" if pick else f"nothing under {each.clock.label}"
+        for pick, place, each in zip(picks, places, plan.overall, strict=True)
+    ]
     shown = listed(choices, _MOST_CLOCKS_IN_HEADLINE)
     return f"The best budget{within} depends on the clock: {shown}."
+
+
+def _success(plan: Plan, clock: Clock) -> str:
+    """What a success is, as in "60% are right and on time"."""
+    if plan.played:
+        return "won"
+    right = "in agreement" if plan.by_agreement else "right"
+    return right if isinstance(clock, Paused) else f"{right} and on time"
+
+
+def _rates(plan: Plan, comparison: Comparison, scores: Best | Row | None = None) -> str:
+    """A budget's rates, as in "74.2% right and on time, pass^3 60.0%"; by default the best's."""
+    scores = scores or comparison.best
+    text = f"{percent(scores.pass_1)}% {_success(plan, comparison.clock)}"
+    if plan.question.k > 1:
+        text += f", {plan.metric} {percent(scores.pass_k)}%"
+    return text
+
+
+def _spread_of_scenarios(plan: Plan, overall: Comparison) -> str:
+    """The scenarios in which the best budget does worst and best, if they are far apart."""
+    rows = {
+        str(each.scenario): each.row(overall.best.arm)
+        for each in plan.scenarios
+        if each.clock == overall.clock
+    }
+    rates = {name: round(row.pass_1, 3) for name, row in rows.items() if row is not None}
+    lowest, highest = min(rates.values(), default=0), max(rates.values(), default=0)
+    if highest - lowest < _WIDE_SPREAD:
+        return ""
+
+    def scenarios_at(rate: float) -> str:
+        names = [quoted(name) for name in rates if rates[name] == rate]
+        return f"{percent(rate)}% on {listed(names, _MOST_SCENARIOS_NAMED)}"
+
+    return f"By scenario, it runs from {scenarios_at(highest)} to {scenarios_at(lowest)}."
+
+
+def _best_for_one_attempt(plan: Plan, comparison: Comparison) -> str:
+    """Which budget succeeds more often than the one with the best pass^k. Empty if none does."""
+    chosen = comparison.best_row
+    alike = [row for row in comparison.rows if row.qualifies and row.tasks == chosen.tasks]
+    top = max(alike, key=lambda row: row.pass_1)
+    if plan.question.k == 1 or top.pass_1 - chosen.pass_1 < _VISIBLE_LEAD:
+        return ""
+    by_one = sentence("`k=1` chooses by that")
+    return (
+        f"The choice goes by {plan.metric}. In single attempts {plan.name(top.arm)} does better, "
+        f"at {percent(top.pass_1)}%; {by_one}."
+    )
+
+
+def _under_limits(plan: Plan) -> str:
+    """The limits as a phrase to append, such as " under the limits (90% on time)", or nothing."""
+    limits = _limits_phrase(plan.question.constraints)
+    return f" under the limits ({limits})" if limits else ""
 
 
 def _limits_phrase(constraints: Constraints) -> str:
@@ -194,13 +321,19 @@ def _limits_phrase(constraints: Constraints) -> str:
 
 def _price_of_limits(plan: Plan, comparison: Comparison) -> str:
     """Which budget would be best without the constraints. Empty if they cost no pass^k."""
-    unlimited_best = max(comparison.rows, key=lambda row: row.pass_k)
-    is_better = unlimited_best.pass_k > comparison.best_row.pass_k + ROUNDING_ERROR
-    if unlimited_best.qualifies or not is_better:
+    constraints = plan.question.constraints
+    peak = max(row.pass_k for row in comparison.rows)
+    if peak <= comparison.best_row.pass_k + ROUNDING_ERROR:
+        return ""
+    nearest = min(
+        (row for row in comparison.rows if row.pass_k >= peak - ROUNDING_ERROR),
+        key=lambda row: constraints.shortfall(row.mean_cost, row.on_time),
+    )
+    if nearest.qualifies:
         return ""
     return (
-        f"Without the limits, {plan.name(unlimited_best.arm)} would reach "
-        f"{unlimited_best.pass_k:.1%}, but it {_misses(plan.question.constraints, unlimited_best)}."
+        f"Without the limits, {plan.name(nearest.arm)} would reach "
+        f"{_rates(plan, comparison, nearest)}, but it {_misses(constraints, nearest)}."
     )
 
 
@@ -232,11 +365,7 @@ def _times(plan: Plan, comparison: Comparison) -> str:
     )
     if isinstance(comparison.clock, Paused):
         return percentiles
-    outcome = "in agreement" if plan.by_agreement else "right"
-    return (
-        f"It is on time for {percent(row.on_time)}% of requests, and both {outcome} and on time "
-        f"for {percent(row.pass_1)}%. {percentiles}"
-    )
+    return f"It is on time for {percent(row.on_time)}% of requests. {percentiles}"
 
 
 def _costs(comparison: Comparison) -> str:

@@ -4,44 +4,115 @@ import math
 from collections.abc import Iterator, Sequence
 
 from thinkclock.core.errors import counted
+from thinkclock.core.policy import FittedRule
 from thinkclock.core.prices import format_dollars
 from thinkclock.core.probes import LEAST_SPACING
 from thinkclock.core.time import format_duration
 from thinkclock.planning.capacity import Capacities, Capacity, CapacityQuestion
+from thinkclock.planning.estimators import interval
+from thinkclock.planning.findings import FLAT
 from thinkclock.planning.stopping import Stopping
 from thinkclock.report.charts import CONFIG, NEUTRAL, WIDTH, Spec, rate_axis
-from thinkclock.report.notices import paragraph
+from thinkclock.report.notices import paragraph, sentence
 from thinkclock.report.page import Section
-from thinkclock.report.text import MISSING, Grid, percent, percent_range
+from thinkclock.report.text import BEST, EXCLUDED, MISSING, UNMARKED, Grid, percent, percent_range
 
 _RULE = "stop when sure, on new tasks"
 _FIXED = "fixed budget"
+
+_MARKS = f"{BEST} the chosen rule, {EXCLUDED} over the limit, or with probes that do not pay."
 
 _STRATEGIES = {"fixed": "fixed budget", "cut": "cut at the deadline", "policy": "policy"}
 _DRAWN_PAST_CAPACITY = 2.5
 """The chart goes on to this many times the highest capacity."""
 
 
-def headline(stopping: Stopping) -> str:
-    """The rule to use, and what to expect of it."""
+def headline(stopping: Stopping, capacities: Capacities | None) -> str:
+    """The rule to use, with its own figures: its capacity, if that was asked, or its success."""
     rule = stopping.chosen.rule
+    limit = _limit(stopping)
     if not stopping.qualifies:
-        return f"No rule keeps to {_limit(stopping)}. The nearest is {rule}: {_spent(stopping)}."
-    expected = stopping.chosen.held_out.record()
+        return f"No rule keeps to {limit}. The nearest is {rule}: {_spent(stopping)}."
+    if not stopping.chosen.replayed.success.any():
+        within = f" within {limit}" if limit else ""
+        return f"Nothing passed{within}, so no rule can be recommended."
+    best_within = f" It is the best within {limit}." if limit else ""
+    if capacities is None:
+        return f"Stop thinking at {rule}: {_success(stopping)}.{best_within}"
+    highest = capacities.highest
+    if highest.choice is None:
+        within = f" within {limit}" if limit else ""
+        return (
+            f"No rule{within} gets {_target(capacities)}, at any load. The most successful with "
+            f"no deadline is {rule}."
+        )
+    cut = "" if highest.strategy == "fixed" else ", or else in time for the deadline"
     return (
-        f"Stop thinking at {rule}: on new tasks, {percent(expected['success'])}% are right (95% "
-        f"interval {percent_range(expected['low'], expected['high'])}), for {_spent(stopping)}."
+        f"Stop thinking at {rule}{cut}: {_server(capacities)} then carries {_rate(highest)} "
+        f"requests a second with {_target(capacities)} (modelled), at {highest.mean_tokens:,.0f} "
+        f"tokens a request.{best_within}"
     )
 
 
-def lead(stopping: Stopping) -> dict[str, str]:
+def details(stopping: Stopping, capacities: Capacities | None) -> str:
+    """What follows the headline: what the rule saves, and what to expect of it on new tasks."""
+    chosen = stopping.chosen
+    if not stopping.qualifies or not chosen.replayed.success.any():
+        return ""
+    sentences = [] if capacities is None else [f"With no deadline, {_success(stopping)}."]
+    sentences.append(_saving(chosen.rule, to_the_end=stopping.fixed[-1]))
+    if capacities is None:
+        sentences.append(_nearly_as_good(stopping))
+    sentences.append(f"Expect about {percent(chosen.held_out.success.mean())}% on new tasks.")
+    return " ".join(filter(None, sentences))
+
+
+def _saving(rule: FittedRule, to_the_end: FittedRule) -> str:
+    """The tokens that a rule saves, beside thinking that is never cut."""
+    saving = round(1 - rule.mean_tokens / to_the_end.mean_tokens, 2)
+    if saving <= 0:
+        return "That saves no tokens, beside thinking to the end."
+    return (
+        f"That is {saving:.0%} fewer tokens than thinking to the end, which gets "
+        f"{percent(to_the_end.success)}% for {to_the_end.mean_tokens:,.0f}."
+    )
+
+
+def _nearly_as_good(stopping: Stopping) -> str:
+    """The cheapest rule of the table that is level with the chosen one. Empty if that is itself."""
+    chosen = stopping.chosen.rule
+    for rule in (point.rule for point in stopping.points):
+        is_level = rule.success >= chosen.success - FLAT
+        if is_level and rule.mean_tokens < chosen.mean_tokens and stopping.allows(rule):
+            setting = sentence(f"`mean_tokens={math.ceil(rule.mean_tokens + 0.05)}`")
+            return (
+                f"For {rule.mean_tokens:,.0f} tokens, {rule} does about as well, at "
+                f"{percent(rule.success)}%; {setting} chooses it."
+            )
+    return ""
+
+
+def budget_capacity(name: str, capacities: Capacities) -> str:
+    """What a server carries at the budget that a plan chose, and what would carry more."""
+    own, highest = capacities.of_budget, capacities.highest
+    start = f"With {_target(capacities)}, {_server(capacities)} carries"
+    rates = []
+    if own is not None:
+        rates.append(f"{_rate(own)} requests a second at {name}")
+    if own is None or highest.requests_per_s > own.requests_per_s:
+        cut = "" if highest.strategy == "fixed" else ", cut at the deadline"
+        rates.append(f"{_rate(highest)} a second at {highest.setting or 'any setting'}{cut}")
+    return f"{start} {', and '.join(rates)} (modelled)."
+
+
+def lead(stopping: Stopping, details: str) -> dict[str, str]:
     """The report's introduction under the headline, for a reader who is new to stop rules."""
     tasks = counted(len(stopping.chosen.held_out.success), "task")
     model = stopping.probes.model or "a model that is not named"
     return {
+        "The rule": details,
         "The data": f"Answers forced part-way through the thinking of {model}, on {tasks}.",
-        "How sure": "Every figure comes from tasks that its rule was not fitted on.",
-        "The measure": "Success is the share of single attempts that are right, with no deadline.",
+        "The measure": "Success is the share of single attempts that are right.",
         "The choice": (
             "A rule ends the thinking once such an answer has a confidence above a threshold, or "
             "else at a cap on its tokens."
@@ -54,7 +125,7 @@ def sections(stopping: Stopping) -> Iterator[Section]:
     parts: list[str | Grid] = [
         _verdict(stopping),
         _frontier_grid(stopping),
-        paragraph(stopping.notes),
+        paragraph([_MARKS, *stopping.notes]),
     ]
     yield Section("Stopping when sure", parts, {"stopping": frontier_chart(stopping)})
     if stopping.own_rules:
@@ -97,23 +168,27 @@ def _verdict(stopping: Stopping) -> str:
 
 def _frontier_grid(stopping: Stopping) -> Grid:
     """Success against mean tokens, beside that of fixed budgets."""
+    points = {point.rule: point for point in (*stopping.points, stopping.chosen)}
     rows = []
-    for point in stopping.points:
-        scores = point.held_out.record()
-        threshold = point.rule.threshold
+    for rule in sorted(points, key=lambda rule: rule.mean_tokens):
+        scores = stopping.point_record(points[rule])
+        mark = BEST if rule == stopping.chosen.rule else UNMARKED
+        mark = mark if scores["qualifies"] else EXCLUDED
         rows.append(
             [
-                f"{scores['mean_tokens']:,.0f}",
-                f"{point.rule.cap:,}",
-                MISSING if threshold is None else f"{threshold:g}",
+                f"{scores['replayed_mean_tokens']:,.0f}",
+                f"{rule.cap:,}",
+                MISSING if rule.threshold is None else f"{rule.threshold:g}",
+                f"{percent(scores['replayed_success'])} {mark}",
                 percent(scores["success"]),
                 percent(scores["fixed_success"]),
                 _points(scores["gain"]),
                 f"{_points(scores['gain_low'])} to {_points(scores['gain_high'])}",
             ]
         )
-    header = ["mean tokens", "cap", "threshold", "right %", "fixed %", "gain", "95% interval"]
-    return Grid("The best rule for a number of tokens, probes included", header, rows, labels=0)
+    title = "The best rule for a number of tokens, probes included"
+    header = ["mean tokens", "cap", "threshold", "right %", "on new tasks", "fixed %", "gain"]
+    return Grid(title, [*header, "95% interval"], rows, labels=0)
 
 
 def frontier_chart(stopping: Stopping) -> Spec:
@@ -144,24 +219,48 @@ def frontier_chart(stopping: Stopping) -> Spec:
     }
 
 
+def _success(stopping: Stopping) -> str:
+    """The chosen rule's own share of right answers, and what it spends for them."""
+    success = stopping.chosen.replayed.success
+    return (
+        f"{percent(success.mean())}% are right (95% interval {percent_range(*interval(success))}), "
+        f"for {_spent(stopping)}"
+    )
+
+
 def _spent(stopping: Stopping) -> str:
-    """The chosen rule's held-out mean tokens and any cost, such as "300 tokens a request"."""
-    held_out = stopping.chosen.held_out
-    tokens = f"{held_out.tokens.mean():,.0f} tokens"
+    """The chosen rule's own mean tokens and any cost, such as "300 tokens a request"."""
+    replayed = stopping.chosen.replayed
+    tokens = f"{replayed.tokens.mean():,.0f} tokens"
     if stopping.is_priced:
-        tokens += f" and {format_dollars(float(held_out.dollars.mean()))}"
+        tokens += f" and {format_dollars(float(replayed.dollars.mean()))}"
     return f"{tokens} a request"
 
 
+def _target(capacities: Capacities) -> str:
+    question = capacities.question
+    return f"{question.success * 100:g}% right and on time within {question.deadline}"
+
+
+def _server(capacities: Capacities) -> str:
+    """The words for the server, which name it if its benchmark has several."""
+    return " ".join(filter(None, ["one", capacities.question.server.name, "server"]))
+
+
+def _rate(capacity: Capacity) -> str:
+    """A capacity's requests a second. A "+" marks a lower bound."""
+    return f"{capacity.requests_per_s:.3g}{'+' if capacity.is_at_limit else ''}"
+
+
 def _limit(stopping: Stopping) -> str:
-    """The user's limit on tokens and cost as a phrase, such as "a mean of 300 tokens"."""
+    """The user's limit on tokens and cost as a phrase, such as "a mean of 300 tokens", or ""."""
     limit = stopping.limit
     limits = []
     if limit.tokens < math.inf:
         limits.append(f"{limit.tokens:,.0f} tokens")
     if limit.dollars < math.inf:
         limits.append(format_dollars(limit.dollars))
-    return f"a mean of {' and '.join(limits)}"
+    return f"a mean of {' and '.join(limits)}" if limits else ""
 
 
 def _points(gain: float) -> str:
@@ -174,7 +273,8 @@ def capacity_section(answer: Capacities) -> Section:
     question = answer.question
     capacities = answer.by_strategy
     title = (
-        f"Requests a second that one server carries, at {question.success:.0%} right and on time"
+        f"Requests a second that {_server(answer)} carries, at {question.success:.0%} right and on "
+        "time"
     )
     header = ["strategy", "best setting", "requests/s", "streams", "mean tokens"]
     slowdown = question.server.slowdown
@@ -227,15 +327,14 @@ def _capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) 
 
 
 def _row(capacity: Capacity) -> list[str]:
-    """One strategy's row of the capacity table. A "+" marks a rate that is a lower bound."""
+    """One strategy's row of the capacity table."""
     strategy = _STRATEGIES[capacity.strategy]
     if capacity.setting is None:
         return [strategy, "none reaches it", "0", MISSING, MISSING]
-    rate = f"{capacity.requests_per_s:.3g}{'+' if capacity.is_at_limit else ''}"
     return [
         strategy,
         capacity.setting,
-        rate,
+        _rate(capacity),
         f"{capacity.streams:,.0f}",
         f"{capacity.mean_tokens:,.0f}",
     ]

@@ -29,11 +29,20 @@ from thinkclock.planning.policies import (
     cross_validated_gain,
     score_live_policy,
 )
-from thinkclock.planning.results import Arm, Plan, Solver
+from thinkclock.planning.results import LEAST_VISIBLE_RATE, Arm, Plan, Solver
 from thinkclock.planning.stopping import Stopping
 from thinkclock.planning.sweep import Sweep
-from thinkclock.planning.what_if import Requirement, neighbourhood, requirements
-from thinkclock.report import charts, notices, page, plan_charts, plan_tables, sentences, tables
+from thinkclock.planning.what_if import Requirement, RequirementCheck, neighbourhood
+from thinkclock.report import (
+    charts,
+    loads,
+    notices,
+    page,
+    plan_charts,
+    plan_tables,
+    sentences,
+    tables,
+)
 from thinkclock.report import stopping as stopping_report
 from thinkclock.report.episode_pages import MOST_EPISODES, episode_pages
 from thinkclock.report.plan_page import PlanViews
@@ -86,7 +95,8 @@ class PlanResult(ChartedResult):
             and `mean_cost` and `cost_per_success` its dollars. For a stop rule, it has the best
             rule for each of several numbers of tokens: `budget`, `threshold`, `mean_tokens`,
             `mean_cost`, `success` with `low` and `high`, `fixed_success` on as many tokens, and
-            `gain` with `gain_low` and `gain_high`.
+            `gain` with `gain_low` and `gain_high`. Those are for held-out tasks; the rule's own
+            are `replayed_success`, `replayed_mean_tokens` and `replayed_mean_cost`.
         own_rules: A Polars data frame with a row for each rule that was given as `stop_rule`.
         chart: pass^k against budget, or success against tokens, as a Vega-Lite specification.
         frontier_chart: pass^k against cost and against p95 time, in Vega-Lite.
@@ -118,11 +128,14 @@ class PlanResult(ChartedResult):
         self._stopping = answer if isinstance(answer, Stopping) else stopping
         self._capacities = capacities
         self._requirements: list[Requirement] = []
+        self._check: RequirementCheck | None = None
         if isinstance(answer, Stopping):
             self._warnings = answer.warnings
         else:
             self._warnings = _with_findings(answer.plan).warnings
-            self._requirements = self._requirements_of(answer.plan, answer.solve)
+            if settings.require is not None:
+                self._check = RequirementCheck(answer.solve, settings.require)
+            self._requirements = self._requirements_of(answer.plan)
         self._live_score: LiveScore | None = None
         self._shows_policy = False
         self._has_saved_policy = False
@@ -157,7 +170,7 @@ class PlanResult(ChartedResult):
 
     @property
     def qualifies(self) -> bool:
-        """Whether any choice meets the limits, so that there is a policy."""
+        """Whether any choice meets the limits."""
         if isinstance(self._answer, Stopping):
             return self._answer.qualifies
         return self._answer.plan.served.best.qualifies
@@ -189,9 +202,8 @@ class PlanResult(ChartedResult):
             return Arm(answer.probes.model, Budget(answer.chosen.rule.cap, ending=Ending.BRIEF))
         return answer.plan.overall[0].best.chosen
 
-    def _requirements_of(self, plan: Plan, solve: Solver) -> list[Requirement]:
-        required = self._settings.require
-        return [] if required is None else requirements(plan, solve, required)
+    def _requirements_of(self, plan: Plan) -> list[Requirement]:
+        return [] if self._check is None else self._check.of(plan)
 
     # The policy
 
@@ -201,11 +213,13 @@ class PlanResult(ChartedResult):
 
         It is fitted under the first clock that charges time, or else to the recorded seconds.
         It keeps to `on_time` and `max_cost`. If probes show that stopping when sure pays, and
-        there is no `max_cost`, it holds their rules too. Any warning about it is logged.
+        there is no `max_cost`, it holds their rules too. If its steps do worse than a fixed budget
+        on held-out tasks, it holds `budget` alone. Any warning about it is logged.
 
         Raises:
             InputError: If this is a plan on a stated curve or on episodes, if the trials have
-                no times or show that budgets have no effect, or if no choice meets the limits.
+                no times or show that budgets have no effect, if no choice meets the limits, or if
+                nothing passed.
         """
         policy, _ = self._fitted
         if not self._shows_policy:
@@ -250,19 +264,33 @@ class PlanResult(ChartedResult):
         plan, served = answer.plan, answer.plan.served
         if answer.sweep is None or plan.played or isinstance(served.clock, Paused):
             raise InputError('`policy` is scored on trials under a deadline; add `deadline="5s"`.')
-        fit = Fit(answer.sweep, served.clock, served.best.arm.model, plan.question)
+        fit = Fit(answer.sweep, served.clock, [served.best.arm.model], plan.question)
         scored = copy.copy(self)
         scored._live_score = score_live_policy(fit, policy, plan.question.deadlines)
         return scored
+
+    @property
+    def _why_no_policy(self) -> str:
+        """Why no choice is worth serving, as a clause. Empty if one is."""
+        answer = self._answer
+        if not self.qualifies:
+            return "no budget meets the limits"
+        if isinstance(answer, Stopping):
+            passed = bool(answer.chosen.replayed.success.any())
+        else:
+            rows = answer.plan.served.rows
+            passed = any(row.pass_1 >= LEAST_VISIBLE_RATE for row in rows if row.qualifies)
+        return "" if passed else "nothing that may be chosen was right and on time"
 
     @cached_property
     def _fitted(self) -> tuple[Policy, Gain | None]:
         """The policy, and its gain if that is known. Fitting takes about as long as planning."""
         answer = self._answer
         settings = self._settings
+        if self._why_no_policy:
+            reason = " ".join(self._opening())
+            raise InputError(f"No policy can be saved, since {self._why_no_policy}. {reason}")
         if isinstance(answer, Stopping):
-            if not answer.qualifies:
-                raise InputError(f"No policy can be saved. {stopping_report.headline(answer)}")
             speed = min(settings.walls, key=lambda wall: wall.latency_s, default=None)
             return replace(answer.policy(), speed=speed, deadline_for=settings.deadline_for), None
         policy, gain = _fit_policy(answer, settings)
@@ -287,7 +315,8 @@ class PlanResult(ChartedResult):
         """The whole result as plain dicts, lists and numbers: what `--json` prints.
 
         Returns:
-            `rows` and `best`, as in `table` and `best`; `stopping`, from probes; `capacity`;
+            `rows` and `best`, as in `table` and `best`; `stopping`, from probes; `capacity`, and
+            `best_capacity` for the very budget or rule that is chosen;
             `policy_score`, for a given policy; `notes`, `warnings` and `notices`; and `policy`
             and `policy_gain`, which take time to fit, and so are None except in the copy from
             `with_policy`, or after `save_policy`.
@@ -298,7 +327,7 @@ class PlanResult(ChartedResult):
         if isinstance(answer, Stopping):
             document = {
                 "rows": [answer.point_record(point) for point in answer.points],
-                "best": [answer.point_record(answer.chosen) | {"qualifies": self.qualifies}],
+                "best": [answer.point_record(answer.chosen)],
                 "notes": notices.sentences(answer.notes),
             }
         else:
@@ -315,11 +344,21 @@ class PlanResult(ChartedResult):
             policy, gain = self._fitted
         return document | {
             "stopping": None if self._stopping is None else self._stopping.record(),
-            "capacity": [] if self._capacities is None else self._capacities.records(),
+            **self._capacity_keys(),
             "policy": None if policy is None else policy_document(policy),
             "policy_gain": None if gain is None else asdict(gain),
             "policy_score": None if self._live_score is None else asdict(self._live_score),
             **self._warning_keys(),
+        }
+
+    def _capacity_keys(self) -> dict[str, Any]:
+        capacities = self._capacities
+        if capacities is None:
+            return {"capacity": [], "best_capacity": None}
+        own = capacities.highest if isinstance(self._answer, Stopping) else capacities.of_budget
+        return {
+            "capacity": [each.record() for each in capacities.by_strategy],
+            "best_capacity": None if own is None else own.record(),
         }
 
     @property
@@ -344,14 +383,24 @@ class PlanResult(ChartedResult):
             return charts.stacked(self.chart, self.frontier_chart)
         return self.chart
 
-    def _parts(self) -> Iterator[str | Grid]:
-        answer = self._answer
+    def _opening(self) -> tuple[str, str]:
+        """The headline, and the paragraph that follows it."""
+        answer, capacities = self._answer, self._capacities
         if isinstance(answer, Stopping):
-            yield stopping_report.headline(answer)
+            details = stopping_report.details(answer, capacities)
             if self.qualifies and not self.met:
-                yield f"That is below the required {self._settings.require:.1%}."
-        else:
-            yield from _budget_parts(answer)
+                details += f" That is below the required {self._settings.require:.1%}."
+            return stopping_report.headline(answer, capacities), details
+        headline = sentences.headline(answer.plan)
+        if capacities is not None and answer.plan.served.best.works:
+            name = answer.plan.name(answer.plan.served.best.arm)
+            headline += f" {stopping_report.budget_capacity(name, capacities)}"
+        return headline, sentences.details(answer.plan)
+
+    def _parts(self) -> Iterator[str | Grid]:
+        yield from self._opening()
+        if isinstance(self._answer, BudgetPlan):
+            yield from _budget_tables(self._answer)
         for section in [*self._fixed_sections(), *_requirement_sections(self._requirements)]:
             yield from section.parts
 
@@ -378,16 +427,16 @@ class PlanResult(ChartedResult):
     def _page(self, command: str) -> str:
         answer = self._answer
         fixed = list(self._fixed_sections())
+        headline, details = self._opening()
         if isinstance(answer, Stopping):
-            headline = stopping_report.headline(answer)
-            view = page.View(headline, stopping_report.lead(answer), self.warnings, fixed)
+            view = page.View(headline, stopping_report.lead(answer, details), self.warnings, fixed)
             return page.page(view, command)
 
         sweep = answer.sweep
         views = PlanViews(
             answer.subject,
             None if sweep is None else sweep.median_own_deadline_s,
-            lambda plan: _requirement_sections(self._requirements_of(plan, answer.solve)),
+            lambda plan: _requirement_sections(self._requirements_of(plan)),
         )
         asked = replace(answer.plan, warnings=tuple(self._warnings))
         around = neighbourhood(
@@ -398,10 +447,11 @@ class PlanResult(ChartedResult):
         if len(answer.episodes) > MOST_EPISODES:
             note = f"The picker has {MOST_EPISODES:,} of them; thinkclock show prints any."
             fixed.append(page.Section(f"All {len(answer.episodes):,} episodes", [note]))
+        view = replace(views.view(asked), headline=headline)
         return page.page(
-            views.view(asked),
+            view,
             command,
-            controls=views.controls(around),
+            controls=views.controls(around, view),
             episodes=episode_pages(answer.episodes),
             fixed=fixed,
         )
@@ -428,19 +478,19 @@ def _fit_policy(answer: BudgetPlan, settings: QuestionSettings) -> tuple[Policy,
             f"add one to the log's name, as in requests.jsonl#{logged_models[0]}."
         )
     served = plan.served
-    if not served.best.qualifies:
-        reason = sentences.why_nothing_qualifies(plan, served)
-        raise InputError(f"No policy can be saved, since no budget meets the limits. {reason}")
-
+    model, budget = served.best.arm
     question = plan.question
     is_timed = not isinstance(served.clock, Paused)
     if not is_timed and np.isnan(answer.sweep.usage.seconds).all():
         raise InputError('A policy needs times; add `deadline="5s"` and `latency="20ms"`.')
     clock = served.clock if is_timed else RecordedWall()
-    fit = Fit(answer.sweep, clock, served.best.arm.model, question)
+    fit = Fit(answer.sweep, clock, [model], question)
     if not is_timed:
         return fit.policy(), None
-    return fit.policy(), cross_validated_gain(fit, question.deadlines, question.draws)
+    gain = cross_validated_gain(fit, question.deadlines, question.draws)
+    if gain is not None and gain.steps_dropped and budget is not None:
+        return fit.plain_policy(budget), gain
+    return fit.policy(), gain
 
 
 def _with_findings(plan: Plan) -> Plan:
@@ -448,14 +498,16 @@ def _with_findings(plan: Plan) -> Plan:
     return replace(plan, warnings=(*plan.warnings, *findings(plan)))
 
 
-def _budget_parts(answer: BudgetPlan) -> Iterator[str | Grid]:
-    """The paragraphs and tables that show a comparison of budgets, headline first."""
+def _budget_tables(answer: BudgetPlan) -> Iterator[str | Grid]:
+    """The tables that show a comparison of budgets, and how to read them."""
     plan = answer.plan
     main_grid, *other_grids = plan_tables.plan_grids(plan)
-    yield sentences.headline(plan)
-    yield sentences.details(plan)
+    has_loads = bool(loads.loaded_comparisons(plan))
+    if has_loads:
+        yield loads.load_grid(plan)
     yield main_grid
-    yield from plan_tables.service_grids(plan, plan.overall)
+    # A table for each load would bury the rest.
+    yield from plan_tables.service_grids(plan, [plan.served] if has_loads else plan.overall)
     yield from other_grids
     yield plan_tables.legend(plan)
     for section in answer.sections:

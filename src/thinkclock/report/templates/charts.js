@@ -1,5 +1,7 @@
 // Drawing charts, and keeping them in step with what the page shows.
 const NARROW_WIDTH_PX = 500;
+const LEGEND_INDENT_PX = 85; // the axis on its left, and each entry's symbol
+const CHARACTER_PX = 7;
 const ERRORS_ONLY = 1; // Vega warns of each layer that has nothing to draw
 const byId = (id) => document.getElementById(id);
 // By the id of each chart: its element, its Vega view, and its layout apart from the data.
@@ -29,7 +31,10 @@ async function drawCharts(charts) {
     const id = ids.find((each) => byId(each) && isInSight(byId(each))) ?? ids[0];
     const spec = wanted.get(id);
     wanted.delete(id);
-    if (byId(id)) await draw(id, spec);
+    if (!byId(id)) continue;
+    const restorePlace = notePlace();
+    await draw(id, spec);
+    restorePlace();
   }
   isDrawing = false;
   document.body.removeAttribute("aria-busy");
@@ -46,11 +51,12 @@ async function draw(id, { data, ...spec }) {
     await earlier.view.data("rows", values).resize().runAsync();
     return;
   }
-  const config = structuredClone(spec.config);
-  if (width < NARROW_WIDTH_PX) config.legend.columns = 2;
-  const fitted = { ...spec, config, data: { name: "rows", values }, width, background: null, autosize: "fit-x" };
+  const fitted = { ...structuredClone(spec), data: { name: "rows", values }, width, background: null, autosize: "fit-x" };
+  fitLabels(fitted.config, width);
   earlier?.view.finalize();
+  element.style.minHeight = `${element.offsetHeight}px`; // it is empty while it is drawn anew
   const { view } = await vegaEmbed(element, fitted, { renderer: "svg", actions: false, logLevel: ERRORS_ONLY });
+  element.style.minHeight = "";
   // The element is one named picture, and the tables hold its figures.
   element.querySelector("svg").setAttribute("aria-hidden", "true");
   drawn.set(id, { element, view, layout });
@@ -58,7 +64,31 @@ async function draw(id, { data, ...spec }) {
   if (byId(id) && byId(id) !== element) byId(id).replaceWith(element);
 }
 
+// A chart is only as wide as the page, so its legends go in one column on a phone, and wrap.
+function fitLabels({ legend }, width) {
+  if (width >= NARROW_WIDTH_PX) return;
+  const characters = Math.floor((width - LEGEND_INDENT_PX) / CHARACTER_PX);
+  const line = `regexp('(.{1,${characters}})(?: |$)', 'g')`;
+  const labelExpr = `split(trim(replace(datum.label, ${line}, '$1\\n')), '\\n')`;
+  Object.assign(legend, { columns: 1, labelExpr, labelBaseline: "middle" });
+}
+
+// Note where the reader is. The function that this returns scrolls that back to the same place,
+// after what is above it has changed in height. At the top of the page, the headline stays put.
+function notePlace() {
+  if (document.querySelector(".headline").getBoundingClientRect().top >= 0) return () => {};
+  const landmarks = () => [".chart", "#map", "h2", "section"].flatMap((each) => [...document.querySelectorAll(each)]);
+  const nameOf = (element) => element.id || element.tagName + (element.querySelector("h2") ?? element).textContent;
+  const placeOf = (element) => element.getBoundingClientRect().top + scrollY;
+  const noted = landmarks().filter(isInSight).map((each) => [nameOf(each), placeOf(each)]);
+  return () => {
+    const byName = new Map(landmarks().map((each) => [nameOf(each), each]));
+    const [name, place] = noted.find(([each]) => byName.has(each)) ?? [];
+    if (name) scrollBy(0, placeOf(byName.get(name)) - place);
+  };
+}
+
 function isInSight(element) {
   const { top, bottom } = element.getBoundingClientRect();
-  return bottom >= 0 && top <= innerHeight;
+  return bottom >= Math.max(0, byId("controls")?.getBoundingClientRect().bottom ?? 0) && top <= innerHeight;
 }

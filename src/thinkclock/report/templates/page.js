@@ -24,6 +24,7 @@ function markWideTables() {
 
 // Show the view at which the sliders stand, and have them and the map say which that is.
 function followSliders() {
+  const restorePlace = notePlace();
   const row = byId("latency").valueAsNumber;
   const column = byId("deadline").valueAsNumber;
   const view = views[row][column];
@@ -37,6 +38,7 @@ function followSliders() {
     cell.classList.toggle("here", cell.dataset.positions.split(" ").includes(`${row},${column}`));
   }
   show(byId("view"), view);
+  restorePlace();
 }
 
 function announceHeadline() {
