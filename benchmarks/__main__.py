@@ -8,7 +8,7 @@ import subprocess
 import sys
 
 ALL = [
-    *("curves", "graders", "planning", "until_clear", "episodes", "run_size"),
+    *("curves", "graders", "languages", "planning", "until_clear", "episodes", "run_size"),
     *(
         "report",
         "pages",

@@ -91,6 +91,7 @@ def test_a_reply_passes_for_its_own_gold_and_not_for_a_misreading(reply, right, 
         ("Der Preis ist 2.5 mal so hoch. Die Antwort ist 1.234.", ["1234", "1.234"]),
         (r"Die Antwort ist \boxed{3.142}", ["3142", "3.142"]),
         ("La réponse est 1.234.", ["1234", "1.234"]),
+        ("La respuesta es 1,234.", ["1234", "1.234"]),
         ("Die Antwort ist 12 oder 13 Äpfel.", ["12", "13"]),
         ("答案是12或13。", ["12", "13"]),
         ("Ответ: В", ["B", "C"]),
@@ -135,7 +136,8 @@ def test_no_reply_passes_for_a_gold_that_is_off_by_a_factor_a_sign_or_a_digit(
         text = rf"{written(mantissa)} \times 10^{{{value.adjusted()}}}"
     reply = FRAMES[language].format(text)
 
-    assert grade_of(f"{value:f}", reply).correct
+    grade = grade_of(f"{value:f}", reply)
+    assert grade.correct or (language == "es" and grade.ambiguous)
     one_digit = Decimal(sign).scaleb(exponent + place % len(str(digits)))
     for other in (-value, value * Decimal(factor), value + one_digit):
         assert not grade_of(f"{other:f}", reply).correct

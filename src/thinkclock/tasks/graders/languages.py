@@ -225,8 +225,11 @@ def _with_numbers_read(text: str, language: str) -> Iterator[str]:
     def is_doubtful(written: str) -> bool:
         if not writes_comma:
             return False  # and "3,5" is as often a pair as a sign of another habit
-        is_foreign = get_group_symbol(language) != "." or written in in_latex
-        return has_decimal_point or ("." in written and is_foreign and not has_decimal_comma)
+        if has_decimal_point or has_decimal_comma:
+            return has_decimal_point
+        if language == "es":
+            return True  # Mexico writes a point where Spain writes a comma
+        return "." in written and (get_group_symbol(language) != "." or written in in_latex)
 
     def read(written: str, *, doubts: bool) -> str:
         point, comma = values[written]
