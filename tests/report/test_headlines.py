@@ -112,13 +112,13 @@ def test_an_average_over_unlike_scenarios_says_so():
 
 
 @pytest.mark.parametrize("rows", ["a,1,0,1\nb,1,0,1", "a,1,1,9\nb,1,1,9"], ids=["wrong", "late"])
-def test_no_policy_is_saved_when_nothing_passed(cli, write, rows):
+def test_no_policy_is_saved_when_nothing_passed(cli, write, rows, caplog):
     trials = write(f"task,budget,correct,seconds\n{rows}\n")
     told = cli("plan --deadline 5s --save policy.json", trials)
     assert (told.code, Path("policy.json").exists()) == (1, False)
     assert "No policy was saved" in told.err
-    with pytest.raises(thinkclock.InputError, match="No policy can be saved"):
-        thinkclock.plan(trials, deadline="5s").save_policy("policy.json")
+    assert len(thinkclock.plan(trials, deadline="5s").policy.steps) == 1
+    assert "no evidence for this policy" in caplog.text
 
 
 def test_steps_that_lose_on_held_out_tasks_give_way_to_the_headlines_budget():

@@ -7,6 +7,7 @@ from pathlib import Path
 
 import pytest
 
+import thinkclock
 from tests.conftest import DATA
 from tests.samples import ADD, FORMAT, TOOL_ROUND, call, calling, jsonl, picture, says
 
@@ -132,8 +133,11 @@ def test_a_grading_that_fails_everything_is_noticed_early_and_at_save(measure_ro
         (str(n), f"item-{n}") for n in range(3)
     ]
     assert "expected" not in outcome.out
-    saved = cli("plan run --deadline 5s --save policy.json")
-    assert "The policy in policy.json is fitted to run, whose grading may be broken" in saved.words
+    refused = cli("plan run --deadline 5s --save policy.json")
+    assert "grading may be broken" in refused.words
+    assert "No policy was saved" in refused.words
+    warnings = thinkclock.plan("run", deadline="5s").with_policy("policy.json").warnings
+    assert "The policy in policy.json is fitted to run, whose grading may be broken" in warnings[1]
 
 
 def test_replies_with_no_answer_in_them_are_noticed(measure_rows, script):

@@ -96,34 +96,36 @@ def plan(
     result = thinkclock.plan(trials, **settings)
     messages = []
     # The policy comes first, because the report shows it.
-    refusal = result._why_no_policy if save else ""
-    if save and not refusal:
+    has_evidence = not result._nothing_passed
+    if save and has_evidence and result.qualifies:
         result = result.with_policy(save)
         result.save_policy(save)
         messages.append(f"Saved {save}")
     elif save:
-        messages.append(f"No policy was saved in {save}, since {refusal}.")
+        reason = "nothing passed" if result.qualifies else "no budget meets the limits"
+        messages.append(f"No policy was saved in {save}, since {reason}.")
     messages += _save_files(result, chart=chart, csv=csv, report=report, command=context.obj)
     _print_result(result, as_json, messages)
-    if refusal or not result.met:
+    if not result.met or (save and not has_evidence):
         raise Exit(1)
 
 
 def demo(*, context: Context, out: DemoFolder = Path("thinkclock-demo")) -> None:
-    """Plan on a real measurement that ships with thinkclock."""
-    from thinkclock.api.demo import TRIALS
+    """See the governor at work on recorded traces, with no model or key."""
+    from thinkclock.api.demo import TRIALS, Demo
     from thinkclock.formats.files import write_file
 
     report = out / "report.html"
-    chart = out / "chart.png"
-    trials = out / "trials.csv"
+    race = out / "race.png"
     result = thinkclock.demo()
-    result.save_chart(chart)
+    assert isinstance(result, Demo)
+    result.save_race_chart(race)
+    result.save_chart(out / "chart.png")
     result.save_report(report, command=context.obj)
-    write_file(trials, TRIALS.read_bytes())
+    write_file(out / "trials.csv", TRIALS.read_bytes())
     with _until_reader_leaves():
         _print_result(result, as_json=False)
-        print(f"\nReport: {report}\nChart:  {chart}\nTrials: {trials}", flush=True)
+        print(f"\nPicture: {race}\nReport:  {report}", flush=True)
 
 
 def show(run: Path, *, as_json: Json = False, **settings: Any) -> None:

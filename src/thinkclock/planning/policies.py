@@ -90,7 +90,7 @@ class Fit:
         if not self._timed.any():
             raise InputError("A policy needs trials that ran; these all ended in errors.")
 
-        self.columns = self._quickest_first()
+        self.columns = self._quickest_first() if len(models) == 1 else self._soonest_right_first()
         self.fold_of = np.random.default_rng(question.seed).permutation(sweep.tasks.height) % FOLDS
         self.groups = self._groups()
         self._times_s = np.union1d(
@@ -181,20 +181,31 @@ class Fit:
     def _quickest_first(self) -> list[int]:
         """The columns from fastest to slowest, the order in which a policy steps through them.
 
-        Budgets of one model and ending are ordered by their thinking. But a full answer with no
-        thinking may take longer than a brief one with much, so the endings and models are merged
-        by median latency.
+        Budgets with the same ending are ordered by their thinking. But a full answer with no
+        thinking may take longer than a brief one with much, so the endings are merged by median
+        latency.
         """
         by_ending = defaultdict(list)
         for column in self.columns:
-            arm = self.sweep.arms[column]
-            by_ending[arm.model, arm.ending].append(column)
+            by_ending[self.sweep.arms[column].ending].append(column)
 
         def typical_s(column: int) -> float:
             times_s = self.charge_s[self._timed_in(column)]
             return float(np.median(times_s)) if len(times_s) else 0.0
 
         return list(heapq.merge(*by_ending.values(), key=typical_s))
+
+    def _soonest_right_first(self) -> list[int]:
+        """The columns of several models, by the median time of their right answers.
+
+        A model that is slow on the whole may be quick on the tasks that it solves.
+        """
+
+        def right_after_s(column: int) -> float:
+            times_s = self.charge_s[self._timed_in(column) & self.sweep.right]
+            return float(np.median(times_s)) if len(times_s) else np.inf
+
+        return sorted(self.columns, key=right_after_s)
 
     def _timed_in(self, column: int) -> Mask:
         """The trials of one arm that have a time."""
@@ -502,7 +513,7 @@ def _windows_of(policy: Policy, fit: Fit) -> Floats:
 
 
 def model_by_deadline(sweep: Sweep, plan: Plan) -> list[Notice]:
-    """A warning if choosing the model by each request's deadline, which no policy does, gains."""
+    """A warning if the best model depends on the deadline, with what choosing by it would gain."""
     clock, best = plan.served.clock, plan.served.best
     deadlines = plan.question.deadlines
     if not plan.several_models or plan.played or not best.works:
@@ -524,8 +535,6 @@ def model_by_deadline(sweep: Sweep, plan: Plan) -> list[Notice]:
     free = _held_out_scores(every_model, deadlines)[shared]
     held = _held_out_scores(Fit(sweep, clock, [best.arm.model], question), deadlines)[shared]
     gain = float((free - held).mean())
-    if gain <= ROUNDING_ERROR:
-        return []
     low, high = gain_interval(free - held)
     (_, first), *later = choices
     return [
@@ -538,6 +547,7 @@ def model_by_deadline(sweep: Sweep, plan: Plan) -> list[Notice]:
             points=100 * gain,
             low_points=100 * low,
             high_points=100 * high,
+            route_by="deadline" if gain > ROUNDING_ERROR else None,
         )
     ]
 

@@ -17,9 +17,9 @@ CHOICE = {
     "best_model_by_deadline": (
         "The best model depends on the deadline: {models:list}. A policy holds only {model}. On "
         "held-out tasks, choosing the model too would get {pass_1:.1%} right and on time, against "
-        "{one_model:.1%}: a gain of {points:.1f} points (95% interval {low_points:+.1f} to "
-        "{high_points:+.1f}). To do that, save a policy from each model's trials, and route "
-        "requests by their deadline."
+        "{one_model:.1%}: {points:+.1f} points (95% interval {low_points:+.1f} to "
+        "{high_points:+.1f}).[ To do that, save a policy from each model's trials, and route "
+        "requests by their {route_by}.]"
     ),
     "nothing_on_time": (
         "Nothing is on time at any budget; allow more time, serve faster or think less."
@@ -127,6 +127,9 @@ TIMES_AND_COSTS = {
 }
 
 POLICIES = {
+    "policy_from_no_success": (
+        "Nothing passed, so there is no evidence for this policy. Do not serve it."
+    ),
     "policy_from_suspect_grading": (
         "The policy[ in {file}] is fitted to {runs:list}, whose grading may be broken. Do not "
         "serve it before you have read some replies."

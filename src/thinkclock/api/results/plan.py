@@ -61,7 +61,6 @@ class BudgetPlan:
         subject: What the data is, in a sentence or two for a report.
         sweep: The trials, to fit a policy to. A stated curve has none.
         episodes: Those that a report can show.
-        sections: More to print. A report leaves them out, since its controls show the same.
     """
 
     plan: Plan
@@ -69,7 +68,6 @@ class BudgetPlan:
     subject: str
     sweep: Sweep | None = None
     episodes: Sequence[StoredEpisode] = ()
-    sections: Sequence[page.Section] = ()
 
 
 class PlanResult(ChartedResult):
@@ -170,7 +168,7 @@ class PlanResult(ChartedResult):
 
     @property
     def qualifies(self) -> bool:
-        """Whether any choice meets the limits."""
+        """Whether any choice meets the limits, so that there is a policy."""
         if isinstance(self._answer, Stopping):
             return self._answer.qualifies
         return self._answer.plan.served.best.qualifies
@@ -218,8 +216,7 @@ class PlanResult(ChartedResult):
 
         Raises:
             InputError: If this is a plan on a stated curve or on episodes, if the trials have
-                no times or show that budgets have no effect, if no choice meets the limits, or if
-                nothing passed.
+                no times or show that budgets have no effect, or if no choice meets the limits.
         """
         policy, _ = self._fitted
         if not self._shows_policy:
@@ -270,26 +267,21 @@ class PlanResult(ChartedResult):
         return scored
 
     @property
-    def _why_no_policy(self) -> str:
-        """Why no choice is worth serving, as a clause. Empty if one is."""
+    def _nothing_passed(self) -> bool:
+        """Whether no choice within the limits is ever right and on time."""
         answer = self._answer
-        if not self.qualifies:
-            return "no budget meets the limits"
         if isinstance(answer, Stopping):
-            passed = bool(answer.chosen.replayed.success.any())
-        else:
-            rows = answer.plan.served.rows
-            passed = any(row.pass_1 >= LEAST_VISIBLE_RATE for row in rows if row.qualifies)
-        return "" if passed else "nothing that may be chosen was right and on time"
+            return not answer.chosen.replayed.success.any()
+        rows = answer.plan.served.rows
+        return all(row.pass_1 < LEAST_VISIBLE_RATE for row in rows if row.qualifies)
 
     @cached_property
     def _fitted(self) -> tuple[Policy, Gain | None]:
         """The policy, and its gain if that is known. Fitting takes about as long as planning."""
         answer = self._answer
         settings = self._settings
-        if self._why_no_policy:
-            reason = " ".join(self._opening())
-            raise InputError(f"No policy can be saved, since {self._why_no_policy}. {reason}")
+        if not self.qualifies:
+            raise InputError(f"No policy can be saved. {' '.join(self._opening())}".rstrip())
         if isinstance(answer, Stopping):
             speed = min(settings.walls, key=lambda wall: wall.latency_s, default=None)
             return replace(answer.policy(), speed=speed, deadline_for=settings.deadline_for), None
@@ -300,9 +292,11 @@ class PlanResult(ChartedResult):
         return policy, gain
 
     def _policy_warnings(self, path: FilePath | None) -> Iterator[Notice]:
-        """Warnings about the policy: suspect grading in its runs, or its probes' answer prefix."""
+        """Warnings about the policy: no evidence, suspect grading, or its probes' answer prefix."""
         policy, _ = self._fitted
         answer = self._answer
+        if self._nothing_passed:
+            yield Notice("policy_from_no_success")
         if isinstance(answer, BudgetPlan) and answer.sweep and answer.sweep.trials.suspect_runs:
             runs = answer.sweep.trials.suspect_runs
             yield Notice("policy_from_suspect_grading", file=path, runs=runs)
@@ -452,9 +446,14 @@ class PlanResult(ChartedResult):
             view,
             command,
             controls=views.controls(around, view),
+            opening=self._preface(),
             episodes=episode_pages(answer.episodes),
             fixed=fixed,
         )
+
+    def _preface(self) -> page.View | None:
+        """What its report opens with, if that is not the plan."""
+        return None
 
     def _call_text(self) -> str:
         return self._call
@@ -510,8 +509,6 @@ def _budget_tables(answer: BudgetPlan) -> Iterator[str | Grid]:
     yield from plan_tables.service_grids(plan, [plan.served] if has_loads else plan.overall)
     yield from other_grids
     yield plan_tables.legend(plan)
-    for section in answer.sections:
-        yield from section.parts
 
 
 def _requirement_sections(checked: Sequence[Requirement]) -> list[page.Section]:

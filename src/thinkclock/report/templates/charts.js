@@ -51,8 +51,8 @@ async function draw(id, { data, ...spec }) {
     await earlier.view.data("rows", values).resize().runAsync();
     return;
   }
-  const fitted = { ...structuredClone(spec), data: { name: "rows", values }, width, background: null, autosize: "fit-x" };
-  fitLabels(fitted.config, width);
+  const sized = width < NARROW_WIDTH_PX ? withNarrowLegends(spec, width) : spec;
+  const fitted = { ...sized, data: { name: "rows", values }, width, background: null, autosize: "fit-x" };
   earlier?.view.finalize();
   element.style.minHeight = `${element.offsetHeight}px`; // it is empty while it is drawn anew
   const { view } = await vegaEmbed(element, fitted, { renderer: "svg", actions: false, logLevel: ERRORS_ONLY });
@@ -65,12 +65,12 @@ async function draw(id, { data, ...spec }) {
 }
 
 // A chart is only as wide as the page, so its legends go in one column on a phone, and wrap.
-function fitLabels({ legend }, width) {
-  if (width >= NARROW_WIDTH_PX) return;
+function withNarrowLegends(spec, width) {
   const characters = Math.floor((width - LEGEND_INDENT_PX) / CHARACTER_PX);
   const line = `regexp('(.{1,${characters}})(?: |$)', 'g')`;
   const labelExpr = `split(trim(replace(datum.label, ${line}, '$1\\n')), '\\n')`;
-  Object.assign(legend, { columns: 1, labelExpr, labelBaseline: "middle" });
+  const narrowed = (key, value) => (key === "legend" && value ? { ...value, columns: 1, labelExpr } : value);
+  return JSON.parse(JSON.stringify(spec), narrowed);
 }
 
 // Note where the reader is. The function that this returns scrolls that back to the same place,
