@@ -2,16 +2,18 @@
 
 SmolLM3-3B on a real vLLM answers the same GSM8K tasks in each form, under `measure --probes`. A
 probe has changed if the reply that the model gave after all its thinking says something else. It
-needs `vllm` on the PATH.
+also writes the traces that the demo replays, and needs `vllm` on the PATH.
 """
 
 import asyncio
 import json
 import sys
 from collections import defaultdict
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+import polars as pl
 from scipy.stats import mannwhitneyu
 
 import thinkclock
@@ -122,6 +124,20 @@ def report(scenario, traces, finals):
         print(f"  above {threshold}: {len(stops)} stop, of which {changed} change")
 
 
+def demo_traces(probed, off):
+    """The demo's table: each structured task's answer with thinking off, and after each step."""
+    with_none = off.table.with_columns(answer_tokens="output_tokens", thinking_tokens=0)
+    columns = (
+        pl.format("{}-{}", "scenario", "task").alias("trace"),
+        pl.col("thinking_tokens").cast(pl.Int64),
+        "correct",
+        pl.col("answer_tokens").cast(pl.Int64),
+    )
+    after_steps = probed.probes.filter(pl.col("scenario") != "prose")
+    rows = pl.concat([with_none.select(columns), after_steps.select(columns)])
+    return rows.sort("trace", "thinking_tokens")
+
+
 def main():
     if not GSM8K.exists():
         sys.exit(f"Skipped: {FOLDER} does not hold GSM8K.")
@@ -130,17 +146,18 @@ def main():
     tasks.write_text("".join(json.dumps(task) + "\n" for task in tasks_in_each_form()))
     measurement.SINGLE_STREAM_TASKS = 0  # no time is read here, and one stream alone is slow
     with serve(USUAL, folder / "vllm.log") as url:
-        thinkclock.measure(
+        measure = partial(
+            thinkclock.measure,
             model=f"vllm:{MODEL}",
             base_url=f"{url}/v1",
-            tasks=tasks,
-            budgets=[MOST_THINKING],
             answer_tokens=400,
             attempts=1,
-            probes=True,
             concurrency=48,
-            out=folder / "run",
         )
+        probed = measure(tasks=tasks, budgets=[MOST_THINKING], probes=True, out=folder / "run")
+        structured = [task for task in tasks_in_each_form() if task["scenario"] != "prose"]
+        off = measure(tasks=structured, budgets=[0], endings="full", out=folder / "off")
+    demo_traces(probed, off).write_csv(folder / "traces.csv")
     run = read_run(folder / "run")
     requests = {task.key: task.request for task in load_tasks(tasks, None, 0).tasks}
     for scenario in ("prose", "schema", "tools"):

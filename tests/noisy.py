@@ -12,7 +12,6 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
-from tests.replayed import Batch
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
 from thinkclock.core.policy import Policy, Step
@@ -20,6 +19,7 @@ from thinkclock.core.reply import End
 from thinkclock.core.time import ModelledWall
 from thinkclock.govern.outcome import DeadlineError
 from thinkclock.models.protocol import Answer, Capabilities, Control, Model, ModelError, Thinking
+from thinkclock.models.replayed import Batch
 
 TOKEN_S = 0.02
 PER_STREAM_S = 0.0002

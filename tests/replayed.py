@@ -8,14 +8,12 @@ probe with a confidence. A forced answer is "right" or "wrong", as the table has
 import asyncio
 import csv
 import gzip
-import heapq
 import json
 import math
 from bisect import bisect_right
 from collections import defaultdict
 from contextlib import AsyncExitStack, aclosing
 from dataclasses import dataclass, field, replace
-from itertools import count
 from typing import NamedTuple
 
 from starlette.applications import Starlette
@@ -26,6 +24,7 @@ from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Request
 from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Call, Model, Thinking
+from thinkclock.models.replayed import Batch
 
 FINAL_ANSWER_TOKENS = 8
 """A table holds the model's own long reply at a trace's end. A brief one takes this many."""
@@ -87,61 +86,6 @@ def recordings_of(rows):
             confidence = float(row["confidence"]) if row["answer"] else 0.0
             recording.steps[tokens] = Row(correct, int(row["answer_tokens"]), confidence, answer)
     return dict(recordings)
-
-
-class Batch:
-    """Streams that all advance at one speed, which falls with their number."""
-
-    def __init__(self, alone_s, per_stream_s):
-        self._token_s = lambda: self.slowdown * (alone_s + per_stream_s * (self._streams - 1))
-        self.slowdown = 1
-        self._streams = 0
-        self._progress = 0.0
-        self._progress_at_s = 0.0
-        self._goals = []
-        self._order = count()
-        self._timer = None
-
-    def progress(self):
-        """The tokens that a stream would have got, had it run from the very start."""
-        now_s = asyncio.get_running_loop().time()
-        if self._streams:
-            self._progress += (now_s - self._progress_at_s) / self._token_s()
-        self._progress_at_s = now_s
-        return self._progress
-
-    def change_streams(self, change):
-        self.progress()
-        self._streams += change
-        self._set_timer()
-
-    def slow_down(self, slowdown):
-        """From now on, each token takes this many times its usual time."""
-        self.progress()
-        self.slowdown = slowdown
-        self._set_timer()
-
-    async def reach(self, goal):
-        reached = asyncio.get_running_loop().create_future()
-        heapq.heappush(self._goals, (goal, next(self._order), reached))
-        if self._goals[0][2] is reached:
-            self._set_timer()
-        await reached
-
-    def _set_timer(self):
-        if self._timer is not None:
-            self._timer.cancel()
-        if self._goals and self._streams:
-            wait_s = (self._goals[0][0] - self.progress()) * self._token_s()
-            self._timer = asyncio.get_running_loop().call_later(wait_s, self._wake)
-
-    def _wake(self):
-        progress = self.progress()
-        while self._goals and self._goals[0][0] <= progress + 1e-4:
-            _, _, reached = heapq.heappop(self._goals)
-            if not reached.done():
-                reached.set_result(None)
-        self._set_timer()
 
 
 @dataclass

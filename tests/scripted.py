@@ -6,7 +6,6 @@ A prompt "need 40 say 7" is answered "7" after 40 or more tokens of thinking, an
 import asyncio
 import json
 import re
-import selectors
 import socket
 import threading
 import time
@@ -21,6 +20,7 @@ from starlette.routing import Route
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.chat import Message
+from thinkclock.core.concurrency import in_virtual_time as in_virtual_time
 from thinkclock.core.reply import End
 from thinkclock.govern.outcome import Outcome, Slo
 from thinkclock.models.protocol import Answer, Capabilities, Control, Model, Thinking
@@ -473,31 +473,9 @@ async def under_budget(model, request, budget, limits):
     return await limits.loop(model, request, Budget.parse(budget, "a test")).run()
 
 
-def in_virtual_time(work):
-    """Runs a coroutine on a loop whose clock jumps over every wait."""
-
-    class Jump(selectors.DefaultSelector):
-        now_s = 0.0
-
-        def select(self, timeout=None):
-            assert timeout is not None, "nothing is left that could wake the loop"
-            self.now_s += timeout
-            return super().select(0)
-
-    loop = asyncio.SelectorEventLoop(jump := Jump())
-
-    async def at_once(executor, work, *arguments):
-        return work(*arguments)
-
-    loop.run_in_executor = at_once  # the clock would jump while a thread worked
-    loop.time = lambda: jump.now_s
-    with asyncio.Runner(loop_factory=lambda: loop) as runner:
-        return runner.run(work)
-
-
 def spend_cpu(seconds):
     """In virtual time: hold the loop up for so long, as work on the CPU would."""
-    asyncio.get_running_loop()._selector.now_s += seconds
+    asyncio.get_running_loop().clock.now_s += seconds
 
 
 def eventually(holds, seconds=60):

@@ -45,7 +45,7 @@ def test_the_demo_runs_without_torch(home, source):
             pytest.skip("this copy is not a git repository")
         install(home, "--force-reinstall", "--no-deps", f"git+{ROOT.as_uri()}")
     done = command(home, f"demo --out {source}")
-    assert done.stdout.startswith("Use a budget of"), done.stderr
+    assert done.stdout.startswith("Of 500 requests"), done.stderr
     assert (home / source / "report.html").is_file()
     assert not list(home.glob("lib/*/site-packages/torch"))
 

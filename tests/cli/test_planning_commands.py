@@ -2,9 +2,12 @@ import os
 import subprocess
 import sys
 
+import polars as pl
 import pytest
 
+import thinkclock
 from tests.conftest import COMMAND, DATA
+from thinkclock.run.race import TRACES
 
 GOOD = "task,scenario,correct,seconds\na,chat,1,1\nb,search,0,2\n"
 
@@ -68,10 +71,20 @@ def test_simulate_has_no_intervals(cli):
 
 def test_the_demo_draws_its_chart_and_says_what_is_modelled(cli, tmp_path):
     words = cli("demo").words
-    assert "its times are modelled" in words
-    assert "2s 0 brief" in words
-    assert "4s 192 brief" in words
-    assert (tmp_path / "thinkclock-demo" / "chart.png").read_bytes().startswith(b"\x89PNG")
+    assert ("Recorded: 64 traces" in words, "Modelled: a server" in words) == (True, True)
+    for name in ("race.png", "chart.png"):
+        assert (tmp_path / "thinkclock-demo" / name).read_bytes().startswith(b"\x89PNG")
+
+
+def test_the_demos_baselines_are_those_of_its_traces():
+    race = thinkclock.demo().to_dict()["race"]
+    timeout, fixed, governed = race["ways"]
+    assert timeout["right"] < fixed["right"] < governed["right"]
+    assert fixed["right"] == max(each["right"] for each in race["fixed_budgets"])
+    assert governed["late"] <= 0.05 * race["requests"]
+    # With thinking off, nothing is late, so its score is that of the recorded answers.
+    recorded = pl.read_csv(TRACES).filter(thinking_tokens=0)["correct"].mean()
+    assert race["fixed_budgets"][0]["right"] / race["requests"] == pytest.approx(recorded, abs=0.05)
 
 
 def imported_by(*arguments):

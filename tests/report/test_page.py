@@ -97,11 +97,12 @@ def table_under(page, heading):
 def test_the_first_screen_of_the_demo_says_what_it_is_on_a_phone(cli, view):
     cli("demo --out .")
     page = view(viewport=PHONE)
-    lead = page.locator("#view dl")
+    lead = page.locator("dl").first
     assert lead.bounding_box()["y"] + lead.bounding_box()["height"] < PHONE["height"]
-    for words in ("SmolLM3-3B", "40 maths problems", "on new tasks", "3 attempts at the same task"):
-        assert words in lead.inner_text()
-    assert page.inner_text("h1").startswith("Use a budget of 0 tokens")
+    assert ("SmolLM3-3B" in lead.inner_text(), "Modelled" in lead.inner_text()) == (True, True)
+    assert page.inner_text("h1").startswith("Of 500 requests, thinkclock answered")
+    for words in ("40 maths problems", "on new tasks", "3 attempts at the same task"):
+        assert words in page.inner_text("#view dl")
     assert os.path.getsize("report.html") < 3e6
 
 

@@ -43,7 +43,6 @@ from thinkclock.planning.replay import MeanLimit
 from thinkclock.planning.results import Comparison, Plan, Question, Solver
 from thinkclock.planning.stopping import Stopping, fit_stopping
 from thinkclock.planning.sweep import Sweep
-from thinkclock.report.page import Section
 
 _MOST_NAMES = 6
 
@@ -257,7 +256,6 @@ def plan_trials(
     call: str,
     preface: Sequence[str] = (),
     *,
-    sections: Sequence[Section] = (),
     probes: Sequence[Probes] = (),
     load_question: CapacityQuestion | None = None,
 ) -> PlanResult:
@@ -268,7 +266,6 @@ def plan_trials(
         settings: What is asked of them.
         call: What a report names as having made it.
         preface: Notes that come before the plan's own. They also tell a report what the data is.
-        sections: More to show after it.
         probes: Any that came with the trials.
         load_question: What a capacity is asked for, if one is.
     """
@@ -321,7 +318,6 @@ def plan_trials(
         subject=" ".join(preface) or _subject(trials, size),
         sweep=sweeps[0],
         episodes=trials.episodes,
-        sections=sections,
     )
     return PlanResult(budgets, settings, call, stopping=stopping, capacities=capacities)
 

@@ -1,8 +1,10 @@
-"""Running coroutines: several at a time, and from code that is not async."""
+"""Running coroutines: several at a time, from code that is not async, and in virtual time."""
 
 import asyncio
 import inspect
+import selectors
 from collections.abc import Awaitable, Callable, Coroutine, Iterable
+from concurrent.futures import ThreadPoolExecutor
 from functools import wraps
 from typing import Any, ParamSpec, TypeVar
 
@@ -57,6 +59,49 @@ def blocking(
 
     run.__name__ = run.__qualname__ = function.__name__.removesuffix("_async")
     return run
+
+
+class _JumpingSelector(selectors.DefaultSelector):
+    """Moves its clock on by each wait, in place of waiting."""
+
+    now_s = 0.0
+
+    def select(self, timeout: float | None = None) -> list[tuple[selectors.SelectorKey, int]]:
+        assert timeout is not None, "nothing is left that could wake the loop"
+        self.now_s += timeout
+        return super().select(0)
+
+
+class VirtualLoop(asyncio.SelectorEventLoop):
+    """An event loop whose clock jumps over every wait.
+
+    Attributes:
+        clock: Its `now_s` is the time.
+    """
+
+    def __init__(self) -> None:
+        self.clock = _JumpingSelector()
+        super().__init__(self.clock)
+
+    def time(self) -> float:
+        return self.clock.now_s
+
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:
+        """Do the work at once, since the clock would jump while a thread did."""
+
+        async def at_once() -> Any:
+            return func(*args)
+
+        return at_once()
+
+
+def in_virtual_time(work: Coroutine[Any, Any, Result]) -> Result:
+    """Run a coroutine to its end on a VirtualLoop, even in a notebook."""
+    if is_event_loop_running():
+        with ThreadPoolExecutor(1) as thread:
+            return thread.submit(in_virtual_time, work).result()
+    with asyncio.Runner(loop_factory=VirtualLoop) as runner:
+        return runner.run(work)
 
 
 def is_event_loop_running() -> bool:

@@ -341,9 +341,12 @@ class Handler:
             body = self.store.expand(body).body
             send = self.store.keeping(body, send, is_relayed=False)
         request, writer = backend.read(wire, body, http.headers)
+        is_for_claude = backend.governor.model.capabilities.native_api == "messages"
+        if is_for_claude and request.original is None and "anthropic-beta" in http.headers:
+            forwarded = forwarded | {"anthropic-beta": http.headers["anthropic-beta"]}
         outcome.request = replace(request, headers=forwarded)
         if request.original is None:
-            headers = {"anthropic-beta"} & set(http.headers)
+            headers = {"anthropic-beta"} & set(http.headers) - set(forwarded)
             outcome.left_out = sorted(wire.left_out(body, backend.name) | headers)
         outcome.reply_id = writer.id
         governor = backend.governor if outcome.arm is Arm.GOVERNED else backend.passive_governor
