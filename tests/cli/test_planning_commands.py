@@ -71,7 +71,7 @@ def test_simulate_has_no_intervals(cli):
 
 def test_the_demo_draws_its_chart_and_says_what_is_modelled(cli, tmp_path):
     words = cli("demo").words
-    assert ("Recorded: 64 traces" in words, "Modelled: a server" in words) == (True, True)
+    assert ("Recorded: 64 traces" in words, "Modelled: A server" in words) == (True, True)
     for name in ("race.png", "chart.png"):
         assert (tmp_path / "thinkclock-demo" / name).read_bytes().startswith(b"\x89PNG")
 

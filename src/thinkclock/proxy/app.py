@@ -341,7 +341,7 @@ class Handler:
             body = self.store.expand(body).body
             send = self.store.keeping(body, send, is_relayed=False)
         request, writer = backend.read(wire, body, http.headers)
-        is_for_claude = backend.governor.model.capabilities.native_api == "messages"
+        is_for_claude = backend.native_api == "messages"
         if is_for_claude and request.original is None and "anthropic-beta" in http.headers:
             forwarded = forwarded | {"anthropic-beta": http.headers["anthropic-beta"]}
         outcome.request = replace(request, headers=forwarded)

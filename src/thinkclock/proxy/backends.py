@@ -281,10 +281,15 @@ class Backend:
         self.relay = Relay(model) if isinstance(model, HasServer) else None
         self._estimator = UsageEstimator(is_hosted=model.capabilities.is_hosted)
 
+    @property
+    def native_api(self) -> str | None:
+        """The API in which its model is called, if that is Messages or Responses."""
+        return getattr(self.governor.model, "native_api", None)
+
     def read(self, wire: Wire, body: Json, headers: Mapping[str, str]) -> tuple[Request, Writer]:
         """A caller's body as a request to this model, and what writes its reply."""
         fields = {name: value for name, value in body.items() if name not in ("model", "stream")}
-        if getattr(self.governor.model, "native_api", None) == wire.name:
+        if self.native_api == wire.name:
             return read_native(wire, fields, headers, self.name)
         return wire.read(fields, self.name)
 

@@ -26,12 +26,12 @@ def method(race: Json) -> dict[str, str]:
             "or by a tool call: their tokens, and the answer after each step of thinking."
         ),
         "Modelled": (
-            f"a server that takes {race['token_s'] * 1000:g} ms a token and slows with load, "
+            f"A server that takes {race['token_s'] * 1000:g} ms a token and slows with load, "
             f"{race['requests_per_s']:g} request a second, and deadlines of {shortest_s} to "
-            f"{longest_s} s. Thinking that stops amid a step gets the step before's answer."
+            f"{longest_s} s. A cut in mid-step gets the previous step's answer."
         ),
         "Real": (
-            "the governor, in virtual time, with no policy. The fixed budget is the best in "
+            "The governor, in virtual time, with no policy. The fixed budget is the best in "
             f"hindsight of {len(race['fixed_budgets'])}, among them thinking off, which managed "
             f"{race['fixed_budgets'][0]['right']}."
         ),
@@ -44,7 +44,7 @@ def grid(race: Json, *, with_bars: bool) -> Grid:
     for way in race["ways"]:
         bar = "█" * round(_BAR_CELLS * way["right"] / race["requests"])
         rows.append([way["way"], *[bar] * with_bars, *(str(way[name]) for name in _OUTCOMES)])
-    header = ["", *[""] * with_bars, *_OUTCOMES.values()]
+    header = ["served by", *[""] * with_bars, *_OUTCOMES.values()]
     return Grid("", header, rows, labels=1 + with_bars)
 
 
@@ -73,8 +73,18 @@ def chart(race: Json) -> Spec:
         "width": WIDTH - 120,
         "height": 130,
         "encoding": {
-            "y": {"field": "way", "sort": None, "title": None, "axis": {"ticks": False}},
-            "x": {"field": "requests", "type": "quantitative", "title": "Requests"},
+            "y": {
+                "field": "way",
+                "sort": None,
+                "title": None,
+                "axis": {"ticks": False, "labelPadding": 6},
+            },
+            "x": {
+                "field": "requests",
+                "type": "quantitative",
+                "title": "Requests",
+                "axis": {"tickCount": 5},
+            },
         },
         "layer": [bars, counts],
         "config": CONFIG,

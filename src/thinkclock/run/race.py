@@ -54,7 +54,7 @@ def run_race() -> Json:
     best = max(fixed, key=lambda tokens: fixed[tokens].right)
     ways = {
         "A timeout": score(partial(_with_timeout, Budget())),
-        f"A budget of {best}": fixed[best],
+        f"A {best}-token budget": fixed[best],
         "thinkclock": score(_governed),
     }
     return {
