@@ -15,10 +15,15 @@ import pytest
 from docs.reference import generate
 from tests.conftest import PUBLIC_DATA
 from tests.real_servers import serve_command
+from tests.scripted import solve
+from thinkclock.tasks.chains import chains
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
+GOLDS = {task.request.prompt: task.answer for task in chains(8, 0, recheck=True)}
+GOLDS["How many primes are there below 50?"] = "15"
+"""The scripted model gets these right, since no policy is saved from a run that passed nothing."""
 
 
 def with_scripted_model(text, url):
@@ -45,6 +50,7 @@ def assert_shows(excerpt, printed):
 )
 def test_its_examples_run(page, cli, script, write, monkeypatch, request):
     monkeypatch.setattr(sys, "path", list(sys.path))
+    script.answer = lambda prompt, thought: GOLDS.get(prompt) or solve(prompt, thought)
     text = with_scripted_model(page.read_text(), script.url)
     if "play miniwob:" in text:
         request.getfixturevalue("chromium")
