@@ -10,7 +10,7 @@ from transformers import AutoTokenizer
 import thinkclock
 from tests.noisy import NOISES, NoisyServer, arrivals, score, through
 from tests.scripted import heard, in_virtual_time
-from thinkclock.core.budgets import Budget
+from thinkclock.core.budgets import TOKENS_FIELD, Budget, most_tokens
 from thinkclock.core.chat import Request
 from thinkclock.core.policy import Policy, Step
 from thinkclock.core.reply import End
@@ -103,8 +103,29 @@ def test_a_provider_that_ignores_a_hang_up_is_capped_and_counted_in_full():
     model = Hosted(capabilities=replace(HOSTED, ignores_hang_up=True))
     reply, _ = served(model, 5)
     cap = model.calls[-2].request.max_tokens
-    assert 10 / TOKEN_S < cap < 7000
-    assert reply.output_tokens == cap + 20
+    assert cap == 8192
+    assert reply.output_tokens + reply.usage.abandoned_tokens == cap + 20
+    assert reply.thinking_tokens < 10 / TOKEN_S
+
+
+@pytest.mark.parametrize(
+    ("limit", "max_tokens", "sent"), [(16_000, 32_000, 16_000), (500, 1000, 0), (4000, 2000, 1500)]
+)
+def test_a_number_that_is_sent_is_one_that_the_model_takes_under_the_cap(limit, max_tokens, sent):
+    model = Hosted()
+    served(model, request=replace(REQUEST, max_tokens=max_tokens, extra={TOKENS_FIELD: limit}))
+    first = model.calls[0]
+    assert most_tokens(first.budget) == sent < first.request.max_tokens
+
+
+def test_a_refusal_is_not_asked_again():
+    class Refusing(Hosted):
+        async def stream(self, call):
+            self.calls.append(call)
+            yield End(finish="content_filter")
+
+    reply, _ = served(Refusing())
+    assert (reply.finish, reply.calls, reply.forced) == ("content_filter", 1, False)
 
 
 def test_a_cap_of_ours_that_the_model_refuses_is_left_out():

@@ -26,6 +26,7 @@ CHARACTERS_A_TOKEN = 4
 """A rough figure, for a prompt that its server has not counted."""
 
 MAX_DEPTH = 100
+CACHE_MARK = "cache_control"
 LOGPROB_FIELDS = frozenset({"logprobs", "top_logprobs"})
 """The fields with which a caller asks for the tokens' probabilities."""
 
@@ -427,6 +428,11 @@ def check_request(request: Request) -> None:
     if not messages:
         raise InputError('"messages" must be a list of one or more messages.')
     _ = request.stop_sequences
+
+
+def without_nulls(fields: Json) -> Json:
+    """The fields that are set."""
+    return {name: value for name, value in fields.items() if value is not None}
 
 
 def parse_strictly(text: str | bytes) -> Any:

@@ -86,7 +86,7 @@ class VirtualLoop(asyncio.SelectorEventLoop):
     def time(self) -> float:
         return self.clock.now_s
 
-    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:
+    def run_in_executor(self, executor: Any, func: Callable[..., Any], *args: Any) -> Any:  # type: ignore[override]
         """Do the work at once, since the clock would jump while a thread did."""
 
         async def at_once() -> Any:
@@ -99,7 +99,7 @@ def in_virtual_time(work: Coroutine[Any, Any, Result]) -> Result:
     """Run a coroutine to its end on a VirtualLoop, even in a notebook."""
     if is_event_loop_running():
         with ThreadPoolExecutor(1) as thread:
-            return thread.submit(in_virtual_time, work).result()
+            return thread.submit(lambda: in_virtual_time(work)).result()
     with asyncio.Runner(loop_factory=VirtualLoop) as runner:
         return runner.run(work)
 

@@ -33,6 +33,8 @@ class Usage:
         first_token_s: When the first token came, of thinking or of the answer.
         first_answer_s: When the first token of the answer came.
         seconds: When the last token came.
+        abandoned_tokens: The most that is billed beyond `output_tokens`, by a provider that goes
+            on with a call after it has been hung up on.
         cache_write_tokens: Those of the prompt tokens that were written to a cache at a premium.
         long_cache_write_tokens: Those of these that are kept for an hour, at a higher one.
     """
@@ -45,6 +47,7 @@ class Usage:
     first_token_s: float | None = None
     first_answer_s: float | None = None
     seconds: float | None = None
+    abandoned_tokens: int = 0
     cache_write_tokens: int | None = None
     long_cache_write_tokens: int | None = None
 

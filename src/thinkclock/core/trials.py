@@ -37,7 +37,7 @@ COLUMNS = pl.Schema(
         "loss_cause": pl.String,
     }
 )
-"""The facts of a trial. docs/trials.md says what each means."""
+"""The facts of a trial. docs/reference/inputs.md says what each means."""
 
 IDENTITY = ("model", "scenario", "task", "budget", "ending", "attempt", "played_clock")
 """The columns that tell one trial from another."""
@@ -61,7 +61,7 @@ PROBE_COLUMNS = pl.Schema(
         "prompt_tokens": pl.Int64,
     }
 )
-"""The facts of a row. docs/stopping.md says what each means."""
+"""The facts of a row. docs/reference/inputs.md says what each means."""
 
 UNKNOWN_ANSWER = "?"
 """Stands for every answer in a table of probes that has no such column."""

@@ -185,6 +185,8 @@ class GovernedAttempt:
             if settings.first_call_cap is None or has_begun or not exceeds_context(error):
                 raise
         self._main.calls.transcripts.clear()
+        if (original := self._admission.request.original) is not None:
+            original.streams.clear()
         return await self._follow(self._main, replace(settings, first_call_cap=None))
 
     async def _follow(self, this: _Try, settings: LoopSettings) -> Reply:

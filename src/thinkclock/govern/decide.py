@@ -41,9 +41,10 @@ _SHARE_FOR_EARLY_ANSWERS = 0.75
 _SHARE_FOR_UNTRIED_HANDOVER = 0.25
 """Until a handover has been timed, this share of the time is kept for its first token."""
 _ROOM_IN_CAPPED_CALL = 4096
-"""A call that may be abandoned is capped at twice the thinking that fits, and this much more."""
-_HIGHEST_CAP = 32_000
-"""Most hosted models refuse a far higher one."""
+"""A call that may be abandoned has room for twice the tokens that fit, and for this many more."""
+_CAPS = (8192, 16_384, 32_000)
+"""Its cap is one of these few, since Claude's budget may follow from it, and a new budget empties
+the prompt cache. Most hosted models refuse a far higher one."""
 
 _FEW_TOKENS = 16
 """Too few to matter: a delay of so many tokens, or a stretch too short to tell a speed from."""
@@ -219,12 +220,17 @@ class Situation:
     def first_call_cap(self, decision: Decision) -> int | None:
         """A `max_tokens` for a paid call that may be abandoned; None if it needs none."""
         is_paid = self.capabilities.is_hosted or self.capabilities.ignores_hang_up
-        if not decision.is_cut or not is_paid or self.time_left_s == math.inf:
-            return None
         tokens = self.time_left_s / self.forecast.best_token_s
-        if self.forecast.is_guess:
-            tokens *= 2  # the guess is for one GPU, and a service may well be faster
-        cap = min(int(2 * tokens) + _ROOM_IN_CAPPED_CALL, _HIGHEST_CAP)
+        if self.control is Control.CUT:  # all of its thinking is seen, so its budget bounds that
+            tokens = min(tokens, most_tokens(decision.budget))
+        if not decision.is_cut or not is_paid or tokens == math.inf:
+            return None
+        wanted = 2 * tokens + _ROOM_IN_CAPPED_CALL
+        if not self.times_whole_answer:
+            wanted = math.inf  # an answer that has begun may go on for long
+        cap = next((each for each in _CAPS if each >= wanted), _CAPS[-1])
+        if decision.is_also_sent:
+            cap = max(cap, (decision.budget.tokens or 0) + _ROOM_IN_CAPPED_CALL)
         return cap if self.max_tokens is None or cap < self.max_tokens else None
 
     def history(self, ending: Ending | None, *, is_cut: bool) -> ErrorHistory:
@@ -264,7 +270,7 @@ class Situation:
         sent = self._limit_to_send(step.budget)
         if sent is None or decision.budget.is_off:
             return decision
-        return replace(decision, budget=sent, is_lowered=False, is_also_sent=True)
+        return replace(decision, budget=sent, is_lowered=False, is_also_sent=not sent.is_off)
 
     def _limit_to_send(self, planned: Budget) -> Budget | None:
         """A step's effort label, or the caller's own limit, in a form that the model takes."""
@@ -275,7 +281,10 @@ class Situation:
             return None  # it is cut at the lower of the two
         is_number = ceiling.tokens is not None and planned.label is None
         if is_number and Control.BUDGET in controls:
-            return Budget(max(int(most_tokens(ceiling)), self.capabilities.least_budget))
+            tokens = int(most_tokens(ceiling))
+            if self.max_tokens is not None and tokens >= self.max_tokens:
+                tokens = int(self.max_tokens * (1 - LEAST_ANSWER_SHARE))
+            return Budget(tokens if tokens >= self.capabilities.least_budget else 0)
         return effort_within(planned, ceiling) if Control.EFFORT in controls else None
 
     def _by_cutting(self, step: Step) -> Decision:

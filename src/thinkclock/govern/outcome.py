@@ -234,15 +234,21 @@ class Outcome:
 
     @property
     def spent(self) -> Usage:
-        """The tokens of all its calls. With no answer, they are counted as far as they got."""
+        """The tokens that its calls are billed for. With no answer, as far as they got."""
         reply = self.reply
         if self.estimated is not None:
             return self.estimated
         if reply is None:
-            return self.calls.spent()
-        return replace(
-            reply.usage, output_tokens=reply.output_tokens, thinking_tokens=reply.thinking_tokens
-        )
+            usage = self.calls.spent()
+        else:
+            usage = replace(
+                reply.usage,
+                output_tokens=reply.output_tokens,
+                thinking_tokens=reply.thinking_tokens,
+            )
+        if usage.output_tokens is None:
+            return usage
+        return replace(usage, output_tokens=usage.output_tokens + usage.abandoned_tokens)
 
     @property
     def answered(self) -> GovernedReply:

@@ -11,7 +11,7 @@ import anthropic
 import httpx2
 
 from thinkclock.core.budgets import EFFORT_TOKENS, Budget, effort_within
-from thinkclock.core.chat import MEGABYTE, Json, Picture, Request, ToolCall
+from thinkclock.core.chat import CACHE_MARK, MEGABYTE, Json, Picture, Request, ToolCall
 from thinkclock.core.errors import quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.reply import End, Identity
@@ -19,7 +19,6 @@ from thinkclock.models import signed_thinking
 from thinkclock.models.answers import RawRecorder, arguments_delta, tool_call_delta
 from thinkclock.models.chat_stream import Client
 from thinkclock.models.conversation import (
-    CACHE_MARK,
     CallIds,
     ChatTurn,
     Conversation,
@@ -215,7 +214,9 @@ def on_bedrock(name: str, base_url: str | None, key: str | None) -> Claude:
     sdk = anthropic.AsyncAnthropicBedrock(
         api_key=key, base_url=base_url, max_retries=0, timeout=TIMEOUT_S
     )
-    return Claude(name, sdk, sdk.api_key)
+    model = Claude(name, sdk, sdk.api_key)
+    model.capabilities = replace(model.capabilities, ignores_hang_up=True)
+    return model
 
 
 def on_vertex(name: str, base_url: str | None, key: str | None, vertex: tuple[str, str]) -> Claude:
@@ -239,7 +240,7 @@ def _warn_of_sampling(model: str, field: str) -> None:
 
 def _opens_answer(received: Json) -> bool:
     is_start = received.get("type") == "content_block_start"
-    return is_start and received["content_block"]["type"] not in _THINKING_BLOCKS
+    return is_start and received["content_block"]["type"] not in (*_THINKING_BLOCKS, "compaction")
 
 
 class _EventReader:
@@ -336,16 +337,19 @@ class _EventReader:
 
 def _set_thinking(body: Json, budget: Budget, refused: Settings) -> None:
     """Put a budget in a body, in the first of its forms that the model takes."""
+    theirs = body.get("thinking") or {}
+    options = {name: theirs[name] for name in theirs if name not in ("type", "budget_tokens")}
     forms = [] if budget.is_off else _forms_of(budget, body, refused)
-    forms += [({"type": "disabled"}, None), ({"type": "between_tools"}, None)]
+    # A refusal may be of the caller's own options. To succeed by dropping those would blame the
+    # model, and turn its thinking off for everyone.
+    if not (forms and options):
+        forms += [({"type": "disabled"}, None), ({"type": "between_tools"}, None)]
     taken = (form for form in forms if form[0]["type"] not in refused)
     thinking, effort = next(taken, ({"type": "adaptive"}, "low"))
 
     config = dict(body.pop("output_config", None) or {})
     if thinking["type"] in ("enabled", "adaptive"):
         # Recent models stream no thinking unless they are asked to.
-        theirs = body.get("thinking") or {}
-        options = {name: theirs[name] for name in theirs if name not in ("type", "budget_tokens")}
         thinking |= {"display": "summarized"} | options
     elif config.get("effort") in ("xhigh", "max"):
         effort = "high"  # the highest that goes with no thinking

@@ -14,6 +14,7 @@ from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from thinkclock.core.chat import (
+    CACHE_MARK,
     Json,
     Message,
     MessageError,
@@ -26,7 +27,6 @@ from thinkclock.core.errors import quoted
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import ModelError, cannot_take
 
-CACHE_MARK = "cache_control"
 _HARMLESS = {
     *("user", "safety_identifier", "metadata", "store"),
     *(CACHE_MARK, "prompt_cache_key", "prompt_cache_options", "prompt_cache_retention"),

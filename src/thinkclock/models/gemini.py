@@ -113,6 +113,7 @@ class Gemini(Model):
             can_skip_thinking="-pro" not in name,
             budget_is_hint=True,
             is_hosted=True,
+            ignores_hang_up=True,
         )
         lacks = {"max"} if self.capabilities.can_skip_thinking else {"max", NO_EFFORT, "minimal"}
         if "gemini-2" in name:

@@ -12,7 +12,7 @@ from functools import cache, partial
 
 from aiohttp import ClientResponse
 
-from thinkclock.core.chat import Json, Message, Part, Request, ToolCall
+from thinkclock.core.chat import Json, Message, Part, Request, ToolCall, without_nulls
 from thinkclock.core.notices import Notice
 from thinkclock.core.reply import End, Identity
 from thinkclock.models import signed_thinking
@@ -32,7 +32,6 @@ from thinkclock.models.conversation import (
 from thinkclock.models.protocol import (
     Answer,
     Call,
-    Capabilities,
     Control,
     Event,
     Events,
@@ -73,6 +72,9 @@ _SIGNS = {
     "seed": r"unknown parameter\W+seed",
 }
 
+_BEFORE_THE_ANSWER = ("reasoning", "mcp_list_tools", "compaction")
+"""Items that have no effects, so that a call may still be hung up on after them."""
+
 _log = logging.getLogger("thinkclock")
 
 
@@ -91,7 +93,7 @@ class OpenAIResponses(Model):
         self._chat = chat
         self._is_openai = chat.capabilities.is_hosted
         self.apis = ("responses", "chat") + (() if self._is_openai else ("messages",))
-        self.capabilities = Capabilities(controls=(Control.EFFORT,), is_hosted=self._is_openai)
+        self.capabilities = replace(chat.capabilities, controls=(Control.EFFORT,), prefills=())
         self._refusals = Refusals(self.name, _SIGNS, {"seed"} if self._is_openai else ())
 
     def stream(self, call: Call) -> Events:
@@ -156,7 +158,7 @@ class OpenAIResponses(Model):
         if kind in ("error", "response.failed"):
             raise self.client.error_amid_stream(received.get("response") or received)
         is_new_item = kind == "response.output_item.added"
-        opens_answer = is_new_item and received["item"]["type"] != "reasoning"
+        opens_answer = is_new_item and received["item"]["type"] not in _BEFORE_THE_ANSWER
         return recorder.record(received, reader.read(received), opens_answer=opens_answer)
 
     async def _open(self, request: Request, body: Json) -> ClientResponse:
@@ -177,9 +179,9 @@ class OpenAIResponses(Model):
 
             if any(tool.get("type") != "function" for tool in body.get("tools") or ()):
                 refused = refused | {"minimal"}  # hosted tools do not go with it
-            reasoning = _without_nulls(body.pop("reasoning", None) or {})
+            reasoning = without_nulls(body.pop("reasoning", None) or {})
             if not call.default_thinking:
-                reasoning |= _without_nulls({"effort": nearest_effort(call.budget, refused)})
+                reasoning |= without_nulls({"effort": nearest_effort(call.budget, refused)})
                 if _SUMMARY not in refused and not call.budget.is_off:
                     reasoning.setdefault("summary", "auto")
             included = list(body.get("include") or ())
@@ -195,7 +197,7 @@ class OpenAIResponses(Model):
             "reasoning": reasoning or None,
             "include": included or None,
         }
-        return body | _without_nulls(ours)
+        return body | without_nulls(ours)
 
     def _acceptable_history(self, items: Sequence[Json], refused: Settings) -> list[Json]:
         """Items without what another model may have written into them, and this one refuses."""
@@ -328,11 +330,11 @@ def _translated(request: Request, refused: Settings) -> Json:
         choice = {"type": "function", "name": choice["function"]["name"]}
     # Here a function is strict unless it says otherwise.
     usual = {"type": "function", "strict": False, "parameters": None}
-    tools = [usual | _without_nulls(tool["function"]) for tool in request.tools or ()]
+    tools = [usual | without_nulls(tool["function"]) for tool in request.tools or ()]
     text_format = dict(request.response_format or {})
     text_format |= text_format.pop("json_schema", {})
     asked = fields_that_matter(request)
-    text = _without_nulls({"format": text_format or None, "verbosity": asked.get("verbosity")})
+    text = without_nulls({"format": text_format or None, "verbosity": asked.get("verbosity")})
     fields = {
         **{name: request.extra.get(name) for name in _SAME_IN_BOTH},
         "input": [item for each in enumerate(request.chat) for item in _items(*each)],
@@ -343,7 +345,7 @@ def _translated(request: Request, refused: Settings) -> Json:
         "top_p": asked.get("top_p"),  # beside reasoning, even 1 may be refused
         "seed": None if "seed" in refused else request.seed,
     }
-    return {"store": False} | _without_nulls(fields)
+    return {"store": False} | without_nulls(fields)
 
 
 def _items(number: int, message: Message) -> list[Json]:
@@ -374,9 +376,7 @@ def _content(message: Message) -> str | list[Json]:
 
 
 def _part(part: Part, written: Json) -> Json:
-    breakpoint_ = _without_nulls(
-        {"prompt_cache_breakpoint": written.get("prompt_cache_breakpoint")}
-    )
+    breakpoint_ = without_nulls({"prompt_cache_breakpoint": written.get("prompt_cache_breakpoint")})
     if part.picture is not None:
         detail = written["image_url"].get("detail") or "auto"
         return {
@@ -387,7 +387,3 @@ def _part(part: Part, written: Json) -> Json:
     if part.kind == "file":
         return {"type": "input_file", **written["file"]} | breakpoint_
     return {"type": "input_text", "text": part.text} | breakpoint_
-
-
-def _without_nulls(fields: Json) -> Json:
-    return {name: value for name, value in fields.items() if value is not None}

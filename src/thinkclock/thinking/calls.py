@@ -214,7 +214,8 @@ class Transcript:
         last_token_s: When its latest chunk came.
         latest_s: When its latest event came, its End included.
         end: Its last event. None while it runs, and for a call that was hung up on.
-        billed_tokens: For such a call, an estimate of its output that counts what was not shown.
+        estimated_tokens: For such a call, an estimate of its output that counts what was not shown.
+        may_run_on: Whether its server may have gone on to its cap, and billed all of that.
     """
 
     call: Call
@@ -229,7 +230,8 @@ class Transcript:
     last_token_s: float = 0.0
     latest_s: float = 0.0
     end: End | None = None
-    billed_tokens: int = 0
+    estimated_tokens: int = 0
+    may_run_on: bool = False
 
     def add(self, event: Event, at_s: float) -> None:
         """Take in the call's next event."""
@@ -297,7 +299,14 @@ class Transcript:
         """The server's count of output tokens; failing that, the sum over the streamed chunks."""
         if self.end is not None and self.end.output_tokens:
             return self.end.output_tokens
-        return max(self.streamed_tokens, self.billed_tokens)
+        return max(self.streamed_tokens, self.estimated_tokens)
+
+    @property
+    def abandoned_tokens(self) -> int:
+        """The most that it may have been billed for, after it was hung up on."""
+        if not self.may_run_on:
+            return 0
+        return max(0, (self.call.request.max_tokens or 0) - self.output_tokens)
 
     @property
     def is_forced(self) -> bool:
@@ -322,7 +331,7 @@ class Transcript:
         """The thinking tokens, from the server's usage or else the stream; None if unknown."""
         if self._believes_reported_thinking:
             return self._reported_thinking
-        if self.billed_tokens:
+        if self.estimated_tokens:
             return self.output_tokens
         if self.trace.chunks or self._reported_thinking is not None:
             return self.trace.tokens
@@ -331,7 +340,7 @@ class Transcript:
     @property
     def thinking_estimated(self) -> bool:
         """Whether `thinking_tokens` rests on a guess at each chunk's tokens."""
-        is_guessed = self.trace.estimated or self.billed_tokens > 0
+        is_guessed = self.trace.estimated or self.estimated_tokens > 0
         return is_guessed and not self._believes_reported_thinking
 
     @property
@@ -508,6 +517,7 @@ class Calls:
             cached_tokens=_sum_of_known(each.cached_tokens for each in prompts),
             cache_write_tokens=_sum_of_known(each.cache_write_tokens for each in prompts),
             long_cache_write_tokens=_sum_of_known(each.long_cache_write_tokens for each in prompts),
+            abandoned_tokens=sum(each.abandoned_tokens for each in self.transcripts),
             thinking_tokens=thinking_tokens,
             output_tokens=output_tokens,
             thinking_estimated=any(each.thinking_estimated for each in self.transcripts),
@@ -519,7 +529,7 @@ class Calls:
     def spent(self) -> Usage:
         """As `usage`, but for any request: one with no answer is counted as far as it got."""
         if not any(
-            each.first_token_s is not None or each.billed_tokens for each in self.transcripts
+            each.first_token_s is not None or each.estimated_tokens for each in self.transcripts
         ):
             return Usage()
         output_tokens = sum(each.output_tokens for each in self.every_call)

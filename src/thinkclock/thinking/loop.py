@@ -172,13 +172,12 @@ class ThinkingLoop:
     def _bill_abandoned(self, first: Transcript, token_s: float | None) -> None:
         """Estimate what a call that was hung up on will be billed for, beyond what it showed."""
         capabilities = self._model.capabilities
-        cap = first.call.request.max_tokens
         if first.end is not None:
             return
-        if capabilities.ignores_hang_up and cap is not None:
-            first.billed_tokens = cap
-        elif capabilities.is_hosted and token_s:
-            first.billed_tokens = round(min(self._thinking_s / token_s, cap or math.inf))
+        first.may_run_on = capabilities.ignores_hang_up
+        if capabilities.is_hosted and token_s:
+            cap = first.call.request.max_tokens or math.inf
+            first.estimated_tokens = round(min(self._thinking_s / token_s, cap))
 
     async def _read_and_probe(
         self, stream: Stream, transcript: Transcript, cutoff: Cutoff
@@ -225,6 +224,8 @@ class ThinkingLoop:
         first = next(iter(calls.transcripts), None)
         if self._settings.cutoff is None or (first is not None and first.answering):
             return
+        if first is not None and first.end is not None and first.end.finish == "content_filter":
+            return  # a refusal is the reply, and is not to be got round by asking again
         if calls.stop is not None and calls.stop.is_answer:
             for event in self._answer_of(calls.stop.probe):
                 yield event

@@ -12,7 +12,14 @@ from typing import Any, Protocol
 import msgspec
 
 from thinkclock.core.budgets import take_ceiling
-from thinkclock.core.chat import CHARACTERS_A_TOKEN, Json, Request, check_request
+from thinkclock.core.chat import (
+    CACHE_MARK,
+    CHARACTERS_A_TOKEN,
+    Json,
+    Request,
+    check_request,
+    without_nulls,
+)
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import ABANDONED, INVALID, Arm, ShadowForecast
@@ -28,7 +35,6 @@ from thinkclock.models.protocol import (
     is_bad_request,
 )
 
-CACHE_MARK = "cache_control"
 _MOST_TOKENS = 2**63
 _ASCII_JSON = json.JSONEncoder(separators=(",", ":"))
 _TYPE_NAMES = {
@@ -238,6 +244,7 @@ def governor_facts(outcome: HttpOutcome) -> Json:
         "ending": reply.ending,
         "scenario_known": outcome.scenario_known,
         "thinking_tokens": reply.thinking_tokens,
+        "abandoned_tokens": reply.usage.abandoned_tokens,
         "stopped_by": reply.stopped_by,
         "confidence": reply.confidence,
         "probes": reply.probes,
@@ -339,11 +346,6 @@ def request_of(messages: Sequence[Json], body: Json, max_tokens: int | None) -> 
     except InputError as error:
         raise invalid(str(error)) from None
     return replace(request, max_tokens=max_tokens, temperature=temperature, seed=seed)
-
-
-def without_nulls(fields: Json) -> Json:
-    """The fields that are set."""
-    return {name: value for name, value in fields.items() if value is not None}
 
 
 def unread(objects: Iterable[object], read: Container[str], prefix: str) -> set[str]:

@@ -5,7 +5,7 @@ import uuid
 from collections.abc import Iterable, Sequence
 from functools import cached_property
 
-from thinkclock.core.chat import Json, Request, parse_strictly
+from thinkclock.core.chat import Json, Request, parse_strictly, without_nulls
 from thinkclock.models.answers import whole_fields
 from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.wires.base import (
@@ -22,7 +22,6 @@ from thinkclock.proxy.wires.base import (
     server_sent,
     take,
     take_max_tokens,
-    without_nulls,
 )
 
 NO_ARGUMENTS = "{}"

@@ -6,14 +6,13 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from thinkclock.core.budgets import EFFORT_FIELD, TOKENS_FIELD, tokens_in
-from thinkclock.core.chat import Json, Request
+from thinkclock.core.chat import CACHE_MARK, Json, Request, without_nulls
 from thinkclock.core.errors import quoted
 from thinkclock.core.reply import PromptCounts
 from thinkclock.govern.outcome import Status
 from thinkclock.models import signed_thinking
 from thinkclock.models.protocol import Answer, Thinking
 from thinkclock.proxy.wires.base import (
-    CACHE_MARK,
     AssistantMessage,
     HttpOutcome,
     Refusal,
@@ -35,7 +34,6 @@ from thinkclock.proxy.wires.base import (
     unknown,
     unread,
     unsupported,
-    without_nulls,
 )
 from thinkclock.proxy.wires.segments import (
     Kind,

@@ -7,7 +7,7 @@ from itertools import count
 from typing import TYPE_CHECKING, Literal
 
 from thinkclock.core.budgets import EFFORT_FIELD
-from thinkclock.core.chat import Json, Request
+from thinkclock.core.chat import Json, Request, without_nulls
 from thinkclock.proxy.wires.base import (
     AssistantMessage,
     HttpOutcome,
@@ -27,7 +27,6 @@ from thinkclock.proxy.wires.base import (
     unknown,
     unread,
     unsupported,
-    without_nulls,
 )
 from thinkclock.proxy.wires.chat import OpenAIWire, error_body
 from thinkclock.proxy.wires.responses_tools import (
