@@ -2,7 +2,7 @@ PYTHON ?= python3
 BIN := .venv/bin
 CLIENTS := openai_agents pydantic_ai langchain livekit pipecat vercel
 
-.PHONY: install demo test test-clients test-live record-vllm lint reference bench
+.PHONY: install demo test test-clients test-live record-vllm lint reference site bench
 
 install: .venv/.base
 
@@ -26,7 +26,7 @@ record-vllm: .venv/.dev
 	RECORD_VLLM=1 $(BIN)/pytest -q -m live --timeout 3600 tests/vllm -k test_case
 
 # mypy checks the examples of docs/python.md with the source, whose analysis they then share.
-lint: .venv/.dev
+lint: .venv/.dev site
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/python docs/examples.py .venv
@@ -35,6 +35,9 @@ lint: .venv/.dev
 
 reference: .venv/.dev
 	$(BIN)/python docs/reference/generate.py
+
+site: .venv/.dev
+	$(BIN)/mkdocs build --strict
 
 bench: .venv/.dev .venv/litellm/bin/litellm
 	$(BIN)/python -m benchmarks $(ONLY) $(if $(RESUME),--resume)

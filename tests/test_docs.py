@@ -5,7 +5,6 @@ A block marked `output` has to be what the commands before it print, with `...` 
 
 import re
 import shlex
-import shutil
 import sys
 from contextlib import ExitStack
 from pathlib import Path
@@ -13,7 +12,6 @@ from pathlib import Path
 import pytest
 
 from docs.reference import generate
-from tests.conftest import PUBLIC_DATA
 from tests.real_servers import serve_command
 from tests.scripted import solve
 from thinkclock.tasks.chains import chains
@@ -22,7 +20,6 @@ ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/**/*.md"))]
 BLOCK = re.compile(r'^```(\w+)(?: title="(.+?)")?\n(.*?)^```', re.MULTILINE | re.DOTALL)
 GOLDS = {task.request.prompt: task.answer for task in chains(8, 0, recheck=True)}
-GOLDS["How many primes are there below 50?"] = "15"
 """The scripted model gets these right, since no policy is saved from a run that passed nothing."""
 
 
@@ -48,16 +45,10 @@ def assert_shows(excerpt, printed):
 @pytest.mark.parametrize(
     "page", [page for page in PAGES if "```sh" in page.read_text()], ids=lambda page: page.name
 )
-def test_its_examples_run(page, cli, script, write, monkeypatch, request):
+def test_its_examples_run(page, cli, script, write, monkeypatch):
     monkeypatch.setattr(sys, "path", list(sys.path))
     script.answer = lambda prompt, thought: GOLDS.get(prompt) or solve(prompt, thought)
     text = with_scripted_model(page.read_text(), script.url)
-    if "play miniwob:" in text:
-        request.getfixturevalue("chromium")
-    Path("nonobench").mkdir()
-    for table in PUBLIC_DATA.glob("effort_nonobench_*.csv"):
-        shutil.copy(table, Path("nonobench", table.name.removeprefix("effort_nonobench_")))
-    lacks_tables = "nonobench/" in text and not PUBLIC_DATA.is_dir()
 
     proxy_url = ""
     printed = None
@@ -69,8 +60,6 @@ def test_its_examples_run(page, cli, script, write, monkeypatch, request):
                 exec(code.replace("http://127.0.0.1:8400", proxy_url), {})
             elif language == "output" and printed is not None:
                 assert_shows(code, printed)
-            elif language == "sh" and lacks_tables and "nonobench/" in code:
-                printed = None
             elif language == "sh":
                 printed = ""
                 for words in commands_in(code):
@@ -80,8 +69,6 @@ def test_its_examples_run(page, cli, script, write, monkeypatch, request):
                     outcome = cli("", *words)
                     assert outcome.code == 0, outcome.err
                     printed += outcome.out
-    if lacks_tables:
-        pytest.skip("its examples on public tables were left out, as those are not here")
 
 
 def test_the_reference_is_that_of_the_source():
@@ -89,10 +76,12 @@ def test_the_reference_is_that_of_the_source():
     assert not stale, "Run `make reference`."
 
 
-def test_the_readme_leads_to_every_page():
+def test_the_readme_leads_to_the_index_and_that_to_every_page():
     readme, *manual = PAGES
-    text = readme.read_text()
-    assert [page.name for page in manual if f"({page.relative_to(ROOT)})" not in text] == []
+    assert "(docs/index.md)" in readme.read_text()
+    index = ROOT / "docs" / "index.md"
+    names = [page.relative_to(index.parent).as_posix() for page in manual if page != index]
+    assert [name for name in names if f"({name})" not in index.read_text()] == []
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

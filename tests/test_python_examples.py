@@ -91,3 +91,13 @@ def test_mounted(example, script, policy, monkeypatch):
     ):
         assert client.chat.completions.create(**request).choices[0].message.content == "7"
         assert httpx.post(f"{url}/llm/v1/chat/completions", json=request).status_code == 401
+
+
+def test_belt(example):
+    belt = example("belt.py")["Belt"]()
+    belt.reset(0)
+    belt.act("left" if belt.kilos > 10 else "right")
+    assert belt.passed
+    belt.reset(0)
+    belt.advance(5)
+    assert belt.passed is False

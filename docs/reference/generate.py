@@ -182,26 +182,27 @@ def formats() -> Iterator[str]:
 
     yield "## A run"
     yield paragraph(
-        "A run is [a folder](../measuring.md#the-run-folder). `config.json` holds a `RunConfig`, "
+        "A run is [a folder](../measure.md#runs). `config.json` holds a `RunConfig`, "
         "with `format` (`thinkclock.run`), `version`, the release of `thinkclock` that wrote it, "
         "and when it was `created`. Each line of `tasks.jsonl` is a `TaskRecord`, and each line "
-        "of `log.jsonl` is one of the records that have a `type`."
+        "of `log.jsonl` is one of the records that have a `type`. A later record of a trial "
+        "replaces the earlier one. `pictures/` has each picture of an episode, named by its hash."
     )
     for record in (records.RunConfig, records.TaskRecord, *typing.get_args(records.Record)):
         yield from record_sections(record, described)
 
     yield "## A policy"
     yield paragraph(
-        "A policy is one JSON document. [Serving](../serving.md#the-policy) shows how to write one."
+        "A policy is one JSON document. [Serving](../serving.md#policies) shows how to write one."
     )
     yield from record_sections(policies.StoredPolicy, described)
 
     yield "## A state file"
-    yield paragraph("[Self-tuning](../tuning.md#the-state-file) keeps one JSON document.")
+    yield paragraph("[Self-tuning](../deploy.md#self-tuning) keeps one JSON document.")
     yield from record_sections(state.StoredState, described)
 
     yield "## A request log"
-    yield paragraph("[The request log](../request-log.md) has one JSON line for each request.")
+    yield paragraph("[The log](../watch.md#the-request-log) has one JSON line for each request.")
     yield from record_sections(records.LoggedRequest, described)
     yield from record_sections(records.LoggedFeedback, described)
 

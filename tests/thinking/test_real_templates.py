@@ -12,7 +12,7 @@ import thinkclock
 from tests.scripted import eventually, serving
 from tests.templated import THOUGHT_TOKENS, TemplatedServer
 
-MANUAL = Path(__file__).parents[2] / "docs" / "forcing.md"
+MANUAL = Path(__file__).parents[2] / "docs" / "reference" / "providers.md"
 TABLE = re.findall(r"^\| .*`(\w+)` \| (\w+) \| (\w+) \| (\w+) \|$", MANUAL.read_text(), re.M)
 """For each template: the way on vLLM, that on SGLang, and that behind a gateway to vLLM."""
 CASES = [

@@ -51,7 +51,8 @@ class Governor:
 
     Keep one for as long as you have requests, from any thread or event loop: it learns the
     server's speed from them, and how much time to keep back for its promise. Making one
-    takes a few short calls, which check how the server lets an answer be forced.
+    takes a few short calls, which check how the server lets an answer be forced. It waits up to
+    3 s for them, or in a coroutine `async with` does; they then go on in the background.
 
     Args:
         model: `PROVIDER:NAME`, as for `measure`; or an object that follows `Model`. Its stream

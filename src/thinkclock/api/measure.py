@@ -80,6 +80,9 @@ async def measure_async(
     The same call resumes a run that was stopped, or extends it with more tasks, budgets or
     attempts. It makes only the calls that the run lacks.
 
+    A dry run has no tokenizer, so it allows a token for each byte of a prompt, and 512 for the
+    template. Pictures, retries, a judge and the check cost extra.
+
     In Python, `measure` blocks until the run has ended. `measure_async` takes the same arguments,
     and runs on the caller's event loop.
 

@@ -81,6 +81,10 @@ def plan(
     called, so one set of trials answers for any deadline, clock or serving speed. From probes, it
     also fits a rule that stops thinking when the model is sure.
 
+    Each task counts alike, however many attempts it has. A trial with no known time is not on
+    time, and counts as the slowest in p50 and p95. A failed call counts by its time, but as late
+    under `on_time`. Runs that are saved as one policy must share their control and answer prefixes.
+
     Args:
         trials: Tables, runs, other tools' logs, or folders of those. A table has a row for each
             attempt, with the columns `task` and `correct`, and usually `budget` and `seconds` or

@@ -97,6 +97,7 @@ def grade(
     """Grade a run's stored answers again, without calling the model that gave them.
 
     It also finishes what a judge left ungraded. A judge is never asked the same thing twice.
+    Episodes cannot be graded again, since each verdict shaped the rest of its episode.
 
     Args:
         run: A folder that `measure` wrote. In Python, also its result.

@@ -38,6 +38,11 @@ def traffic_report(
 ) -> "TrafficResult":
     """Report what the proxy did on live traffic: what was on time, what it saved, and quality.
 
+    A write to Claude's cache is priced at 1.25 times the input, or at twice for an hour; `plan`
+    leaves that premium out. The advice goes by all the traffic, and by any scenario that loses over
+    10 points. A request that is in two logs is counted twice, with a warning. Scenarios past the
+    first 200 are put together.
+
     Args:
         logs: The request logs that `serve` wrote: those of all replicas, rotated or gzipped.
         price: Dollars a million tokens, as IN,OUT or IN,OUT,CACHED. Write MODEL=IN,OUT for each of

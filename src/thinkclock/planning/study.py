@@ -1,6 +1,6 @@
 """The reference study, recomputed with the general clocks and estimators, and its claims checked.
 
-docs/reference-study.md describes the study, and what was found here.
+docs/research.md describes the study, and what was found here.
 """
 
 import hashlib

@@ -136,6 +136,10 @@ class ChartedResult(Result):
     def save_report(self, path: FilePath, command: str = "") -> None:
         """Write one HTML file that works offline, with controls for the deadline and latency.
 
+        The controls do not change the policy, the stop rule or the capacity. A table shows at most
+        200 rows. Of episodes, it holds up to 1,000, each with its last 20 turns, and 1 MB of
+        pictures in all.
+
         Args:
             path: The file to write. Its folder is made if it is missing.
             command: What the report names as having made it. By default, the Python call.

@@ -24,7 +24,7 @@ from thinkclock.worlds.protocol import World
 from thinkclock.worlds.suites import checkout_at, import_from
 
 _REWARD_BOUNDS = {"freeway": (0, 89), "snake": (-1, 15), "overcooked": (0, 56)}
-"""The rewards that score 0 and 1. The benchmark's code has none; see docs/benchmarks.md."""
+"""The rewards that score 0 and 1. The benchmark's code has none; see docs/research.md."""
 _LEVELS = ("easy", "medium", "hard")
 _TURNS = 100
 
