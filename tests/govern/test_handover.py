@@ -148,6 +148,13 @@ def test_a_callers_own_limit_is_sent_since_a_summary_cannot_be_held_to_it(extra,
     assert (model.calls[0].budget.value, reply.ceiling, reply.late) == (sent, sent, False)
 
 
+def test_with_no_policy_a_server_that_takes_only_efforts_is_rescued_too():
+    model = Hosted(capabilities=Capabilities(controls=(Control.EFFORT,)))
+    reply, _ = served(model, 5)
+    assert (reply.late, reply.calls) == (False, 2)
+    assert reply.answer.endswith("42")
+
+
 def test_a_policy_of_efforts_is_rescued_too():
     model = Hosted()
     policy = Policy((Step(0, Budget(label="high"), 4, 5),), control="effort")

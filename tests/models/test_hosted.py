@@ -263,6 +263,26 @@ def test_a_call_whose_first_delta_names_no_function_is_read(script, monkeypatch,
     assert calls_of(reply_of(script, tools=[ADD])) == [("add", {"a": 1, "b": 2})]
 
 
+def sent_to_claude(budget, **fields):
+    """What Claude is sent for a request that came in its own API."""
+    body = {"messages": [says("user", PROMPT)], "max_tokens": 4000, **fields}
+    request = Request(body["messages"], original=Original("messages", body))
+    return preview("anthropic:m", request, budget)
+
+
+def test_an_edit_that_clears_thinking_goes_only_with_thinking():
+    edits = [{"type": "clear_thinking_20251015"}, {"type": "clear_tool_uses_20250919"}]
+    for budget, kept in [(Budget(1024), edits), (Budget(0), edits[1:])]:
+        body = sent_to_claude(budget, context_management={"edits": edits})
+        assert body["context_management"] == {"edits": kept}
+
+
+def test_a_temperature_with_no_thinking_asked_for_is_sent_as_it_came():
+    body = sent_to_claude(Budget(), temperature=0)
+    assert body["temperature"] == 0
+    assert "thinking" not in body
+
+
 def test_ollama_gets_back_the_thinking_that_led_to_a_call():
     body = preview("ollama:m", tool_round("c", reasoning_content="I add."))
     assert body["messages"][1]["thinking"] == "I add."

@@ -412,7 +412,7 @@ class Observation:
     def _token_s(self) -> float | None:
         """The time per token that its first call measured; or in a handover, its last."""
         if self._hands_over:
-            return latency.token_s(self.main.transcripts[-1], is_cut=False)
+            return self.main.transcripts[-1].steady_token_s
         return latency.token_s(self.main.transcripts[0], is_cut=self.admission.decision.is_cut)
 
     @property

@@ -228,7 +228,7 @@ class Situation:
         wanted = 2 * tokens + _ROOM_IN_CAPPED_CALL
         if not self.times_whole_answer:
             wanted = math.inf  # an answer that has begun may go on for long
-        cap = next((each for each in _CAPS if each >= wanted), _CAPS[-1])
+        cap = next((each for each in _CAPS if each >= wanted), self.max_tokens or _CAPS[-1])
         if decision.is_also_sent:
             cap = max(cap, (decision.budget.tokens or 0) + _ROOM_IN_CAPPED_CALL)
         return cap if self.max_tokens is None or cap < self.max_tokens else None

@@ -195,7 +195,9 @@ def _choose_control(model: Model, policy: Policy, asked: Control | None) -> Cont
         asked = Control.HANDOVER
     if asked is None and only_unlimited and Control.CUT in model.capabilities.controls:
         return Control.CUT  # an unlimited budget needs no control, but the deadline needs a cut
-    if asked is None and _sets_no_budget(policy) and model.capabilities.is_hosted:
+    capabilities = model.capabilities
+    has_no_other_rescue = capabilities.is_hosted or capabilities.controls == (Control.EFFORT,)
+    if asked is None and _sets_no_budget(policy) and has_no_other_rescue:
         return Control.HANDOVER
     usable = usable_controls(model.capabilities.controls, policy.budgets, asked, "`policy`")
     for control in usable:

@@ -174,7 +174,7 @@ class Claude(Model):
         body |= {"model": self.name, "max_tokens": max_tokens, "stream": True}
         with malformed_as_error("Messages"):
             body["messages"] = _acceptable_history(body["messages"], refused)
-            if not call.default_thinking:
+            if not call.default_thinking and not _is_left_to_its_caller(call):
                 is_off = original is not None and _forces_a_call(body)
                 _set_thinking(body, Budget(0) if is_off else call.budget, refused)
         thinks = (body.get("thinking") or {}).get("type") in ("enabled", "adaptive")
@@ -351,13 +351,31 @@ def _set_thinking(body: Json, budget: Budget, refused: Settings) -> None:
     if thinking["type"] in ("enabled", "adaptive"):
         # Recent models stream no thinking unless they are asked to.
         thinking |= {"display": "summarized"} | options
-    elif config.get("effort") in ("xhigh", "max"):
-        effort = "high"  # the highest that goes with no thinking
+    else:
+        _drop_edits_of_thinking(body)
+        if config.get("effort") in ("xhigh", "max"):
+            effort = "high"  # the highest that goes with no thinking
     if effort is not None:
         config["effort"] = effort
     body["thinking"] = thinking
     if config:
         body["output_config"] = config
+
+
+def _drop_edits_of_thinking(body: Json) -> None:
+    """Take out any edit of the context that clears thinking, since that needs thinking on."""
+    management = body.get("context_management")
+    if management and management.get("edits"):
+        edits = [each for each in management["edits"] if "clear_thinking" not in each["type"]]
+        body["context_management"] = management | {"edits": edits}
+
+
+def _is_left_to_its_caller(call: Call) -> bool:
+    """Whether a caller asked for no thinking, and for sampling that cannot go with any."""
+    original = call.request.original
+    if original is None or "thinking" in original.body or not call.budget.is_unlimited:
+        return False
+    return any(original.body.get(field, 1) != 1 for field in _SAMPLING_FIELDS)
 
 
 def _forms_of(budget: Budget, body: Json, refused: Settings) -> list[tuple[Json, str | None]]:
@@ -376,7 +394,8 @@ def _forms_of(budget: Budget, body: Json, refused: Settings) -> list[tuple[Json,
 
     by_effort: list[tuple[Json, str | None]] = [({"type": "adaptive"}, effort)]
     by_number: list[tuple[Json, str | None]] = []
-    has_room = budget.tokens is not None or tokens >= _LEAST_BUDGET
+    is_possible = tokens >= _LEAST_BUDGET and not _forces_a_call(body)
+    has_room = budget.tokens is not None or is_possible
     if has_room and not _continues_unsigned_calls(body["messages"]):
         by_number = [({"type": "enabled", "budget_tokens": tokens}, None)]
     if budget.tokens is None:

@@ -28,6 +28,8 @@ _CANCEL_AGAIN_S = 0.25
 """How long a cancelled call gets to close its connection before it is cancelled again."""
 SAME_MOMENT_S = 0.001
 """Event loops keep no finer time than this."""
+_BURST_S = 0.1
+"""Tokens that all come within this time say nothing of the speed at which they were written."""
 _CHUNKS_PER_TURN = 64
 """A replay yields to the event loop after this many chunks, so as not to delay timed calls."""
 
@@ -307,6 +309,15 @@ class Transcript:
         if not self.may_run_on:
             return 0
         return max(0, (self.call.request.max_tokens or 0) - self.output_tokens)
+
+    @property
+    def steady_token_s(self) -> float | None:
+        """A whole call's time per token; None if it came in one burst, as a tool call may."""
+        is_hidden = bool(self.thinking_tokens) and not self.trace.chunks
+        writing_s = self.last_token_s - (0.0 if is_hidden else self.first_token_s or 0.0)
+        if not self.counted or not self.output_tokens or writing_s < _BURST_S:
+            return None
+        return writing_s / self.output_tokens
 
     @property
     def is_forced(self) -> bool:

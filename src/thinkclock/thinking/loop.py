@@ -48,7 +48,6 @@ LoopEvents: TypeAlias = AsyncGenerator[LoopEvent, None]
 
 _CHUNKS_TO_OBEY = 8
 """A server that agreed to stop thinking gets this many more chunks before its call is closed."""
-_TOKENS_TO_TELL_A_SPEED = 16
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -175,7 +174,8 @@ class ThinkingLoop:
         if first.end is not None:
             return
         first.may_run_on = capabilities.ignores_hang_up
-        if capabilities.is_hosted and token_s:
+        is_hidden = capabilities.is_hosted or (self._forcing.hands_over and not first.trace.chunks)
+        if is_hidden and token_s:
             cap = first.call.request.max_tokens or math.inf
             first.estimated_tokens = round(min(self._thinking_s / token_s, cap))
 
@@ -248,7 +248,7 @@ class ThinkingLoop:
         async for chunk in self._read_to_end(stream, transcript):
             yield chunk
         if first is not None and self._settings.token_s is None:
-            self._bill_abandoned(first, _token_s_of(transcript))
+            self._bill_abandoned(first, transcript.steady_token_s)
 
     def _latest_forcing(self) -> Forcing:
         latest_prefill = self._settings.latest_prefill
@@ -322,13 +322,6 @@ class ThinkingLoop:
             logprobs=last.end.logprobs,
             identity=self._calls.identity,
         )
-
-
-def _token_s_of(call: Transcript) -> float | None:
-    """A whole call's time per token; None if it is too short for its first token not to matter."""
-    if call.first_token_s is None or call.output_tokens < _TOKENS_TO_TELL_A_SPEED:
-        return None
-    return (call.last_token_s - call.first_token_s) / call.output_tokens
 
 
 def _cut_off(transcript: Transcript) -> End:
