@@ -3,22 +3,19 @@
 The governor is the real one. Its policy was measured on a calm server, and it is told nothing of
 the noise. The baseline keeps a constant margin, in seconds or as a share of the deadline. It knows
 the server's usual speed at each load, and its margin is the best in hindsight among those that
-keep the promise. `noise-4be39af.json` has the scores of that release's governor, which took no
-promise.
+keep the promise.
 """
 
 import asyncio
-import json
 import logging
 import math
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import aclosing, suppress
 from itertools import product
-from pathlib import Path
 
 from benchmarks.common import figure
 from tests import noisy
-from tests.noisy import NOISES, NoisyServer, Score, arrivals, calm_policy, score, through
+from tests.noisy import NOISES, NoisyServer, arrivals, calm_policy, score, through
 from tests.scripted import in_virtual_time
 from thinkclock.core.budgets import Budget
 from thinkclock.govern.governor import AsyncGovernor
@@ -28,7 +25,6 @@ REQUESTS = 5000
 PROMISES = (0.95, 0.99)
 MARGINS_S = (0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 MARGIN_SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
-RELEASED = Path(__file__).with_name("noise-4be39af.json")
 
 
 def governed(name, control, on_time, seed=0):
@@ -117,16 +113,11 @@ def measure(cell):
 
 
 if __name__ == "__main__":
-    released = json.loads(RELEASED.read_text())
     cells = [(name, control) for control, name in product(Control, NOISES)]
     with ProcessPoolExecutor() as pool:
         for (name, control), result in zip(cells, pool.map(measure, cells), strict=True):
             (no_thinking, margins), scores = result
-            before = Score(*released[f"{control}, {name}"])
-            print(
-                f"{control}, {name}: 4be39af misses {before.missed:.2%} and is right for "
-                f"{before.right:.1%}; no thinking misses {no_thinking.missed:.2%}"
-            )
+            print(f"{control}, {name}: no thinking misses {no_thinking.missed:.2%}", flush=True)
             for on_time, ours in zip(PROMISES, scores, strict=True):
                 allowed = 1 - on_time
                 figure(f"  {on_time}: missed", ours.missed, at_most=1.5 * allowed)
