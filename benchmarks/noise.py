@@ -1,4 +1,4 @@
-"""The on-time promise under noise, for each control, in virtual time.
+"""The on-time promise under noise, for the controls that have a simple baseline, in virtual time.
 
 The governor is the real one. Its policy was measured on a calm server, and it is told nothing of
 the noise. The baseline keeps a constant margin, in seconds or as a share of the deadline. It knows
@@ -23,6 +23,7 @@ from thinkclock.models.protocol import Answer, Call, Control, Thinking
 
 REQUESTS = 5000
 PROMISES = (0.95, 0.99)
+CONTROLS = (Control.CUT, Control.BUDGET, Control.EFFORT)
 MARGINS_S = (0.1, 0.2, 0.35, 0.5, 0.75, 1, 1.5, 2, 2.5, 3, 4, 5, 6, 8)
 MARGIN_SHARES = (0.05, 0.1, 0.15, 0.2, 0.3, 0.4, 0.5, 0.6, 0.7, 0.85)
 
@@ -113,7 +114,7 @@ def measure(cell):
 
 
 if __name__ == "__main__":
-    cells = [(name, control) for control, name in product(Control, NOISES)]
+    cells = [(name, control) for control, name in product(CONTROLS, NOISES)]
     with ProcessPoolExecutor() as pool:
         for (name, control), result in zip(cells, pool.map(measure, cells), strict=True):
             (no_thinking, margins), scores = result
