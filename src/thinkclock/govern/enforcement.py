@@ -9,6 +9,7 @@ from enum import StrEnum
 from statistics import fmean
 
 from thinkclock.core.budgets import Budget, Ending, most_tokens
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import BUDGET_SPENT, Policy, Step, StopReason
 from thinkclock.core.reply import Identity
@@ -92,7 +93,7 @@ class Enforcement:
 
     def start_check(self) -> None:
         """Start the forcing check if it is due. A failed check is repeated: servers get fixed."""
-        now_s = asyncio.get_running_loop().time()
+        now_s = loop_time_s()
         if self.failure is not None and self._check.is_settled and now_s >= self._recheck_at_s:
             self._recheck_at_s = now_s + _RECHECK_S
             self._check = self._new_check()
@@ -176,7 +177,7 @@ class Enforcement:
             _log.warning(Notice("serving_without_forcing", cause=failure))
         else:
             self.failure = f"Forcing an answer is unsupported on this server: {failure}."
-            self._recheck_at_s = asyncio.get_running_loop().time() + _RECHECK_S
+            self._recheck_at_s = loop_time_s() + _RECHECK_S
             if has_brief:
                 _log.error(Notice("brief_endings_unservable", cause=failure))
             else:

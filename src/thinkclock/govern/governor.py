@@ -11,6 +11,7 @@ from typing import TYPE_CHECKING
 
 from thinkclock.core.budgets import BOXED_PREFIX, Budget, most_tokens, take_ceiling
 from thinkclock.core.chat import Form, Json, Request
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, Segment, Step, StopReason
@@ -226,7 +227,7 @@ class AsyncGovernor:
     ) -> GovernedReply:
         """Answer a request that has only just arrived. `Slo` describes the arguments."""
         slo = Slo(
-            arrived_s=_now_s(), deadline_s=deadline_s, scenario=scenario, calls_left=calls_left
+            arrived_s=loop_time_s(), deadline_s=deadline_s, scenario=scenario, calls_left=calls_left
         )
         return await self.answer(Outcome(slo=slo, request=request))
 
@@ -248,7 +249,7 @@ class AsyncGovernor:
             outcome.error = error
             raise
         finally:
-            outcome.ended_s = _now_s()
+            outcome.ended_s = loop_time_s()
             self._count(outcome)
 
     async def stream(self, outcome: Outcome) -> AsyncGenerator[list[Thinking | Answer], None]:
@@ -285,7 +286,7 @@ class AsyncGovernor:
         if self._must_foresee_load and slo.aim_s < math.inf:
             await self.queue.let_burst_arrive(slo.aim_s)
         admission = self._admission(outcome.request, slo, traffic, entry)
-        outcome.admitted_s = _now_s()
+        outcome.admitted_s = loop_time_s()
         outcome.step = admission.decision.step
         outcome.budget = admission.decision.budget
         outcome.ceiling = admission.situation.ceiling
@@ -326,11 +327,11 @@ class AsyncGovernor:
             chunks=chunks,
         )
         policy = self.policy
-        started_s = _now_s()
+        started_s = loop_time_s()
         stream_seconds_before = self.queue.stream_seconds()
 
         def learn() -> None:
-            now_s = _now_s()
+            now_s = loop_time_s()
             streams = float(self.queue.running)
             if now_s > started_s:
                 stream_seconds = self.queue.stream_seconds() - stream_seconds_before
@@ -402,7 +403,7 @@ class AsyncGovernor:
     ) -> Admission:
         """Pick the budget of a request that may now run."""
         request, ceiling = take_ceiling(request)
-        started_s = _now_s()
+        started_s = loop_time_s()
 
         def end_by_s() -> float:
             shed_s = 0.0
@@ -526,7 +527,7 @@ class AsyncGovernor:
 
     def _refuse_if_hopeless(self, traffic: Traffic, due_s: float) -> None:
         """Raise DeadlineError if even the quickest possible reply would miss the deadline."""
-        time_left_s = due_s - _now_s()
+        time_left_s = due_s - loop_time_s()
         by_labels = self.control is Control.EFFORT
         quickest_s = self.latency.quickest_reply_s(traffic, by_labels=by_labels)
         if time_left_s < quickest_s:
@@ -562,10 +563,6 @@ class AsyncGovernor:
         if drifted and not self.drifted:
             _log.warning(Notice("speed_drifted", slowdown=slowdown))
         self.drifted = drifted
-
-
-def _now_s() -> float:
-    return asyncio.get_running_loop().time()
 
 
 def _refuse_empty(reply: GovernedReply, forcing: Forcing) -> None:

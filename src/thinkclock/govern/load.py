@@ -12,6 +12,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.govern.latency import RECENT
 from thinkclock.govern.outcome import DeadlineError, OverloadedError
 
@@ -94,7 +95,7 @@ class DeadlineQueue:
 
     def stream_seconds(self) -> float:
         """The running time of all requests so far: the integral of `running` over time."""
-        now_s = asyncio.get_running_loop().time()
+        now_s = loop_time_s()
         self._stream_seconds += self.running * (now_s - self._counted_until_s)
         self._counted_until_s = now_s
         return self._stream_seconds
@@ -131,7 +132,7 @@ class DeadlineQueue:
                 return
 
     def _note_arrival(self) -> None:
-        now_s = asyncio.get_running_loop().time()
+        now_s = loop_time_s()
         self._arrivals_since_burst += 1
         if self._running and now_s - self._last_arrival_s < _QUIET_S:
             self._arrivals_since_burst = 0
@@ -142,7 +143,7 @@ class DeadlineQueue:
         self.stream_seconds()
         while self._waiting and (self._slots is None or self.running < self._slots):
             entry = self._waiting.pop(0)
-            entry.started_s = asyncio.get_running_loop().time()
+            entry.started_s = loop_time_s()
             entry.has_slot.set()
             self._running.append(entry)
         if self._slots is not None and self._shares_time:
@@ -221,7 +222,7 @@ class LoopLag:
         self._timer = loop.call_later(_EVERY_S, self._measure, loop.time() + _EVERY_S)
 
     def _measure(self, due_s: float) -> None:
-        self._lags_s.append(max(0.0, asyncio.get_running_loop().time() - due_s))
+        self._lags_s.append(max(0.0, loop_time_s() - due_s))
         self.lag_s = median(self._lags_s)
         if self.lag_s > _MOST_LAG_S:
             self.thinking_share = max(self.thinking_share * _SHED, _LEAST_SHARE)

@@ -6,6 +6,7 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.reply import End
 from thinkclock.models.protocol import Answer, Call, Events, Model, Thinking
 
@@ -39,7 +40,7 @@ class Batch:
 
     def progress(self) -> float:
         """The tokens that a stream would have got, had it run from the very start."""
-        now_s = asyncio.get_running_loop().time()
+        now_s = loop_time_s()
         if self._streams:
             self._progress += (now_s - self._progress_at_s) / self._token_s
         self._progress_at_s = now_s

@@ -21,6 +21,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from thinkclock.core.chat import Json
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import Arm
@@ -299,7 +300,7 @@ class Handler:
             if form.fullmatch(http.headers.get(name, ""))
         }
         outcome = HttpOutcome(
-            slo=Slo(arrived_s=_now_s()),
+            slo=Slo(arrived_s=loop_time_s()),
             api=wire.name,
             id=forwarded.get("x-request-id") or uuid.uuid4().hex,
             traceparent=forwarded.get("traceparent"),
@@ -434,7 +435,7 @@ class Handler:
     def _record(self, outcome: HttpOutcome) -> None:
         """Add a finished request to the upstream's health, the metrics, the log and any trace."""
         if outcome.ended_s is None:
-            outcome.ended_s = _now_s()
+            outcome.ended_s = loop_time_s()
         if outcome.model is not None:
             backend = backend_for(outcome.model, self._backends)
             backend.note(outcome)
@@ -556,7 +557,3 @@ async def _unless_client_leaves(
         working.cancel()
         await asyncio.wait([working])
     return None if working.cancelled() else working.result()
-
-
-def _now_s() -> float:
-    return asyncio.get_running_loop().time()

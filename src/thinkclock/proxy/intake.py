@@ -12,6 +12,7 @@ from starlette.requests import Request
 
 from thinkclock.core import defaults
 from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
 from thinkclock.core.time import format_duration, parse_duration
 from thinkclock.formats.serve_config import MIB, ProxySettings
@@ -145,7 +146,7 @@ async def receive_body(http: Request, limit: int, settings: ProxySettings) -> by
                 body += chunk
                 if len(body) > limit:
                     raise too_large
-                patience.reschedule(asyncio.get_running_loop().time() + settings.client_timeout_s)
+                patience.reschedule(loop_time_s() + settings.client_timeout_s)
     except TimeoutError:
         silence = format_duration(settings.client_timeout_s)
         raise Refusal(408, "request_timeout", f"The body stopped coming for {silence}.") from None

@@ -5,7 +5,6 @@ read on the side, for the log. Each API's events are first put as Chat Completio
 one reader serves all three.
 """
 
-import asyncio
 import json
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import suppress
@@ -16,6 +15,7 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from thinkclock.core.chat import Json
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.reply import End
 from thinkclock.govern.shadow import untouched_reply
 from thinkclock.models.chat_stream import ChunkReader, EventReader, HasServer
@@ -91,7 +91,7 @@ class Relay:
             for name, value in http.headers.raw
             if name.decode() not in _NOT_SENT_ON
         ]
-        outcome.admitted_s = _now_s()
+        outcome.admitted_s = loop_time_s()
         try:
             with client.as_model_errors():
                 async with await client.send(url, content, theirs) as response:
@@ -171,9 +171,9 @@ class ReplyWatcher:
             for event in self._events.feed(received):
                 self._read(event)
         if self._transcript.first_token_s is not None:
-            self.outcome.first_token_s = self.outcome.first_token_s or _now_s()
+            self.outcome.first_token_s = self.outcome.first_token_s or loop_time_s()
         if self._transcript.answering:
-            self.outcome.first_answer_s = self.outcome.first_answer_s or _now_s()
+            self.outcome.first_answer_s = self.outcome.first_answer_s or loop_time_s()
         if self._is_finished:
             self._settle()  # a client may hang up as soon as it has read this
 
@@ -195,7 +195,7 @@ class ReplyWatcher:
     def _settle(self) -> None:
         """Give the outcome its reply. More may yet follow, such as the usage."""
         outcome = self.outcome
-        outcome.ended_s = _now_s()
+        outcome.ended_s = loop_time_s()
         end = End()
         with suppress(*_UNREADABLE):
             counted = self._reader.so_far()
@@ -222,7 +222,7 @@ class ReplyWatcher:
     @property
     def _elapsed_s(self) -> float:
         assert self.outcome.admitted_s is not None
-        return _now_s() - self.outcome.admitted_s
+        return loop_time_s() - self.outcome.admitted_s
 
 
 def _chunk(field: str, text: str) -> Json:
@@ -281,7 +281,3 @@ _AS_CHUNKS: dict[str, Callable[[Json], Iterator[Json]]] = {
     "responses": _from_responses,
     "messages": _from_messages,
 }
-
-
-def _now_s() -> float:
-    return asyncio.get_running_loop().time()

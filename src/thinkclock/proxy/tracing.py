@@ -4,7 +4,6 @@ Spans are made once a request has ended, from its timestamps, so they cost a tok
 hold no prompt or answer.
 """
 
-import asyncio
 import os
 import time
 
@@ -12,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
+from thinkclock.core.concurrency import loop_time_s
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.wires.base import HttpOutcome
 
@@ -39,7 +39,7 @@ class Tracer:
     def record(self, outcome: HttpOutcome, backend: Backend) -> None:
         """Record a request that has ended."""
         assert outcome.ended_s is not None
-        clock_offset_s = time.time() - asyncio.get_running_loop().time()
+        clock_offset_s = time.time() - loop_time_s()
 
         def nanoseconds(moment_s: float) -> int:
             return round((moment_s + clock_offset_s) * _NANOSECONDS)
