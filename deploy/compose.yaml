@@ -6,6 +6,8 @@ services:
     command:
       - Qwen/Qwen3-8B
       - --reasoning-parser=qwen3
+      - --enable-auto-tool-choice
+      - --tool-call-parser=hermes
       - --enable-prompt-tokens-details
     ipc: host
     gpus: all

@@ -54,6 +54,8 @@ spec:
             - Qwen/Qwen3-8B
             - --host=127.0.0.1
             - --reasoning-parser=qwen3
+            - --enable-auto-tool-choice
+            - --tool-call-parser=hermes
             - --enable-prompt-tokens-details
           # It listens on loopback, so that nobody goes round the proxy. So its probe runs inside.
           readinessProbe:
