@@ -84,6 +84,14 @@ def test_a_reply_that_was_cut_off_in_its_working_has_no_answer():
     assert (grade.correct, grade.found) == (False, False)
 
 
+@pytest.mark.parametrize(
+    ("thoughts", "correct"), [("let me check: 16 - 3 = 13, and", True), ("I forgot 2, so", False)]
+)
+def test_an_answer_stands_if_the_reply_was_cut_off_while_only_checking_it(thoughts, correct):
+    answer = FinalAnswer(f"The answer is 9. Wait, {thoughts}", is_cut_off=True)
+    assert graded(answer, Task("t", Request.of_prompt("?"), "9")).correct == correct
+
+
 def test_under_a_schema_a_list_is_data():
     task = Task("t", Request([], response_format=FORMAT), '["a", "b"]', answer_is_list=True)
     assert [graded(FinalAnswer(text), task).correct for text in ('["a","b"]', "a")] == [True, False]

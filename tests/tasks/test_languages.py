@@ -1,6 +1,7 @@
 """The graders on replies in other languages, and on numbers of any size. A model wrote them."""
 
 import asyncio
+import re
 from decimal import Decimal
 
 import pytest
@@ -78,6 +79,45 @@ FRAMES = {
         ("答案是巴黎。", "巴黎", "里昂"),
         ("答えは東京です。", "東京", "京都"),
         ("Ответ: Война или мир", "Война или мир", "мир"),
+        # English with words that other languages have too
+        ("MIT enrolls 1,250 students.", "1250", "1.25"),
+        ("Each die: 2.125", "2.125", "2125"),
+        ("Her son earns $1,250.", "1250", "1.25"),
+        ("Los Angeles: 3,898", "3898", "3.898"),
+        ("Arrives 5 pm EST, costing $1,500", "1500", "1.5"),
+        # Numerals
+        ("答案是三点一四。", "3.14", "3"),
+        ("答案是3点5。", "3.5", "3"),
+        ("答案是三点五万。", "35000", "3.5"),
+        ("答案是百分之二点五。", "2.5%", "2"),
+        ("答案是两个半小时。", "2.5", "2"),
+        ("答案是一个半小时。", "1.5", "1"),
+        ("答案是一。", "1", "0"),
+        ("答案是三分之一个蛋糕。", "1/3", "3"),
+        ("答案是一又二分之一。", "1.5", "0.5"),
+        ("答案是12，345。", "12345", "12"),
+        ("4×25=100，100+3=103", "103", "100"),
+        ("答えは１，２３４円です。", "1234", "1"),
+        ("答案是3万5000。", "35000", "300005000"),
+        ("小明有12个苹果。这是一个简单的问题。", "12", "1"),
+        ("因此，12个是一半。", "12", "1"),
+        ("有12个。这是十分简单的。", "12", "10"),
+        ("答えは2時間半です。", "2.5", "2"),
+        ("답은 2시간 반입니다.", "2.5", "2"),
+        ("La réponse est 2 heures et demie.", "2.5", "2"),
+        ("The answer is 2 and a half hours.", "2.5", "2"),
+        ("The answer is 3 Million.", "3000000", "3"),
+        ("Die Antwort ist 3 millionen.", "3000000", "3"),
+        ("La respuesta es 2 millones 500 mil.", "2500000", "2000000"),
+        ("La réponse est 3 m.", "3", "3000000"),
+        ("The answer is 1234.568.", "1234.5678", "1234.5674"),
+        # Options and quotation marks
+        ("C'est la B.", "B", "C"),
+        ("Richtig ist **Antwort C**, da A und B falsch sind.", "C", "B"),
+        ("La respuesta correcta es la opción **b)** Lyon.", "B", "A"),
+        ("La réponse est « Paris ».", "Paris", "Lyon"),
+        ("Ответ: «Москва».", "Москва", "Киев"),
+        ("Die Antwort ist „Berlin“.", "Berlin", "Bonn"),
     ],
 )
 def test_a_reply_passes_for_its_own_gold_and_not_for_a_misreading(reply, right, wrong):
@@ -95,11 +135,119 @@ def test_a_reply_passes_for_its_own_gold_and_not_for_a_misreading(reply, right, 
         ("Die Antwort ist 12 oder 13 Äpfel.", ["12", "13"]),
         ("答案是12或13。", ["12", "13"]),
         ("Ответ: В", ["B", "C"]),
+        (r"Die Antwort ist $\boxed{1{,}500}$.", ["1500", "1.5"]),
+        (r"Die Antwort ist $\boxed{1,234}$.", ["1234", "1.234"]),
+        ("La réponse est 1,500.", ["1500", "1.5"]),
+        # Ranges and bounds
+        ("The answer is 12 to 13.", ["12", "13"]),
+        ("The answer is 12–13 days.", ["12", "13"]),
+        ("Die Antwort ist 3 bis 5.", ["3", "5"]),
+        ("Es sind zwischen 3 und 5.", ["3", "5"]),
+        ("La réponse est entre 3 et 5.", ["3", "5"]),
+        ("La respuesta es de 3 a 5.", ["3", "5"]),
+        ("答案是3到5。", ["3", "5"]),
+        ("答案是三或四。", ["3", "4"]),
+        ("정답은 12~13입니다.", ["12", "13"]),
+        ("Ответ: от 12 до 13.", ["12", "13"]),
+        ("The answer is greater than 12.", ["12", "13"]),
+        ("The answer is at least 12.", ["12", "13"]),
+        ("答えは10未満です。", ["10", "9"]),
+        ("Ответ: не более 10.", ["10", "9"]),
+        ("答案是100多个。", ["100", "101"]),
+        # Two answers
+        ("Die Antwort ist B und C.", ["B", "C"]),
+        ("La réponse est B et C.", ["B", "C"]),
+        ("答案是B和C。", ["B", "C"]),
+        (r"\boxed{A} or \boxed{B}", ["A", "B"]),
+        (r"\boxed{13} or \boxed{12}", ["12", "13"]),
+        (r"\boxed{12 \text{ or } 13}", ["12", "13"]),
+        (r"The solutions are $\boxed{2}$ and $\boxed{3}$.", ["2", "3"]),
+        (r"$\boxed{\sqrt{3}}$ or $\boxed{\sqrt{2}}$", [r"\sqrt{2}", r"\sqrt{3}"]),
+        ("The answer is $12$ or $13$.", ["12", "13"]),
+        (r"The answer is $\boxed{12}$ or 13.", ["12", "13"]),
+        ("Answer: 12, 13", ["12", "13"]),
+        ("Ответ: 2; 3.", ["2", "3"]),
+        ("The answer is 12 (or 13 if you count the endpoints).", ["12", "13"]),
+        ("Die Antwort ist 12 bzw. 13.", ["12", "13"]),
+        ("La réponse est 12, voire 13.", ["12", "13"]),
+        # An answer that is taken back
+        ("The answer is 12. Wait, I forgot the last box. It should be 14.", ["12", "14"]),
+        ("**12**\n\nSorry, 12 was a mistake: it is 14.", ["12", "14"]),
+        ("The answer is A. No wait, it's B.", ["A", "B"]),
+        ("The answer is Paris. No wait, it's Lyon.", ["Paris", "Lyon"]),
+        (r"\boxed{2\pi}. Wait, it should be $4\pi$.", [r"2\pi", r"4\pi"]),
+        ("答案是12。等等，我算错了，应该是14。", ["12", "14"]),
+        ("정답은 12입니다. 아, 잠깐만요. 다시 계산하면 14입니다.", ["12", "14"]),
+        ("Die Antwort ist 12. Moment, das stimmt nicht. Es sind 14.", ["12", "14"]),
+        ("La respuesta es 12. Perdón, me equivoqué: son 14.", ["12", "14"]),
+        ("Ответ: 12. Стоп, я ошибся, должно быть 14.", ["12", "14"]),
+        # A number that is only a part of the value
+        ("It takes 3 hours 25 minutes.", ["3", "25"]),
+        (r"\boxed{3 \text{ hours } 25 \text{ minutes}}", ["3", "25"]),
+        ("Ответ: 3 ч 25 мин.", ["3", "25"]),
+        ("답은 2시간 30분입니다.", ["2", "30"]),
+        ("The answer is the square root of 3.", ["3", "9"]),
+        ("答案是根号3。", ["3", "9"]),
+        ("Ответ: корень из 3.", ["3", "9"]),
+        ("答案是2的10次方。", ["2", "10"]),
+        ("The answer is 2 dozen.", ["2", "12"]),
+        ("The answer is 2 and a half million.", ["2", "2.5"]),
     ],
 )
 def test_an_ambiguous_reply_passes_for_neither_reading(reply, golds):
     grades = [grade_of(gold, reply) for gold in golds]
     assert [(grade.correct, grade.ambiguous) for grade in grades] == [(False, True)] * 2
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply", "question"),
+    [
+        ("12", "The answer is at least 12.", "What is the smallest number of buses?"),
+        ("2", "The answer is 2 dozen.", "How many dozen eggs are there?"),
+        ("12", "The answer is 12. Wait, is it? Yes, 12 / 3 = 4.", "?"),
+        ("12", "The answer is 12. They wait 5 minutes.", "?"),
+        ("12", "The answer is 12. Sorry for the delay!", "?"),
+        ("12", "Answer: 12, 3 in each box.", "?"),
+        ("12", "The square root of 144 is 12.", "?"),
+        ("15", "The price rises from 12 to 15.", "?"),
+        ("5", "The difference between 10 and 5 is 5.", "?"),
+        ("205", "The answer is 205 minutes, or 3 hours 25 minutes in all.", "?"),
+        ("25", "The answer is 25% (or 0.25).", "?"),
+        ("0.5", r"$\boxed{\frac{1}{2}}$ or $\boxed{0.5}$", "?"),
+        ("2, 3", r"$x = \boxed{3}$ and $x = \boxed{2}$", "?"),
+        ("B", "The answer is B. Actually, A is a common trap, so B it is.", "?"),
+        ("Paris", "The answer is Paris. Actually, it has been since 987.", "?"),
+        ("1250", "The answer is 1,250.", "Wie viele sind es?"),
+    ],
+)
+def test_what_only_looks_like_a_hedge_passes(gold, reply, question):
+    assert grade_of(gold, reply, question).correct
+
+
+@pytest.mark.parametrize(
+    ("gold", "reply", "question"),
+    [
+        ("5", "答案不为5。", "?"),
+        ("5", "Ce n'est pas égal à 5.", "?"),
+        ("5", "It is not equal to 5.", "?"),
+        ("1", "答案是一个负数。", "?"),
+        ("3", "答案是三点半。", "?"),
+        ("3", "答案是三小时二十分钟。", "?"),
+        ("3", "The answer is 3 million.", "Of millions of people, how many?"),
+        ("1234", "Die Antwort ist 1.234.", "How many are there?"),
+    ],
+)
+def test_a_number_that_is_denied_or_may_mean_another_fails(gold, reply, question):
+    assert not grade_of(gold, reply, question).correct
+
+
+@pytest.mark.parametrize(
+    "reply",
+    ["C'est Lyon.", "D'après mes calculs, c'est Lyon.", "정답은 ②번입니다.", "正解は②です。"],
+)
+def test_an_option_is_found_by_its_text_or_its_number(reply):
+    choices = ("Paris", "Lyon", "Marseille", "Nice")
+    assert grade_of("B", reply, "Quelle ville ?", choices=choices).correct
 
 
 def test_a_bare_number_and_a_gold_go_by_the_language_of_the_question():
@@ -137,7 +285,8 @@ def test_no_reply_passes_for_a_gold_that_is_off_by_a_factor_a_sign_or_a_digit(
     reply = FRAMES[language].format(text)
 
     grade = grade_of(f"{value:f}", reply)
-    assert grade.correct or (language == "es" and grade.ambiguous)
+    may_be_thousands = language == "es" or re.fullmatch(r"-?\d{1,3},\d\d0", text)
+    assert grade.correct or (may_be_thousands and grade.ambiguous)
     one_digit = Decimal(sign).scaleb(exponent + place % len(str(digits)))
     for other in (-value, value * Decimal(factor), value + one_digit):
         assert not grade_of(f"{other:f}", reply).correct

@@ -21,13 +21,13 @@ from thinkclock.tasks.graders.data import (
     stated_json,
 )
 from thinkclock.tasks.graders.languages import (
-    ENGLISH,
     language_of,
     readings_of,
     with_english_phrases,
 )
 from thinkclock.tasks.graders.maths import grade_maths, is_expression, stated_expression
 from thinkclock.tasks.graders.numbers import grade_number, plain_number, result_of, stated_number
+from thinkclock.tasks.graders.numerals import ENGLISH
 from thinkclock.tasks.graders.prose import bold_in, marks_in
 from thinkclock.tasks.graders.texts import (
     MOST_WORDS_OF_AN_ANSWER,
@@ -36,7 +36,7 @@ from thinkclock.tasks.graders.texts import (
     grade_text,
     normalised,
     predicate_on_topic,
-    stated_choice,
+    stated_letters,
     stated_texts,
 )
 
@@ -125,8 +125,8 @@ def _value_in(gold: str, question: str) -> str | None:
     """The number, or else the expression, that a gold arrives at."""
     reading = readings_of(gold, question, of_number=True)[0]
     number = stated_number(FinalAnswer(reading), question)
-    if number is not None and plain_number(result_of(number)) is not None:
-        return result_of(number)
+    if number and not number.is_ambiguous and plain_number(result_of(number.text)) is not None:
+        return result_of(number.text)
     expression = stated_expression(gold)
     return expression if expression is not None and is_expression(expression) else None
 
@@ -159,16 +159,10 @@ class AgainstGold:
             await self.compare(replace(answer, text=reading), gold, task)
             for reading in readings_of(answer.text, question, of_number=kind == "number")
         ]
-        stated = " or ".join(dict.fromkeys(each.extracted or "" for each in grades))
-        if kind in ("number", "choice") and " or " in stated and not _is_one_value(grades):
-            return Grade(False, stated, ambiguous=True)
-        return grades[0]
-
-
-def _is_one_value(grades: list[Grade]) -> bool:
-    """Whether the readings of a reply differ only in their working, and not in their result."""
-    results = {result_of(each.extracted or "") for each in grades}
-    return len(results) == 1 and (len(grades) > 1 or grades[0].correct)
+        # Readings that differ only in their working are one answer.
+        if len(grades) == 1 or len({result_of(each.extracted or "") for each in grades}) == 1:
+            return grades[0]
+        return Grade(False, " or ".join(each.extracted or "" for each in grades), ambiguous=True)
 
 
 def kind_of(task: Task) -> str:
@@ -280,7 +274,8 @@ async def grade_agreement(answer: FinalAnswer, reference: FinalAnswer, task: Tas
         return Grade(True, answer.text.strip())
     gold = reference.text.strip()
     if task.choices:
-        gold = stated_choice(gold, task.choices, task.request.prompt) or gold
+        letters = stated_letters(gold, task.choices, task.request.prompt)
+        gold = " or ".join(letters) if letters else gold
     as_gold = replace(task, answer=gold, tool_calls=reference.tool_calls, answer_is_list=False)
     if not has_calls and is_prose(as_gold):
         # Two paragraphs may agree in different words. Many "not found" grades cause a warning.

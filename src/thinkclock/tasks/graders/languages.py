@@ -1,21 +1,18 @@
 """Replies in other languages, rewritten in the few English words and the digits that graders read.
 
 Only what bears on the answer is rewritten: numbers, and the words that announce, deny, hedge or
-conclude. So there is one set of rules for finding an answer, whatever the language. How each
-language writes its numbers is taken from Unicode's CLDR, through Babel.
+conclude. So there is one set of rules for finding an answer, whatever the language.
 """
 
 import re
-from collections.abc import Iterator
-from decimal import Decimal
-from functools import cache
 
-from babel import Locale
-from babel.numbers import NumberFormatError, get_decimal_symbol, get_group_symbol, parse_decimal
-
-from thinkclock.tasks.graders.prose import maths_in, without_latex_text
-
-ENGLISH = "en"
+from thinkclock.tasks.graders.numerals import (
+    ENGLISH,
+    with_plain_separators,
+    with_scales_read,
+    with_separators_read,
+)
+from thinkclock.tasks.graders.prose import without_latex_text
 
 _SCRIPTS = {
     "ja": re.compile("[\u3040-\u30ff]"),
@@ -25,14 +22,16 @@ _SCRIPTS = {
 }
 _COMMON_WORDS = {
     ENGLISH: "the is are answer of and to so it what how many which that for with",
-    "de": "der die das ist sind antwort und nicht ein eine wie viele lautet beträgt ergebnis sie "
-    "kostet insgesamt mit für oder",
+    "de": "der das ist sind antwort und nicht ein eine wie viele lautet beträgt ergebnis sie "
+    "kostet kosten insgesamt für oder richtig falsch zwischen",
     "fr": "le les est sont réponse et des du une pas combien quel quelle résultat donc il elle "
-    "coûte pour ou",
-    "es": "el los las es son respuesta del una por cuántos cuántas cuánto cuál resultado cuesta "
-    "tiene para con",
+    "coûte ou",
+    "es": "el los las es respuesta del una por cuántos cuántas cuánto cuál resultado cuesta "
+    "tiene para",
 }
-"""Words that tell the languages in Latin letters apart."""
+"""Words that tell the languages in Latin letters apart. None may be English too, as "die" is."""
+_ONLY_LOOKS_FOREIGN = re.compile(r"\b(?:El|L[aeo]s?|De[ls]|Du) (?=[A-Z])|\b[Ee]st\.|\b[A-Z]{2,3}\b")
+"""Names and abbreviations in English: Los Angeles, est., EST."""
 
 _CJK = "\u3040-\u30ff\u4e00-\u9fff\uac00-\ud7a3"
 _BESIDE_CJK = re.compile(rf"(?<=[{_CJK}])(?=[!-~])(?![.,:*])|(?<=[0-9A-Za-z%])(?=[{_CJK}])")
@@ -44,16 +43,35 @@ _NARROW_FORMS = {code: code - 0xFEE0 for code in range(0xFF01, 0xFF5F)} | str.ma
 _ANSWER = "The answer is "
 _START = r"(?:^|(?<=[.!?] ))[#* ]*"
 _VALUE = r"(\d[\d.]*|\b[A-J]) ?\w{0,2}?"
+_NUMBER = r"(?<![\d.])(-?\d{1,30}(?:\.\d{1,30})?)"
+_AFTER_A_VALUE = r"(?<=(?-i:[\dA-J)*$]) )"
+_BEFORE_A_VALUE = r"(?= (?-i:[\dA-J(*$]))"
+_RANGE = r"between \1 and \2"
 _PHRASES = {
     "de": {
         r"\b(?:end)?antwort(?:\**| auf [^.:\n]{1,60}?) ?(?:ist\b|lautet\b|beträgt\b|:)": _ANSWER,
         r"\b(?:ergebnis|lösung) (?:ist|lautet)\b": _ANSWER,
         rf"{_START}(?:also|daher|somit|folglich|insgesamt)\b": "So",
         rf"{_START}(?:probe|überprüfung|kontrolle|hinweis)\b": "Check",
+        rf"{_START}(?:richtig|korrekt) ist\b": _ANSWER,
+        rf"{_START}(?:moment|warte|halt|entschuldigung)(?=[,.:!]| mal)": "Wait",
+        r"\bantwort(?= (?-i:[A-J])\b)": "option",
         r"\bist (?:richtig|korrekt)\b": "is correct",
-        r"\bist (?:falsch|nicht richtig)\b": "is wrong",
-        r"\b(?:nicht|keine?n?)\b": "not",
-        r"\boder\b": "or",
+        r"\bist (?:falsch|nicht richtig)\b|\bfalsch ist\b|\bstimmt nicht\b": "is wrong",
+        r"\bsind falsch\b|\bfalsch sind\b": "are wrong",
+        r"\b(?:nicht(?: gleich)?|keine?n?)\b": "not",
+        r"\boder\b|\bbzw\.": "or",
+        r"\bund\b": "and",
+        r"\bzwischen\b": "between",
+        rf"{_NUMBER} bis {_NUMBER}": _RANGE,
+        r"\b(?:mehr|größer) als\b": "more than",
+        r"\b(?:weniger|kleiner) als\b": "less than",
+        r"\bmindestens\b": "at least",
+        r"\bhöchstens\b": "at most",
+        r"\b(?:quadrat)?wurzel (?:aus|von)\b": "root of",
+        r"(?<=\d )hoch(?= \d)": "to the power of",
+        r"(?<=\d )stunden?\b": "hours",
+        r"(?<=\d )dutzend\b": "dozen",
         r"\bschritt(?= \d)": "Step",
     },
     "fr": {
@@ -63,8 +81,23 @@ _PHRASES = {
         rf"{_START}(?:vérification|vérifions|remarque)\b": "Check",
         r"\best (?:correcte?|juste)\b": "is correct",
         r"\best (?:fausse|faux|incorrecte?)\b": "is wrong",
-        r"\b(?:non )?pas\b|\bet non\b": "not",
-        r"\bou\b": "or",
+        rf"{_START}(?:attendez|attends|pardon|en fait)(?=[,.:!])": "Wait",
+        r"\bc['’]est\b": "it is",
+        r"\b(?:non )?pas\b(?: égale? à)?|\bet non\b": "not",
+        r"\b(?:ou|voire)\b": "or",
+        r"\bet demie?\b": "and a half",
+        r"\bet\b": "and",
+        r"\bentre\b": "between",
+        rf"\bde {_NUMBER} à {_NUMBER}": r"from \1 to \2",
+        rf"{_NUMBER} à {_NUMBER}": r"\1 to \2",
+        r"\b(?:plus de|supérieure? à)(?= \d)": "more than",
+        r"\b(?:moins de|inférieure? à)(?= \d)": "less than",
+        r"\bau moins\b": "at least",
+        r"\bau plus\b": "at most",
+        r"\bracine (?:carrée )?de\b": "root of",
+        r"(?<=\d )(?:à la )?puissance(?= \d)": "to the power of",
+        r"(?<=\d )heures?\b": "hours",
+        r"(?<=\d )douzaines?\b": "dozen",
         r"\bmoins(?= \d)": "minus",
         r"\bétape(?= \d)": "Step",
     },
@@ -75,17 +108,43 @@ _PHRASES = {
         rf"{_START}(?:comprobación|verificación|comprobemos|nota)\b": "Check",
         r"\bes correcta\b": "is correct",
         r"\bes (?:incorrecta|falsa)\b": "is wrong",
-        r"\bno(?: es| son)?(?= (?:la )?\(?(?-i:[-\dA-J]))(?: la)?": "not",
+        rf"{_START}(?:espera|perdón|un momento)(?=[,.:!])": "Wait",
+        r"\bno(?: es| son)?(?: igual a)?(?= (?:la )?\(?(?-i:[-\dA-J]))(?: la)?": "not",
         r"(?<= )[oóu](?= )": "or",
+        r"\by medi[ao]\b": "and a half",
+        rf"{_AFTER_A_VALUE}y{_BEFORE_A_VALUE}|(?<=horas )y\b": "and",
+        r"\bentre(?= [\d.]+ and)": "between",  # it also means "divided by"
+        rf"\bde {_NUMBER} a {_NUMBER}": r"from \1 to \2",
+        rf"{_NUMBER} a {_NUMBER}": r"\1 to \2",
+        r"\b(?:más de|mayor que)(?= \d)": "more than",
+        r"\b(?:menos de|menor que)(?= \d)": "less than",
+        r"\b(?:al|por lo) menos\b": "at least",
+        r"\bcomo máximo\b": "at most",
+        r"\braíz (?:cuadrada )?de\b": "root of",
+        r"(?<=\d )elevado a(?: la)?(?= \d)": "to the power of",
+        r"(?<=\d )horas?\b": "hours",
+        r"(?<=\d )docenas?\b": "dozen",
         r"\bmenos(?= \d)": "minus",
-        r"\bopción\b": "option",
+        r"\b(?:la )?opción\b": "option",
         r"\bpaso(?= \d)": "Step",
     },
     "ru": {
         r"\bответ\** ?(?::|[\u2014\u2013]|-(?= )|равен\b|(?=\d))": _ANSWER,
         rf"{_START}(?:итак|итого|таким образом|следовательно|значит)\b": "So",
         rf"{_START}(?:проверка|проверим|примечание)\b": "Check",
-        r"\bне\b": "not",
+        rf"{_START}(?:стоп|подождите|извините|ой)(?=[,.:!])": "Wait",
+        r"\bне (?:менее|меньше)\b": "at least",
+        r"\bне (?:более|больше)\b": "at most",
+        r"(?<!\d )\b(?:более|больше)(?= \d)": "more than",
+        r"(?<!\d )\b(?:менее|меньше)(?= \d)": "less than",
+        rf"\b(?:от|между) {_NUMBER} (?:до|и) {_NUMBER}": _RANGE,
+        r"\bс половиной\b": "and a half",
+        r"\bи\b": "and",
+        r"\bкорень из\b": "root of",
+        r"(?<=\d )в степени\b": "to the power of",
+        r"(?<=\d )(?:ч\b\.?(?= \d)|час(?:а|ов)?\b)": "hours",
+        r"(?<=\d )мин(?:ут[аы]?)?\b": "minutes",
+        r"\bне\b(?: рав(?:ен|н[оа]))?": "not",
         r"\bили\b": "or",
         r"\bминус(?= \d)": "minus",
         r"\bвариант\b": "option",
@@ -95,7 +154,22 @@ _PHRASES = {
         r"(?:答案|结果|結果)\**(?:应该?|就)?[是为為]|答案?\**:|故选|应选": " " + _ANSWER,
         rf"{_START}(?:所以|因此|综上)": "So ",
         rf"{_START}(?:验证|检验|验算|注意)": "Check ",
-        r"不是|不等于|而非": " not ",
+        rf"{_START}(?:等等|等一下|不对|抱歉)(?=[,.:!])": "Wait",
+        r"不[是为為]|不等于|而非": " not ",
+        rf"{_AFTER_A_VALUE}[和与及]{_BEFORE_A_VALUE}": "and",
+        rf"(?<!从 ){_NUMBER} [到至] {_NUMBER}": _RANGE,
+        r"(?:至少|不少于|不小于)(?= \d)": " at least",
+        r"(?:至多|最多|不超过|不大于)(?= \d)": " at most",
+        r"(?:大于|多于|超过)(?= \d)": " more than",
+        r"(?:小于|少于|不到)(?= \d)": " less than",
+        rf"{_NUMBER} 多(?![少了出 ])": r"more than \1 ",
+        r"根号": " root of ",
+        r"(?<![\d.])(\d) 成(?=[.,]|$)": r"\g<1>0%",
+        r"(?<=\d )的 ?(\w{1,3}) ?次[方幂]": r"to the power of \1 ",
+        r"(?<=\d )的平方": "squared ",
+        r"(?<=\d )(?:个|小时|分钟?|[年岁天倍斤米])半(?![圆径])": "and a half ",
+        r"(?<=\d )个?小时零?(?= \d+ 分)": "hours",
+        r"(?<=hours )(\d+) 分钟?": r"\1 minutes ",
         r"或者?|还是": " or ",
         r"(?:负|負|零下) ?(?=\d)": " -",
         r"选项": " option ",
@@ -107,6 +181,18 @@ _PHRASES = {
         rf"{_START}(?:検算|確認)": "Check ",
         rf"{_VALUE}(?:ではな[くい]|じゃな[くい]|ではありません)": r" not \1,",
         r"または|あるいは|(?<=[\dA-J] )か(?= [\dA-J])": " or ",
+        rf"{_START}(?:待って(?:ください)?|すみません|いや|訂正(?:します)?)(?=[,.:!])": "Wait",
+        rf"{_AFTER_A_VALUE}と{_BEFORE_A_VALUE}": "and",
+        rf"{_NUMBER} から {_NUMBER}(?= ?\w?(?:まで|の間|です|\.))": _RANGE,
+        rf"{_NUMBER} \w?未満": r"less than \1 ",
+        rf"{_NUMBER} \w?以上": r"at least \1 ",
+        rf"{_NUMBER} \w?以下": r"at most \1 ",
+        r"ルート(?= \d)": " root of",
+        r"(?<=\d )の (\d+) 乗": r"to the power of \1 ",
+        r"(?<=\d )(?:時間|[かヶ]月|[年歳日倍個分])半": "and a half ",
+        r"(?<=\d )時間(?= \d+ 分)": "hours",
+        r"(?<=hours )(\d+) 分": r"\1 minutes ",
+        r"(?<![\d.])(\d) 割(?=です|\.|$)": r"\g<1>0%",
         r"マイナス ?(?=\d)": " -",
         r"選択肢": " option ",
         r"ステップ(?= ?\d)": "Step",
@@ -118,6 +204,15 @@ _PHRASES = {
         rf"{_START}(?:검산|확인|검증)": "Check ",
         rf"{_VALUE}[이가] (?:아니\w*|아닙니다)": r" not \1,",
         r"또는|혹은|아니면": " or ",
+        r"\b(?:잠깐(?:만요?)?|잠시만요|죄송합니다)(?=[,.:!])": "Wait",
+        rf"{_AFTER_A_VALUE}[와과]{_BEFORE_A_VALUE}": "and",
+        rf"{_NUMBER} (?:\w )?미만": r"less than \1 ",
+        rf"{_NUMBER} (?:\w )?이상": r"at least \1 ",
+        rf"{_NUMBER} (?:\w )?이하": r"at most \1 ",
+        r"루트(?= \d)": " root of",
+        r"(?<=\d )(?:시간|개월|[년배개]) ?반": "and a half ",
+        r"(?<=\d )시간(?= \d+ 분)": "hours",
+        r"(?<=hours )(\d+) 분": r"\1 minutes ",
         r"(?:마이너스|영하) ?(?=\d)": " -",
         r" ?(?:입니다|이다)(?=\.|$)": "",
     },
@@ -144,19 +239,21 @@ def language_of(*texts: str) -> str:
     >>> language_of("3,5", "Wie viele Liter sind es?"), language_of("The answer is 北京.")
     ('de', 'en')
     """
-    for text in texts:
-        words = re.findall(r"[^\W\d]{2,}", text.lower())
-        counts = {
-            language: sum(map(set(common.split()).__contains__, words))
-            for language, common in _COMMON_WORDS.items()
-        }
-        script = next((name for name, letters in _SCRIPTS.items() if letters.search(text)), None)
-        if script is not None:
-            counts[script] = sum(not word.isascii() for word in words) or 1
-        language = max(counts, key=counts.__getitem__)
-        if counts[language]:
-            return language
-    return ENGLISH
+    return next(filter(None, map(_language_shown_by, texts)), ENGLISH)
+
+
+def _language_shown_by(text: str) -> str | None:
+    """The language that most of a text's telling words are in; None if it has no such words."""
+    words = re.findall(r"[^\W\d]{2,}", _ONLY_LOOKS_FOREIGN.sub(" ", text).lower())
+    counts = {
+        language: sum(map(set(common.split()).__contains__, words))
+        for language, common in _COMMON_WORDS.items()
+    }
+    script = next((name for name, letters in _SCRIPTS.items() if letters.search(text)), None)
+    if script is not None:
+        counts[script] = sum(not word.isascii() for word in words) or 1
+    language = max(counts, key=counts.__getitem__)
+    return language if counts[language] else None
 
 
 def with_english_phrases(text: str, language: str) -> str:
@@ -190,158 +287,15 @@ def readings_of(reply: str, question: str, *, of_number: bool) -> list[str]:
     language = language_of(reply, question)
     if not of_number:
         return [with_english_phrases(reply, language)]
-    reply = _with_plain_separators(without_latex_text(reply).translate(_NARROW_FORMS))
+    # A reply in another language than its question's may keep to the question's separators.
+    is_language_sure = language == ENGLISH or language == language_of(question, reply)
+    reply = with_plain_separators(without_latex_text(reply)).translate(_NARROW_FORMS)
     readings = []
-    for text in _with_numbers_read(reply, language):
-        text = _with_scales_read(text, language, question)
+    for text in with_separators_read(reply, language, is_language_sure=is_language_sure):
+        text = with_scales_read(text, language, question)
         text = with_english_phrases(text, language)
         readings.append(_with_announced_words_read(text, language))
     return list(dict.fromkeys(readings))
-
-
-_SEPARATED = re.compile(r"(?<![\d.,])\d{1,99}(?:[.,]\d{1,99}){1,34}(?![.,]?\d)")
-_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
-
-
-def _with_plain_separators(text: str) -> str:
-    """A text whose numbers have only points and commas in them, and no LaTeX or spaces."""
-    text = re.sub(r"(?<=\d)\{([.,])\}|(?<=\d)(,)\\!", r"\1\2", text)
-    text = re.sub(r"(?<=\d)(?:\\[,; ]|[\u2009\u202f\u00a0'\u2019])(?=\d{3}(?!\d))", "", text)
-    return _SPACED_THOUSANDS.sub(lambda number: number[0].replace(" ", ""), text)
-
-
-def _with_numbers_read(text: str, language: str) -> Iterator[str]:
-    """A text with every number as Python writes it: by its language, and then by the other way.
-
-    Most numbers can be read in one way only. 1.234 and 1,234 go by the language, unless the reply
-    gives a reason for doubt. Models often keep to English habits, above all in LaTeX.
-    """
-    values = {written: _by_point_and_by_comma(written) for written in _SEPARATED.findall(text)}
-    has_decimal_point = any(point and not comma for point, comma in values.values())
-    has_decimal_comma = any(comma and not point for point, comma in values.values())
-    writes_comma = get_decimal_symbol(language) == ","
-    in_latex = "".join(maths[0] for maths in maths_in(text)) + text.partition("\\boxed")[2]
-
-    def is_doubtful(written: str) -> bool:
-        if not writes_comma:
-            return False  # and "3,5" is as often a pair as a sign of another habit
-        if has_decimal_point or has_decimal_comma:
-            return has_decimal_point
-        if language == "es":
-            return True  # Mexico writes a point where Spain writes a comma
-        return "." in written and (get_group_symbol(language) != "." or written in in_latex)
-
-    def read(written: str, *, doubts: bool) -> str:
-        point, comma = values[written]
-        if not point or not comma:
-            return point or comma or written
-        if writes_comma and written.endswith("000"):
-            return re.sub("[.,]", "", written)  # nobody writes 70 to three places
-        return comma if writes_comma and not (doubts and is_doubtful(written)) else point
-
-    yield _SEPARATED.sub(lambda number: read(number[0], doubts=False), text)
-    yield _SEPARATED.sub(lambda number: read(number[0], doubts=True), text)
-
-
-def _by_point_and_by_comma(written: str) -> tuple[str | None, str | None]:
-    """A number's value with a decimal point, and with a decimal comma; None if it has no such.
-
-    >>> _by_point_and_by_comma("1,234"), _by_point_and_by_comma("3,5")
-    (('1234', '1.234'), (None, '3.5'))
-    """
-
-    def value_in(locale: str) -> str | None:
-        try:
-            return f"{parse_decimal(written, locale, strict=True):f}"
-        except (NumberFormatError, ArithmeticError):
-            return None
-
-    is_usual = re.fullmatch(r"\d+\.\d+", written)  # Babel takes long to say so
-    if is_usual and written[-4:-3] != ".":
-        return written, None
-    return written if is_usual else value_in(ENGLISH) or value_in("en_IN"), value_in("de")
-
-
-@cache
-def _scales_of(language: str) -> dict[str, int]:
-    """A language's words for a thousand, a million and so on, with their values."""
-    scales = {}
-    for length in ("long", "short"):
-        for patterns in Locale(language).compact_decimal_formats[length].values():
-            for value, pattern in patterns.items():
-                digits, *words = pattern.pattern.replace("'.'", "").split()
-                if digits == "0" and words:
-                    scales[" ".join(words)] = int(value)
-    return scales
-
-
-def _with_scales_read(text: str, language: str, question: str) -> str:
-    """A text with numbers such as "1.5 Millionen" or 3万5000 in digits alone."""
-    if language in ("zh", "ja", "ko"):
-        is_asked_in_myriads = re.search("(?:多少|几|何|몇 ?)[万萬亿億만억]", question)
-        return text if is_asked_in_myriads else _with_cjk_numerals_read(text)
-    scales = _scales_of(language)
-    words = "|".join(sorted(scales, key=len, reverse=True))
-
-    def scaled(written: re.Match[str]) -> str:
-        word = written[2]
-        # A question may ask "in millions".
-        is_asked_for = re.search(rf"\b(?:in|en|of|de|many|viele|в|сколько) {word[:6]}", question)
-        if is_asked_for and len(word) > 1:
-            return written[0]
-        return f"{(Decimal(written[1]) * scales[word]).normalize():f}"
-
-    return re.sub(rf"(?<![\d.,])(\d{{1,15}}(?:\.\d{{1,15}})?)\s{{1,3}}({words})\b", scaled, text)
-
-
-_CJK_DIGITS = str.maketrans("零\u3007一二两三四五六七八九", "001223456789")
-_CJK_UNITS = {
-    **dict.fromkeys("十십", 10),
-    **dict.fromkeys("百백", 100),
-    **dict.fromkeys("千천", 1000),
-    **dict.fromkeys("万萬만", 10**4),
-    **dict.fromkeys("亿億억", 10**8),
-    **dict.fromkeys("兆조", 10**12),
-}
-_UNIT = rf"[{''.join(_CJK_UNITS)}](?![克米瓦卡帕큼각])"  # not the kilo- of 千克, and the like
-_IN_DIGITS = r"\d{1,15}(?:\.\d{1,9})?"
-_IN_HANZI = "[零\u3007一二两三四五六七八九十百千万萬亿億]{1,30}"
-_CJK_NUMBER = re.compile(
-    rf"(?<![\d.])(?:{_IN_DIGITS} ?(?:{_UNIT}){{1,2}} ?){{1,6}}(?:零?\d{{1,4}}(?![\d.]))?"
-    # In prose these characters are mostly parts of words, such as 一共.
-    rf"|(?:^|(?<=[是为為は{{负负之の])|(?<=: )){_IN_HANZI}(?![共般样定些起下致])"
-)
-
-
-def _with_cjk_numerals_read(text: str) -> str:
-    """A text with its numerals, fractions and percentages in digits.
-
-    >>> _with_cjk_numerals_read("答案是三百零五, 1억 2천만, 百分之25, 3分の2")
-    '答案是305, 120000000, 25%, 2/3'
-    """
-    text = re.sub(rf"百分之({_IN_DIGITS}|{_IN_HANZI})", lambda each: f"{_value_of(each[1])}%", text)
-    text = _CJK_NUMBER.sub(lambda number: _value_of(number[0]), text)
-    return re.sub(r"(\d{1,15}) ?(?:分之|分の|분의) ?(\d{1,15})", r"\2/\1", text)
-
-
-def _value_of(numeral: str) -> str:
-    """A numeral's digits. Tens, hundreds and thousands add up, and a myriad multiplies them all."""
-    total = section = Decimal(0)
-    parts = re.findall(r"([\d.]*) ?([^\d. ]?)", numeral.translate(_CJK_DIGITS))
-    last_unit = 1
-    for digits, unit in parts:
-        count, size = Decimal(digits or 0), _CJK_UNITS.get(unit, 1)
-        if not unit and len(digits) == 1 and not re.search("[\\d零]", numeral):
-            size = last_unit // 10 or 1  # 三百五 is 350
-        if size < 10**4:
-            section += (count if digits or not unit else 1) * size
-        elif size > last_unit and not section and not digits:
-            total *= size  # as in 万亿
-        else:
-            total += (section + count) * size
-            section = Decimal(0)
-        last_unit = size
-    return f"{(total + section).normalize():f}"
 
 
 def _with_announced_words_read(text: str, language: str) -> str:

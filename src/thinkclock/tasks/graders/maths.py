@@ -11,6 +11,7 @@ from thinkclock.tasks.graders.prose import (
     content_of,
     marks_in,
     maths_in,
+    second_thoughts_on,
     sentences_of,
     without_closing_check,
 )
@@ -27,16 +28,29 @@ async def grade_maths(answer: FinalAnswer, gold: str, task: Task) -> Grade:
     stated = stated_expression(answer.text)
     if stated is None:
         return Grade.not_found()
+    for mark in marks_in(answer.text)[:1]:
+        later = stated_expression(second_thoughts_on(stated, answer.text[mark.at :]))
+        if later is not None and not await _is_equivalent(later, stated, task):
+            return Grade(False, f"{stated} or {later}", ambiguous=True)
     gold = _without_delimiters(gold)
-    if _ONLY_TYPESETTING.sub("", stated) == _ONLY_TYPESETTING.sub("", gold):
+    if await _is_equivalent(stated, gold, task):
         return Grade(True, stated)
+    # Several boxes are the parts of one answer where the gold has parts too, as roots are.
+    offers_several = any(mark.is_several for mark in marks_in(answer.text)[:1])
+    return Grade(False, stated, ambiguous=offers_several and "," not in gold)
+
+
+async def _is_equivalent(stated: str, gold: str, task: Task) -> bool:
+    """Whether two expressions have the same value."""
+    if _ONLY_TYPESETTING.sub("", stated) == _ONLY_TYPESETTING.sub("", gold):
+        return True
     if plain_number(gold) is not None:
-        return Grade(await same_value(gold, stated), stated)
+        return await same_value(gold, stated)
     if "," in gold and _ASKS_FOR_AN_ORDER.search(task.request.prompt):
         # math-verify takes a bare list to be a set, as the roots of an equation are.
         as_tuples = [f"({text.strip('()[]')})" for text in (gold, stated)]
-        return Grade(await are_equivalent(*as_tuples), stated)
-    return Grade(await are_equivalent(latex_of(gold), latex_of(stated)), stated)
+        return await are_equivalent(*as_tuples)
+    return await are_equivalent(latex_of(gold), latex_of(stated))
 
 
 def is_expression(text: str) -> bool:

@@ -8,30 +8,30 @@ e - 10. It gets everything else: fractions in LaTeX, roots, powers and products.
 
 import re
 import unicodedata
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from decimal import Decimal
 from fractions import Fraction
+from typing import NamedTuple
 
 from thinkclock.core.errors import quoted
 from thinkclock.core.tasks import FinalAnswer, Grade, Task
+from thinkclock.tasks.graders.hedges import hedge_around
 from thinkclock.tasks.graders.maths_process import are_equivalent
+from thinkclock.tasks.graders.numerals import DIGITS, without_spaced_thousands
 from thinkclock.tasks.graders.prose import (
     MarkedAnswer,
+    admits_an_error,
     bold_in,
     content_of,
     is_concluding,
     marks_in,
     maths_in,
+    second_thoughts_on,
     sentences_of,
     without_closing_check,
     without_latex_text,
+    without_maths_delimiters,
 )
-
-DIGITS = (
-    r"(?:(?:\d{1,3}(?:,\d{3}(?!\d)){1,33}|\d{1,99})(?:\.\d{1,99})?|\.\d{1,99})"
-    r"(?:[eE][-+]?\d{1,3}(?!\d))?"
-)
-"""A number as prose writes it: 1,234.5, .5 or 1e-10."""
 
 _PLAIN = re.compile(
     rf"(?P<sign>[-+]?)[$€£]?(?P<second_sign>-?)(?:(?P<whole>\d{{1,9}}) (?=\d+/))?"
@@ -41,7 +41,6 @@ _UNIT = re.compile(
     # A lone letter such as x or n is a variable, and no unit.
     r"(?<=[\d}%]) *(?:°[CF]?|(?![abcinxyzπ]\b)[^\W\d][^\d\\=+^{}]*(?:\^\{?[23]\}?)?)\.?$"
 )
-_SPACED_THOUSANDS = re.compile(r"(?<![\d.,])(?<!\d )[1-9]\d{0,2}(?: \d{3})+(?![\d/])")
 _SUPERSCRIPTS = str.maketrans("⁻⁺⁰¹²³⁴⁵⁶⁷⁸⁹", "-+0123456789")
 _SCIENTIFIC = re.compile(
     r"(?<![\d.^/])(?<![/^] )(\d{1,99}(?:\.\d{1,99})?)"
@@ -50,7 +49,8 @@ _SCIENTIFIC = re.compile(
 )
 _RELATIVE_TOLERANCE = Fraction(1, 10**6)
 _FLOAT_NOISE = Fraction(1, 10**15)
-_COARSEST_ROUNDING = Fraction(1, 10**4)
+_COARSEST_TRUNCATION = Fraction(1, 10**4)
+"""At a coarser place than this, such as cents, only a correctly rounded gold is the same."""
 
 
 @dataclass(frozen=True)
@@ -80,8 +80,7 @@ def tidied(text: str) -> str:
     """
     text = without_latex_text(text).replace("\N{MINUS SIGN}", "-")
     text = text.replace("{,}", ",").replace("\\!", "").replace("\\$", "$").replace("\\%", "%")
-    text = re.sub(r"(?<=\d)(?:\\[,;]|[\u2009\u202f\u00a0])(?=\d{3}(?!\d))", "", text)
-    text = _SPACED_THOUSANDS.sub(lambda number: number[0].replace(" ", ""), text)
+    text = without_spaced_thousands(text)
     text = re.sub(r"\^\{?\\circ\}?", "°", text)
     text = re.sub(r"(?<![\w)])[\u2010-\u2013](?=[$€£]?\d)", "-", text)  # a dash for a minus
     text = re.sub(r"\\[,;]|~", " ", text).strip()
@@ -157,7 +156,7 @@ def _is_rounded(expected: PlainNumber, found: PlainNumber) -> bool:
         return False
     gap = abs(expected.value - found.value)
     last_place = max(expected.last_place, found.last_place)
-    is_rounded = gap < last_place <= _COARSEST_ROUNDING
+    is_rounded = gap <= found.last_place / 2 or gap < last_place <= _COARSEST_TRUNCATION
     return gap <= abs(expected.value) * (_RELATIVE_TOLERANCE if is_rounded else _FLOAT_NOISE)
 
 
@@ -183,7 +182,7 @@ _OPERATOR = r"(?: ?(?:[-+*/^=≈÷·\N{MULTIPLICATION SIGN}]|\\times|\\cdot|\\di
 _CALCULATION = re.compile(rf"(?<![\w.^/]){_TERM}(?:{_OPERATOR}{_TERM}){{0,50}}")
 """A number, with any that operators join to it: `391`, `17 * 23 = 391`, `2√3` or `9:40`."""
 
-_NEGATED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| have)? $")
+_NEGATED = re.compile(r"(?:\bnot|n't|rather than|instead of)(?: be| have| equal to| equal)? $")
 _ALTERNATIVE = re.compile(r"(?: \w+)?,? or (?:maybe |perhaps |possibly )?")
 _MOST_ALTERNATIVES = 3
 """How many of a sentence's last values are checked for a hedge such as "12 or 13"."""
@@ -206,6 +205,9 @@ _SCALES = {"hundred": 100, "k": 10**3, "M": 10**6, "B": 10**9, "bn": 10**9}
 """Those that `languages` does not have. The letters also name units, unless they follow money."""
 _SCALED = re.compile(rf"(?<![\d,.])(?:({DIGITS})( hundred|k|bn)|(?<=[$€£])({DIGITS})([MB]))\b")
 _VULGAR_FRACTION = re.compile("[\u00bc-\u00be\u2150-\u215e]")
+_AND_A_HALF = re.compile(
+    r"(?<![\d./])(\d{1,3})( [^\W\d]{1,20})? and a half\b(?!-| of\b| (?:thousand|\w{1,3}illion))"
+)
 _BELOW_ZERO = re.compile(r"(?<![\d.])(\d[\d.]{0,20})((?: degrees|°[CF]?)? below zero)")
 _SMALL_NUMBERS = (
     *("zero", "one", "two", "three", "four", "five", "six", "seven", "eight", "nine", "ten"),
@@ -227,6 +229,23 @@ _CHANGE_A_NUMBER = {
 _MOST_WORDS = 8
 
 
+class StatedNumber(NamedTuple):
+    """The number or calculation that a reply gives.
+
+    Attributes:
+        text: It, as written.
+        is_ambiguous: Whether `text` is several values, a range or a bound, and so cannot pass.
+    """
+
+    text: str
+    is_ambiguous: bool = False
+
+    @classmethod
+    def either(cls, *values: str) -> "StatedNumber":
+        """What a reply gives when it offers several values."""
+        return cls(" or ".join(values), is_ambiguous=True)
+
+
 async def grade_number(answer: FinalAnswer, gold: str, task: Task) -> Grade:
     """Compare the number that a reply commits to with the gold one."""
     if plain_number(gold) is None:
@@ -234,21 +253,23 @@ async def grade_number(answer: FinalAnswer, gold: str, task: Task) -> Grade:
     stated = stated_number(answer, task.request.prompt)
     if stated is None:
         return Grade.not_found()
-    return Grade(await same_value(gold, stated), stated)
+    if stated.is_ambiguous:
+        return Grade(False, stated.text, ambiguous=True)
+    return Grade(await same_value(gold, stated.text), stated.text)
 
 
-def stated_number(answer: FinalAnswer, question: str) -> str | None:
+def stated_number(answer: FinalAnswer, question: str) -> StatedNumber | None:
     """The value that a reply commits to: one that it marks, or else that of its conclusion."""
     reply = _after_any_retraction(in_digits(without_latex_text(answer.text)))
     for mark in marks_in(reply):
         value = _marked_value(mark, question)
         if value is not None:
-            return value
+            return _unless_retracted(value, replace(answer, text=reply[mark.at :]), question)
 
     sentences = sentences_of(without_closing_check(reply))
     with_numbers = _claims_among(sentences)
     if not with_numbers:
-        return number_in_words(reply)
+        return _stated_in_words(reply)
     opening = with_numbers[0]
     conclusion = with_numbers[-1]
 
@@ -256,7 +277,8 @@ def stated_number(answer: FinalAnswer, question: str) -> str | None:
         return _value_of_conclusion(conclusion, question)
     # Some replies give the answer first, and then show why.
     if opening is sentences[0] and not _bold_values(conclusion) and _announces(opening):
-        return _value_of_conclusion(opening, question)
+        value = _value_of_conclusion(opening, question)
+        return _unless_retracted(value, replace(answer, text=reply), question)
     if answer.is_cut_off:
         return None  # it was still working, and its last number is only a step
     return _value_of_conclusion(conclusion, question)
@@ -266,6 +288,30 @@ def _after_any_retraction(reply: str) -> str:
     """What a reply says after it has taken its answer back, if it goes on to give another."""
     rest = _RETRACTION.split(reply)[-1]
     return rest if re.search(r"\d", rest) else reply
+
+
+def _unless_retracted(stated: StatedNumber, rest: FinalAnswer, question: str) -> StatedNumber:
+    """A value; or it and another, if the rest of the reply thinks again and arrives at that."""
+    first = result_of(stated.text)
+    thoughts = second_thoughts_on(first.lstrip("$€£"), rest.text)
+    claims = _claims_among(sentences_of(thoughts))
+    is_still_checking = rest.is_cut_off and not admits_an_error(thoughts)
+    if not claims or is_still_checking:
+        return stated
+    second = result_of(_value_of_conclusion(claims[-1], question).text)
+    return stated if _are_the_same(first, second) else StatedNumber.either(first, second)
+
+
+def _are_the_same(first: str, second: str) -> bool:
+    """Whether two values are one, as far as can be told without algebra."""
+    one, other = (plain_number(_as_plain_fraction(result_of(each))) for each in (first, second))
+    if one is None or other is None:
+        return first == second
+    return _same_number(one, other)
+
+
+def _as_plain_fraction(value: str) -> str:
+    return re.sub(r"^(-?)\\[dt]?frac\{(\d+)\}\{(\d+)\}$", r"\1\2/\3", value)
 
 
 def _claims_among(sentences: list[str]) -> list[str]:
@@ -278,18 +324,33 @@ def _claims_among(sentences: list[str]) -> list[str]:
     return claims
 
 
-def _marked_value(mark: MarkedAnswer, question: str) -> str | None:
-    """The value in a mark. Two that are offered as alternatives are both returned, and fail."""
+def _marked_value(mark: MarkedAnswer, question: str) -> StatedNumber | None:
+    """The value in a mark; None if it has none."""
     if mark.is_exact:
-        return number_in_words(mark.text) or mark.text
+        return _stated_in_words(mark.text) or _whole_value(mark, question)
     sentence = re.split(r"(?<=[.!?])\s", mark.text)[0]
     values = _bold_values(sentence) or _values_in(sentence)
     if not values:
-        return number_in_words(sentence)
+        return _stated_in_words(sentence)
     if sentence[0].isalpha():  # as in "Answer: In 4 weeks, she earns $120"
         given = _numbers_in(question)
         values = [each for each in values[:_MOST_CANDIDATES] if not _repeats(each, given)] or values
-    return _with_any_alternative(values[0], _values_in(sentence), sentence)
+    return _in_context(values[0], sentence, question)
+
+
+def _whole_value(mark: MarkedAnswer, question: str) -> StatedNumber:
+    """The value in a mark, such as a box, that has nothing else in it."""
+    first, *others = re.split(", " if mark.is_several else " +or +", mark.text)
+    if not all(_are_the_same(first, other) for other in others):
+        return StatedNumber.either(first, *others)
+    text = " ".join(tidied(first).split())
+    hedges = (hedge_around(number, text, question) for number in re.findall(DIGITS, text)[-1:])
+    return StatedNumber(first, is_ambiguous=any(hedges))
+
+
+def _stated_in_words(text: str) -> StatedNumber | None:
+    digits = number_in_words(text)
+    return None if digits is None else StatedNumber(digits)
 
 
 def _announces(sentence: str) -> bool:
@@ -298,7 +359,7 @@ def _announces(sentence: str) -> bool:
     return is_bare or (bool(_bold_values(sentence)) and "=" not in sentence)
 
 
-def _value_of_conclusion(sentence: str, question: str) -> str:
+def _value_of_conclusion(sentence: str, question: str) -> StatedNumber:
     """The value that a concluding sentence gives as its answer.
 
     A value in bold wins. Otherwise it is the last that neither repeats the question nor only
@@ -308,14 +369,14 @@ def _value_of_conclusion(sentence: str, question: str) -> str:
     values = _values_in(clause)
     emphasised = _bold_values(clause)
     if emphasised:
-        return _with_any_alternative(emphasised[-1], values, clause)
+        return _in_context(emphasised[-1], clause, question)
     # In "she pays 64 dollars for 16 glasses", the 16 only repeats the question.
     given = _numbers_in(question)
     last = values[-_MOST_CANDIDATES:]
     new = [each for each in last if not _repeats(each, given) or _is_result(each, clause)]
     central = [each for each in new if not re.search(_CIRCUMSTANCE + re.escape(each), clause)]
     chosen = (central or new or values[:1])[-1]
-    return _with_any_alternative(chosen, values, clause)
+    return _in_context(chosen, clause, question)
 
 
 def _main_clause(sentence: str, question: str) -> str:
@@ -346,20 +407,28 @@ def _is_result(value: str, sentence: str) -> bool:
     return re.search(after_equals, _plain_text(sentence)) is not None
 
 
-def _with_any_alternative(chosen: str, values: list[str], sentence: str) -> str:
-    """`12 or 13` where a sentence hedges between the chosen value and another; or else `12`."""
+def _in_context(chosen: str, sentence: str, question: str) -> StatedNumber:
+    """A sentence's value, which is ambiguous if the words around it hedge it or change it."""
+    bare = tidied(without_maths_delimiters(sentence)).replace("**", "")
+    hedge = hedge_around(tidied(chosen), " ".join(bare.split()), question)
+    if hedge is not None:
+        return StatedNumber(hedge, is_ambiguous=True)
+    return _with_any_alternative(chosen, without_maths_delimiters(sentence), _values_in(sentence))
+
+
+def _with_any_alternative(chosen: str, sentence: str, values: list[str]) -> StatedNumber:
+    """`12 or 13` where a sentence ends by offering another value too; or else `12`."""
     text = _plain_text(sentence)
     for other in values[-_MOST_ALTERNATIVES:]:
-        if plain_number(result_of(other)) == plain_number(result_of(chosen)):
+        if _are_the_same(other, chosen):
             continue
         for first, second in ((chosen, other), (other, chosen)):
             either = re.escape(first) + _ALTERNATIVE.pattern + re.escape(second)
-            between = f"between {re.escape(first)} and {re.escape(second)}"
             # With a unit on the second alone. In "120 minutes or 2 hours", both are meant.
             one_unit = rf"{re.escape(first)},? or {re.escape(second)}(?: [^\W\d]+){{1,2}}"
-            if re.search(rf"(?:{either}|{between}|{one_unit})\.?$", text):
-                return f"{first} or {second}"
-    return chosen
+            if re.search(rf"(?:{either}|{one_unit})\.?$", text):
+                return StatedNumber.either(first, second)
+    return StatedNumber(chosen)
 
 
 def _bold_values(sentence: str) -> list[str]:
@@ -417,6 +486,8 @@ def in_digits(reply: str) -> str:
 
     reply = _SCALED.sub(scaled, reply)
     reply = _VULGAR_FRACTION.sub(fraction, reply)
+    reply = _AND_A_HALF.sub(r"\1.5\2", reply)
+    reply = re.sub(r"(?<=\d)[~\N{WAVE DASH}](?=[1-9])", " to ", reply)
     reply = re.sub(r"\b[Nn]egative (?=\d)", "-", reply)
     reply = re.sub(r"(?:^|(?<=is )|(?<=[=:] ))[Mm]inus (?=\d)", "-", reply)
     return _BELOW_ZERO.sub(r"-\1\2", reply)

@@ -51,6 +51,22 @@ _CHECK = re.compile(
     re.IGNORECASE | re.MULTILINE,
 )
 _SECOND_THOUGHTS = re.compile(r"\b(?:wait|actually|mistake|oops|correction|sorry)\b", re.IGNORECASE)
+_BETWEEN_TWO_BOXES = re.compile(
+    r"(?:[\s$*]|\\[][(),;]|\\q?quad){0,20}(?:,? ?(?:or|and)|[,;])"
+    r"(?:[\s$*]|\\[][(),;]|\\q?quad|\w{1,3} ?=){0,20}"
+)
+_OR_AN_INTEGER = re.compile(r"(?:\$|\\\))?,? or \$?(\d{1,99})\$?(?:\.(?!\d)|$)")
+_RECONSIDERING = re.compile(
+    r"(?:^|(?<=[.!?$*] ))[*_ (]{0,8}(?:\w{1,4},? )?"
+    r"(?:wait(?=[,.:!—]| no| a )|hold on|hang on|actually|oops|sorry|correction|my mistake"
+    r"|I (?:made an? (?:mistake|error)|was wrong|forgot)|that(?:'s| is) (?:wrong|not right))\b",
+    re.IGNORECASE | re.MULTILINE,
+)
+_ADMISSION = re.compile(
+    r"(?<!no )\b(?:mistake|wrong|incorrect|forgot|missed|oops|correction|should be|instead"
+    r"|wait,? no|no,? wait)\b",
+    re.IGNORECASE,
+)
 _CONCLUDING = re.compile(r"[*_ ]*(?:so|therefore|thus|hence|in total|overall)\b", re.IGNORECASE)
 
 
@@ -62,11 +78,13 @@ class MarkedAnswer(NamedTuple):
         text: What is marked.
         is_exact: Whether `text` is the answer and nothing else. If not, it is the rest of a line,
             which starts with the answer and may go on to explain it.
+        is_several: Whether `text` lists the contents of boxes that stand side by side.
     """
 
     at: int
     text: str
     is_exact: bool
+    is_several: bool = False
 
 
 def marks_in(reply: str) -> list[MarkedAnswer]:
@@ -86,11 +104,25 @@ def marks_in(reply: str) -> list[MarkedAnswer]:
 
 
 def _boxes(reply: str) -> Iterator[MarkedAnswer]:
-    """The contents of the last few LaTeX boxes in a reply."""
+    """The contents of the last few LaTeX boxes. Those joined by "or" or "and" are one answer."""
+    rows: list[tuple[int, list[str]]] = []
+    end = 0
     for opening in list(_BOX.finditer(reply))[-_MOST_MARKS:]:
         content = up_to_closing_brace(reply[opening.end() : opening.end() + _LONGEST_MARK])
-        if content is not None:
-            yield MarkedAnswer(opening.start(), content.strip(), is_exact=True)
+        if not content:
+            continue
+        gap = without_latex_text(reply[end : opening.start()])
+        if not rows or not _BETWEEN_TWO_BOXES.fullmatch(" ".join(gap.split())):
+            rows.append((opening.start(), []))
+        rows[-1][1].append(content.strip())
+        end = opening.end() + len(content) + 1
+        # After a fraction, "or 0.33" would only be the same value in another form.
+        unboxed = _OR_AN_INTEGER.match(reply, end)
+        if unboxed and content.isdigit():
+            rows[-1][1].append(unboxed[1])
+    for at, contents in rows:
+        distinct = dict.fromkeys(contents)
+        yield MarkedAnswer(at, ", ".join(distinct), is_exact=True, is_several=len(distinct) > 1)
 
 
 def _phrases(reply: str) -> Iterator[MarkedAnswer]:
@@ -111,6 +143,37 @@ def _is_heading(text: str) -> bool:
     return (
         re.match(r"(?:step|part|check|answer|final)\b|\d+\.\s+\w", text, re.IGNORECASE) is not None
     )
+
+
+def second_thoughts_on(answer: str, rest: str) -> str:
+    """What a reply says once it doubts its answer; empty if it does not, or only checks it.
+
+    Args:
+        answer: The answer that the reply gave.
+        rest: The reply from that answer on.
+
+    >>> second_thoughts_on("12", "12. Wait, it is 14.")
+    'Wait, it is 14.'
+    >>> second_thoughts_on("12", "12. Wait, is it? Yes, 12 / 3 = 4.")
+    ''
+    """
+    doubt = _RECONSIDERING.search(rest, 1)
+    if doubt is None:
+        return ""
+    thoughts = rest[doubt.start() :]
+    is_upheld = mentions(thoughts, answer) and not admits_an_error(thoughts)
+    return "" if is_upheld else thoughts
+
+
+def admits_an_error(thoughts: str) -> bool:
+    """Whether a reply's second thoughts say that it was wrong."""
+    return _ADMISSION.search(thoughts) is not None
+
+
+def mentions(text: str, answer: str) -> bool:
+    """Whether a text has an answer in it, other than as a part of a longer word or number."""
+    whole = rf"(?<![A-Za-z\d])(?<!\d[.,]){re.escape(answer)}(?![.,]?\d)(?!(?<=[A-Za-z])[A-Za-z])"
+    return re.search(whole, text) is not None
 
 
 def without_closing_check(reply: str) -> str:
@@ -162,6 +225,11 @@ def maths_in(text: str) -> list[re.Match[str]]:
 def content_of(maths: re.Match[str]) -> str:
     """A span of maths without its delimiters."""
     return "".join(maths.groups("")).strip()
+
+
+def without_maths_delimiters(text: str) -> str:
+    """A text in which each span of maths is replaced by its content."""
+    return _DELIMITED_MATHS.sub(content_of, text)
 
 
 def without_latex_text(text: str) -> str:

@@ -10,11 +10,13 @@ from collections.abc import Sequence
 from thinkclock.core.tasks import CHOICE_LETTERS, FinalAnswer, Grade, Task
 from thinkclock.tasks.graders.prose import (
     MarkedAnswer,
+    admits_an_error,
     bold_in,
     content_of,
     is_concluding,
     marks_in,
     maths_in,
+    second_thoughts_on,
     sentences_of,
     without_latex_text,
 )
@@ -32,6 +34,7 @@ _LABEL = re.compile(r"[*_]*\w+(?: \w+){0,2}[*_]*:[*_]* +(.+)")
 _OPENING_NAME = re.compile(r"(?:[A-Z][\w.'-]* )+(?=wrote |\w+ed )")
 """As in "William Shakespeare wrote it"."""
 _PLEASANTRY = re.compile(r"(?:sure|certainly|of course|(?:good|great) question)\W*", re.IGNORECASE)
+_QUOTATION_MARKS = "\"'`“”„«»\u2018\u2019\u201a\u2039\u203a『』"
 MOST_WORDS_OF_AN_ANSWER = 8
 
 
@@ -45,7 +48,7 @@ def normalised(text: str) -> str:
     if any(character.isalnum() for character in text):
         text = "".join(each for each in text if unicodedata.category(each) != "So")  # emoji
     words = " ".join(text.casefold().split())
-    bare = words.rstrip(" .!*\"'`)”").lstrip(" *\"'`(“")
+    bare = words.rstrip(" .!*)" + _QUOTATION_MARKS).lstrip(" *(" + _QUOTATION_MARKS)
     return bare or words  # the answer may be a mark itself
 
 
@@ -61,7 +64,13 @@ async def grade_exact(answer: FinalAnswer, gold: str, task: Task) -> Grade:
 
 async def grade_text(answer: FinalAnswer, gold: str, task: Task) -> Grade:
     """As `grade_exact`, but the answer may also stand in a sentence, or come with its reasons."""
-    readings = [answer.text.strip(), *stated_texts(answer.text, task.request.prompt)]
+    question = task.request.prompt
+    readings = [answer.text.strip(), *stated_texts(answer.text, question)]
+    for mark in marks_in(answer.text)[:1]:
+        thoughts = second_thoughts_on(readings[1].strip(" .*"), answer.text[mark.at :])
+        later = stated_texts(thoughts, question) if admits_an_error(thoughts) else []
+        if later and normalised(readings[1]) not in map(normalised, later):
+            return Grade(False, f"{readings[1]} or {later[0]}", ambiguous=True)
     for reading in readings:
         if _without_article(normalised(reading)) == _without_article(normalised(gold)):
             return Grade(True, reading)
@@ -150,14 +159,19 @@ def _without_article(words: str) -> str:
     return re.sub(r"^(?:the|an?) (?=\S)", "", words)
 
 
+_ELISION = r"['\u2019](?!s\b)\w"
+"""What follows a capital that is a French word, and no option: C'est, D'après."""
+_CIRCLED_NUMBERS = str.maketrans(
+    {chr(ord("①") + index): f"({letter})" for index, letter in enumerate(CHOICE_LETTERS[:10])}
+)
 _LEADING = re.compile(
-    r"(?:[(\[*$ ]|\\\()*(?:(?i:option|choice) \(?)?"
+    r"(?:[(\[*$ ]|\\\()*(?:(?i:option|choice) [(*]*)?"
     # A capital may stand alone, but "a" and "A" followed by a word are only articles.
     r"(?:([A-Za-z])(?=[).:,\]*$\\]|$)(?!\.\w)"
-    r"|([B-HJ-Z]|A(?= (?:is|or|and|because|[-(])))\b(?![+#]))"
+    rf"|([B-HJ-Z]|A(?= (?:is|or|and|because|[-(])))\b(?![+#]|{_ELISION}))"
 )
 _ANOTHER = re.compile(r"[)\]*]*(?:,| or| and|/) ?[(*]*([A-J])\b(?! [a-z]|')")
-_ALONE = re.compile(r"(?<![\w°'-])(?![AI] (?!is\b)[a-z]|I')([A-J])(?![\w+#-])")
+_ALONE = re.compile(rf"(?<![\w°'-])(?![AI] (?!is\b)[a-z]|I')([A-J])(?![\w+#-]|{_ELISION})")
 _OPTION_LINE = re.compile(r"^[-*( ]*[A-J][).:]", re.MULTILINE)
 _IN_BRACKETS = re.compile(r"(?<!\w)\(([a-j])\)")
 _BOTH = re.compile(
@@ -166,34 +180,51 @@ _BOTH = re.compile(
 )
 _APPROVAL = re.compile(r"(?<!not )\b(?:correct|right|best)\b", re.IGNORECASE)
 _DENIED_BEFORE = re.compile(r"(?:\bnot|n't|rule out|unlike|than) (?:option |be )?[(*]*$")
-_DENIED_AFTER = re.compile(r"[)*]* (?:is|are|would be) (?:not|wrong|incorrect|false)\b")
+_DENIED_AFTER = re.compile(
+    r"[)*]* (?:is|(?:and [A-J] )?are|would be) (?:not|wrong|incorrect|false)\b"
+)
 
 
 async def grade_choice(answer: FinalAnswer, gold: str, task: Task) -> Grade:
     """Compare the letter that a reply picks with the gold one."""
-    letter = stated_choice(answer.text, task.choices, task.request.prompt)
-    if letter is None:
+    letters = stated_letters(answer.text, task.choices, task.request.prompt)
+    if not letters:
         return Grade.not_found()
-    return Grade(letter.lower() == normalised(gold), letter)
+    if len(letters) > 1:
+        return Grade(False, " or ".join(letters), ambiguous=True)
+    return Grade(letters.lower() == normalised(gold), letters)
 
 
-def stated_choice(reply: str, choices: Sequence[str], question: str) -> str | None:
-    """The letter that a reply picks, by itself or by its choice's text; `A or B` if it hedges."""
+def stated_letters(reply: str, choices: Sequence[str], question: str) -> str | None:
+    """The letter that a reply picks, by itself or by its choice's text; `AB` if it offers two."""
     reply = _with_texts_as_letters(reply, choices)
     for mark in marks_in(reply):
-        letter = _leading_letter(mark.text) or _letter_of_text(mark.text, choices)
-        if letter is not None:
-            return letter
+        letters = _leading_letters(mark.text) or _letter_of_text(mark.text, choices)
+        if letters is not None:
+            return _unless_retracted(letters, reply[mark.at :], choices, question)
 
     # A reply that goes through the options one by one opens with a letter that it does not pick.
     goes_through_options = len(_OPTION_LINE.findall(reply)) > 1
     if goes_through_options:
         return _approved_letter(reply)
-    return _letter_in_prose(reply) or _letter_of_named_choice(reply, choices, question)
+    opening = _leading_letters(reply.strip())
+    if opening is not None:
+        return _unless_retracted(opening, reply, choices, question)
+    return _letters_in_prose(reply) or _letter_of_named_choice(reply, choices, question)
+
+
+def _unless_retracted(letters: str, rest: str, choices: Sequence[str], question: str) -> str:
+    """A pick, with any other that the rest of the reply makes when it thinks again."""
+    thoughts = second_thoughts_on(letters, rest)
+    later = _letters_in_prose(thoughts) or _letter_of_named_choice(thoughts, choices, question)
+    return "".join(dict.fromkeys(letters + (later or "")))
 
 
 def _with_texts_as_letters(reply: str, choices: Sequence[str]) -> str:
     """Replace an option's text, such as "Vitamin C", by its letter, so it is not read as C."""
+    # Options are often numbered ①, ② and so on, unless those name the statements that they list.
+    if choices and all(choice == choice.translate(_CIRCLED_NUMBERS) for choice in choices):
+        reply = reply.translate(_CIRCLED_NUMBERS)
     for letter, choice in zip(CHOICE_LETTERS, choices, strict=False):
         if len(choice) > 1 and _ALONE.search(choice):
             pattern = rf"(?<!\w){re.escape(choice)}(?!\w)"
@@ -201,22 +232,19 @@ def _with_texts_as_letters(reply: str, choices: Sequence[str]) -> str:
     return reply
 
 
-def _letter_in_prose(reply: str) -> str | None:
-    """The letter that opens a reply; or the last in bold; or the one that it calls correct."""
-    opening = _leading_letter(reply.strip())
-    if opening is not None:
-        return opening
+def _letters_in_prose(reply: str) -> str | None:
+    """The last letter in bold; or two that are both offered; or the one that is called correct."""
     reply = _IN_BRACKETS.sub(lambda letter: letter[0].upper(), reply)
     letters = _undenied_letters(reply)
     if not letters:
         return None
     for span in reversed(bold_in(reply)):
-        letter = _leading_letter(span)
+        letter = _leading_letters(span)
         if letter in letters:
             return letter
     both = _BOTH.search("".join(sentences_of(reply)[-1:]))
     if both:
-        return f"{both[1]} or {both[2]}"
+        return both[1] + both[2]
     return _approved_letter(reply) or letters[-1]
 
 
@@ -230,15 +258,15 @@ def _letter_of_named_choice(reply: str, choices: Sequence[str], question: str) -
     return None
 
 
-def _leading_letter(text: str) -> str | None:
-    """The option letter that opens a text, unless it is called wrong; `A or B` for a hedge."""
+def _leading_letters(text: str) -> str | None:
+    """The option letter that opens a text, unless it is called wrong; `AB` for a hedge."""
     text = without_latex_text(text)
     leading = _LEADING.match(text)
     if leading is None or _DENIED_AFTER.match(text, leading.end()):
         return None
     letter = (leading[1] or leading[2]).upper()
     another = _ANOTHER.match(text, leading.end())
-    return f"{letter} or {another[1]}" if another else letter
+    return letter + another[1] if another else letter
 
 
 def _letter_of_text(text: str, choices: Sequence[str]) -> str | None:
