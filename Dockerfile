@@ -2,7 +2,7 @@
 FROM python:3.12-slim
 
 ARG EXTRAS=serve
-COPY pyproject.toml README.md /source/
+COPY pyproject.toml README.md LICENSE /source/
 COPY src /source/src
 RUN pip install --no-cache-dir "/source[${EXTRAS}]" \
     && useradd --uid 10001 thinkclock \

@@ -2,7 +2,7 @@
 #   THINKCLOCK_API_KEY=... docker compose -f deploy/compose.yaml up
 services:
   vllm:
-    image: vllm/vllm-openai:latest
+    image: vllm/vllm-openai:v0.32.0
     command:
       - Qwen/Qwen3-8B
       - --reasoning-parser=qwen3

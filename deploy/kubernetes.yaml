@@ -49,7 +49,7 @@ spec:
             - {name: logs, mountPath: /data}
 
         - name: vllm
-          image: vllm/vllm-openai:latest
+          image: vllm/vllm-openai:v0.32.0
           args:
             - Qwen/Qwen3-8B
             - --host=127.0.0.1
@@ -81,6 +81,7 @@ kind: Service
 metadata:
   name: reasoner
 spec:
+  # Replicas share no stored responses. For `previous_response_id`, add `sessionAffinity: ClientIP`.
   selector: {app: reasoner}
   ports:
     - {name: http, port: 8400, targetPort: http}

@@ -78,9 +78,10 @@ def test_the_demo_draws_its_chart_and_says_what_is_modelled(cli, tmp_path):
 
 def test_the_demos_baselines_are_those_of_its_traces():
     race = thinkclock.demo().to_dict()["race"]
-    timeout, fixed, governed = race["ways"]
+    timeout, fixed, by_deadline, governed = race["ways"]
     assert timeout["right"] < fixed["right"] < governed["right"]
     assert fixed["right"] == max(each["right"] for each in race["fixed_budgets"])
+    assert by_deadline["right"] > fixed["right"]
     assert governed["late"] <= 0.05 * race["requests"]
     # With thinking off, nothing is late, so its score is that of the recorded answers.
     recorded = pl.read_csv(TRACES).filter(thinking_tokens=0)["correct"].mean()

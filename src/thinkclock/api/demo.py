@@ -32,14 +32,14 @@ _ON_TO_THE_PLAN = (
 
 
 def demo() -> PlanResult:
-    """Serve recorded traces of a reasoning model through the governor, beside two baselines.
+    """Serve recorded traces of a reasoning model through the governor, beside its baselines.
 
     It needs no model or network, takes no arguments and raises no `InputError`. It also plans on
     trials of SmolLM3-3B on GSM8K, with a deadline of 8 s at 20 ms a token.
 
     Returns:
-        That plan, as `plan` returns it. It prints as the race between the governor, the best fixed
-        budget and a timeout. Its report opens with that race, and its JSON has it under `race`.
+        That plan, as `plan` returns it. It prints as the race between the governor, a timeout and
+        budgets set beforehand. Its report opens with that race, and its JSON has it under `race`.
 
     Example:
         >>> import thinkclock

@@ -227,7 +227,7 @@ def _vllm_speed(run: Figures, load: str, path: Path) -> Speed:
     if run.get("ttfts"):
         first_token = _spread_of(_waits_s(run))
     _refuse_untimed_wait(first_token, load, path)
-    caveats += _vllm_contradictions(run, load, first_token, per_token)
+    caveats += _vllm_contradictions(run, load, per_token)
 
     requests = _requests(run)
     if requests is None:
@@ -238,9 +238,7 @@ def _vllm_speed(run: Figures, load: str, path: Path) -> Speed:
     return Speed(load, first_token, per_token, failed, " ".join(caveats), _streams(run, per_token))
 
 
-def _vllm_contradictions(
-    run: Figures, load: str, first_token: Spread, per_token: Spread
-) -> Iterator[str]:
+def _vllm_contradictions(run: Figures, load: str, per_token: Spread) -> Iterator[str]:
     """A sentence for each way in which a run's own figures disagree with its time per token."""
     if per_token.median_s < _FASTEST_TOKEN_S:
         return  # such a run is left out

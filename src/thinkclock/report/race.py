@@ -10,7 +10,7 @@ _BAR_CELLS = 24
 
 def headline(race: Json) -> str:
     """How many requests each way of serving got right and on time."""
-    timeout, fixed, governed = (way["right"] for way in race["ways"])
+    timeout, fixed, _, governed = (way["right"] for way in race["ways"])
     return (
         f"Of {race['requests']} requests, thinkclock answered {governed} right and on time. The "
         f"best fixed budget managed {fixed}, and a plain timeout {timeout}."
@@ -22,8 +22,8 @@ def method(race: Json) -> dict[str, str]:
     shortest_s, longest_s = race["deadlines_s"]
     return {
         "Recorded": (
-            f"{race['traces']} traces of SmolLM3-3B on maths problems of GSM8K, answered as JSON "
-            "or by a tool call: their tokens, and the answer after each step of thinking."
+            f"{race['traces']} traces of SmolLM3-3B, two for each problem from GSM8K (as JSON "
+            "and as a tool call): their tokens, and the answer after each step of thinking."
         ),
         "Modelled": (
             f"A server that takes {race['token_s'] * 1000:g} ms a token and slows with load, "
@@ -33,7 +33,8 @@ def method(race: Json) -> dict[str, str]:
         "Real": (
             "The governor, in virtual time, with no policy. The fixed budget is the best in "
             f"hindsight of {len(race['fixed_budgets'])}, among them thinking off, which managed "
-            f"{race['fixed_budgets'][0]['right']}."
+            f"{race['fixed_budgets'][0]['right']}. The budget per deadline assumes the speed "
+            "that did best in hindsight, which the governor has to find out as it goes."
         ),
     }
 
@@ -71,7 +72,7 @@ def chart(race: Json) -> Spec:
     return {
         "data": {"values": values},
         "width": WIDTH - 120,
-        "height": 130,
+        "height": 160,
         "encoding": {
             "y": {
                 "field": "way",

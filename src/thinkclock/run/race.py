@@ -1,4 +1,4 @@
-"""The demo's race: the same requests under a timeout, under fixed budgets, and under the governor.
+"""The demo's race: the same requests under a timeout, under budgets, and under the governor.
 
 The answers and their tokens were recorded from a real model. The server and the traffic are
 modelled, and time is virtual. The governor is the real one, and starts with no policy.
@@ -29,6 +29,10 @@ FIRST_TOKEN_S = 0.2
 TOKEN_S = 0.02
 PER_STREAM_S = 0.0005
 FIXED_BUDGETS = (0, 64, 128, 160, 192, 224, 256, 320, 384, 512)
+GUESSED_TOKEN_S = (0.024, 0.026, 0.028, 0.03)
+"""The times per token, under load, by which a team might turn each deadline into a budget."""
+ANSWER_S = 0.6
+"""What that team would keep of each deadline, for the first token and the answer."""
 
 Traces: TypeAlias = Mapping[str, Sequence[RecordedAnswer]]
 Ask: TypeAlias = Callable[[Request, float], Awaitable[str | None]]
@@ -52,9 +56,11 @@ def run_race() -> Json:
 
     fixed = {tokens: score(partial(_with_timeout, Budget(tokens))) for tokens in FIXED_BUDGETS}
     best = max(fixed, key=lambda tokens: fixed[tokens].right)
+    by_deadline = [score(partial(_budget_by_deadline, token_s)) for token_s in GUESSED_TOKEN_S]
     ways = {
         "A timeout": score(partial(_with_timeout, Budget())),
         f"A {best}-token budget": fixed[best],
+        "A budget per deadline": max(by_deadline, key=lambda each: each.right),
         "thinkclock": score(_governed),
     }
     return {
@@ -86,6 +92,16 @@ def _with_timeout(budget: Budget, server: ReplayedServer) -> Ask:
         async with asyncio.timeout(deadline_s):
             reply = await ThinkingLoop(server, request, LoopSettings(server_budget=budget)).run()
         return reply.answer
+
+    return ask
+
+
+def _budget_by_deadline(token_s: float, server: ReplayedServer) -> Ask:
+    """The client works out each request's budget from its deadline, at a constant speed."""
+
+    async def ask(request: Request, deadline_s: float) -> str | None:
+        budget = Budget(int((deadline_s - ANSWER_S) / token_s))
+        return await _with_timeout(budget, server)(request, deadline_s)
 
     return ask
 
