@@ -49,6 +49,12 @@ def test_the_address_is_enough_and_the_request_that_it_prints_works(script):
     assert script.requests[0]["model"] == "Qwen/Qwen3-8B"
 
 
+def test_under_shadow_it_promises_nothing(script, tmp_path):
+    flags = ("--base-url", script.url, "--shadow", "--log", str(tmp_path / "log.jsonl"))
+    with serve_command(*flags) as (_, server):
+        assert "shadow mode: it changes no reply" in next(server.stderr)
+
+
 @pytest.mark.parametrize("ending", ["", "/", "/v1", "/v1/", "/v1/chat/completions", "/v1/models"])
 def test_the_address_may_be_given_as_people_copy_it(script, ending):
     server = discover(script.url + ending)

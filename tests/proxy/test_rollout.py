@@ -168,6 +168,21 @@ def test_the_tokens_of_a_whole_reply_that_is_given_up_are_estimated_and_marked(
     assert given_up["output_tokens"] == pytest.approx(given_up["seconds"] * tokens_per_s, rel=0.3)
 
 
+@pytest.mark.parametrize(("thinking", "is_forecast"), [(0, False), (20, True)])
+def test_shadow_guesses_at_a_request_that_was_given_up_only_from_one_that_thought(
+    script, started, log, thinking, is_forecast
+):
+    url = started(shadow=True)
+    script.token_s = 0.002
+    script.length = thinking
+    ask(url)
+    script.length = 2000
+    with pytest.raises(httpx.ReadTimeout):
+        httpx.post(url + CHAT, json={"messages": MESSAGES}, timeout=0.5)
+    _, given_up = lines_in(log, 2)
+    assert (given_up.get("shadow") is not None) == is_forecast
+
+
 def test_an_api_that_the_server_lacks_is_translated_and_still_not_governed(script, log):
     scripted = script.app()
 

@@ -159,7 +159,9 @@ class GovernedAttempt:
             if not self._timeout.expired():
                 raise  # a user's own model or stop rule timed out, not our deadline
             within = format_duration(self._slo.deadline_s)
-            raise DeadlineError(f"The model gave no answer within {within}.") from None
+            raise DeadlineError(
+                f"The model gave no answer within {within}. If that is usual, allow more time."
+            ) from None
         self._is_finished = not self._is_cut_off(reply)
         return self._governed(reply)
 

@@ -200,6 +200,8 @@ class Shadow:
         allowed = self._allowed_thinking(outcome, seen.errors, prior, wait_s, token_s)
         if reply is not None:
             seen.errors.add(Residual(0.0, 1.0, float(timed_answer)))
+        # A reply with no thinking is no guide to those that ran out of time.
+        if reply is not None and thinking:
             seen.answer_tokens.append(answer)
             seen.token_s.append(token_s)
         if thinking <= allowed:

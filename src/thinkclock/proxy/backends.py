@@ -429,6 +429,8 @@ def welcome(backend: Backend, url: str, *, needs_key: bool) -> Notice:
     if needs_key:
         command += ' -H "Authorization: Bearer $THINKCLOCK_API_KEY"'
     command += f" \\\n    -H 'Content-Type: application/json' -d {shlex.quote(json.dumps(body))}"
+    if backend.rollout.shadow:
+        return Notice("welcome_to_shadow", command=command)
     return Notice(
         "welcome",
         on_time=governor.promise.on_time,

@@ -486,6 +486,10 @@ NOTES = {
         "It promises {on_time:percent} of requests on time[, and at most {max_changed:percent} of "
         "answers changed by stopping early]. Try it:\n\n{command}\n"
     ),
+    "welcome_to_shadow": (
+        "It is in shadow mode: it changes no reply, and logs what governing would have done. Try "
+        "it:\n\n{command}\n"
+    ),
     "threshold_learnt": (
         _SEGMENT
         + "thinking now stops at a confidence above {threshold:g}. That changed {changed:,} "

@@ -122,11 +122,13 @@ def _on_time(report: Json) -> Iterator[str]:
     if (shadow := report["shadow"]) and shadow["missed"]:
         if forecast := shadow["missed_with_forecast"]:
             yield f"Of {forecast:,} that missed under shadow, a cut would have rescued"
-            yield f"{shadow['would_rescue']:,}, by a model of each one's own speed."
+            yield f"{shadow['would_rescue']:,}, by a model of each one's speed and length."
+            yield "Where a caller gave up, those are taken from the replies that finished."
         if unknown := shadow["missed"] - forecast:
             yield (
                 f"For {unknown:,} that missed under shadow there is no forecast: they failed, or "
-                "their thinking cannot be cut, or no reply had yet shown the server's speed."
+                "their thinking cannot be cut, or none had yet finished to show the server's "
+                "speed. If all time out, give a few a longer timeout."
             )
 
 
