@@ -197,8 +197,10 @@ def plan(
         )
         return _plan_probes(probes[0], limit, own_rules, prices, settings, load_question, call)
     assert measured is not None  # the sources hold one or the other
-    read = priced(single_stream(measured, as_recorded=as_recorded), prices)
-    result = plan_trials(read, settings, call, probes=probes, load_question=load_question)
+    measured = priced(single_stream(measured, as_recorded=as_recorded), prices)
+    # These columns have served their purpose, and planning needs their memory.
+    measured = replace(measured, frame=measured.frame.drop("attempt", "prompt_tokens"))
+    result = plan_trials(measured, settings, call, probes=probes, load_question=load_question)
     return result if live_policy is None else result._with_score_of(live_policy)
 
 

@@ -39,6 +39,14 @@ COLUMNS = pl.Schema(
 )
 """The facts of a trial. docs/trials.md says what each means."""
 
+CODED_COLUMNS = pl.Schema(
+    {name: pl.Categorical() if kind == pl.String else kind for name, kind in COLUMNS.items()}
+)
+"""COLUMNS as they are held. A category takes a quarter of the memory of a text."""
+
+BLOCK_ROWS = 100_000
+"""Work that needs much memory for each row is done on this many rows at a time."""
+
 IDENTITY = ("model", "scenario", "task", "budget", "ending", "attempt", "played_clock")
 """The columns that tell one trial from another."""
 
@@ -106,7 +114,7 @@ class Trials:
     """Validated trials, ready to plan from, with the notes and warnings from reading them.
 
     Attributes:
-        frame: A row for each trial, with every column of COLUMNS. What is unknown is null.
+        frame: A row for each trial, read with all of CODED_COLUMNS. What is unknown is null.
         notes: How the figures were taken.
         warnings: What may be wrong with them.
         settings_by_run: For each run among the sources, by its name, how it held its trials to

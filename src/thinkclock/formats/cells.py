@@ -1,7 +1,9 @@
 """A table of text cells, and checked values from its columns."""
 
+import io
+import math
 import unicodedata
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -15,6 +17,8 @@ ROW = "#"
 """The column that holds each row's number in its file."""
 SOURCE = "source"
 """While tables are joined, the column that holds the name of each row's table."""
+CELL = pl.first()
+"""In an expression for `Table.each`, the cell."""
 
 MAX_ROWS = 20_000_000
 
@@ -42,6 +46,8 @@ class Table:
     Attributes:
         name: The file, as messages call it.
         cells: ROW, and the wanted columns that were found. An empty cell is null.
+        packed: Wanted columns that are kept out of `cells`, each as compressed blocks of rows,
+            since text takes several times the memory of its values. `cells` overrides them.
         header: The file's own names of all its columns.
         list_cells: The row's number and the column of each cell that is the JSON of a list that
             the file had, where that was asked for.
@@ -63,6 +69,7 @@ class Table:
 
     name: str
     cells: pl.DataFrame
+    packed: dict[str, list[bytes]] = field(default_factory=dict)
     header: list[str] = field(default_factory=list)
     list_cells: set[tuple[int, str]] = field(default_factory=set)
     decimal_comma: bool = False
@@ -80,32 +87,56 @@ class Table:
     warnings: list[Notice] = field(default_factory=list)
 
     @classmethod
-    def tidied(cls, name: str, cells: pl.DataFrame, warnings: list[Notice]) -> "Table":
-        """A table of these cells, less their padding and the rows that are empty."""
-        check_row_count(name, cells.height)
-        if cells.width > 1:
-            values = pl.exclude(ROW)
-            # In place and column by column, so that a large table is not held twice.
-            for index, column in enumerate(cells.columns):
-                if column != ROW:
-                    cells.replace_column(
-                        index, cells[column].str.strip_chars(_PADDING).replace("", None)
-                    )
-            is_filled = cells.select(pl.any_horizontal(values.is_not_null())).to_series()
-            cells = cells if is_filled.all() else cells.filter(is_filled)
-        if cells.is_empty():
+    def tidied(
+        cls,
+        name: str,
+        blocks: Iterable[pl.DataFrame],
+        warnings: list[Notice],
+        *,
+        pack: bool = False,
+    ) -> "Table":
+        """A table of these blocks of rows as text, less their padding and the empty rows."""
+        values = pl.exclude(ROW)
+        tidy = values.cast(pl.String).str.strip_chars(_PADDING).replace("", None)
+        rows = 0
+        frames = []
+        packed: dict[str, list[bytes]] = {}
+        for block in blocks:
+            if block.is_empty():
+                continue
+            rows += block.height
+            cells = block.select(tidy, pl.col(ROW).cast(pl.UInt32))
+            cells = cells.filter(pl.any_horizontal(values.is_not_null()))
+            if pack:
+                for column in cells.drop(ROW):
+                    packed.setdefault(column.name, []).append(_compressed(column))
+            frames.append(cells.select(ROW) if pack else cells)
+        check_row_count(name, rows)
+        if all(frame.is_empty() for frame in frames):
             raise InputError(f"{name} has no rows of data; it needs at least one.")
-        return cls(name, cells, warnings=warnings)
+        return cls(name, pl.concat(frames, rechunk=True), packed, warnings=warnings)
+
+    def __contains__(self, column: str) -> bool:
+        return column in self.cells or column in self.packed
 
     def text(self, column: str) -> pl.Series:
         """A column's cells as they are. An absent column reads as an empty one."""
-        if column not in self.cells:
-            return self._nulls(pl.String())
-        return self.cells[column]
+        return self.each(column, CELL)
 
-    def _nulls(self, kind: pl.DataType) -> pl.Series:
-        """An empty column. As long as nothing is worked out from it, it takes no memory."""
-        return pl.Series(dtype=kind).clear(self.cells.height)
+    def each(self, column: str, value: pl.Expr) -> pl.Series:
+        """A value for every cell of a column, without holding all of its text at once.
+
+        The value has to follow from its own CELL alone. What depends on other rows is decided on
+        the result, which is whole, so that no verdict depends on where a block ends.
+        """
+        if column in self.cells:
+            return self.cells.select(column).select(value).to_series()
+        if column in self.packed:
+            blocks = (pl.read_parquet(block).select(value) for block in self.packed[column])
+            return pl.concat(blocks, rechunk=True).to_series()
+        # As long as nothing is worked out from it, a column of nulls takes no memory.
+        empty = pl.Series(column, [None], pl.String).to_frame()
+        return empty.select(value).to_series().new_from_index(0, self.cells.height)
 
     def place(self, index: int) -> str:
         """The file and the row of the cells at this index, for a message."""
@@ -120,17 +151,22 @@ class Table:
         found = "empty" if value is None else quoted(value)
         raise InputError(f"{self.place(index)}: {quoted(column)} is {found}; {remedy}.")
 
-    def required(self, column: str, remedy: str = "fill it in or remove the row") -> pl.Series:
-        """A column in which no cell may be empty."""
-        self.refuse(column, self.text(column).is_null(), remedy)
-        return self.text(column)
+    def required(self, column: str, remedy: str = "fill it in or remove the row") -> None:
+        """Refuse any empty cell of a column."""
+        self.refuse(column, self.each(column, CELL.is_null()), remedy)
+
+    def required_if_used(self, column: str) -> None:
+        """Refuse an empty cell of a column in which others are filled."""
+        is_empty = self.each(column, CELL.is_null())
+        if not is_empty.all():
+            self.refuse(column, is_empty, "fill it in, as other rows have one")
 
     def flags(self, column: str) -> pl.Series:
         """A column of booleans, in any of their usual spellings. An empty cell stays null."""
-        words = self.text(column).str.to_lowercase()
+        word = CELL.str.to_lowercase()
         remedy = "use true/false, 1/0, yes/no or pass/fail"
-        self.refuse(column, ~words.is_in(_TRUE + _FALSE), remedy)
-        return words.is_in(_TRUE)
+        self.refuse(column, self.each(column, ~word.is_in(_TRUE + _FALSE)), remedy)
+        return self.each(column, word.is_in(_TRUE))
 
     def numbers(self, column: str, *, whole: bool = False, signed: bool = False) -> pl.Series:
         """A column of finite numbers of 0 or more, with decimal points or decimal commas.
@@ -138,56 +174,62 @@ class Table:
         An empty cell stays null. With `whole`, a fraction is refused. With `signed`, a number may
         be below 0.
         """
-        if column not in self.cells:
-            return self._nulls(pl.Float64())
-        text = self.text(column)
         remedy = "write the number with no thousands separator"
-        self.refuse(column, text.str.contains(_CLEARLY_GROUPED), remedy)
+        self.refuse(column, self.each(column, CELL.str.contains(_CLEARLY_GROUPED)), remedy)
         if whole:
             remedy = "write a whole number with no thousands separator"
-            self.refuse(column, text.str.contains(_GROUPED), remedy)
+            self.refuse(column, self.each(column, CELL.str.contains(_GROUPED)), remedy)
         else:
             self._refuse_unclear_commas(column)
-            self.refuse_unclear_points(column, text)
+            self.refuse_unclear_points(column)
 
-        values = text.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+        number = CELL.str.replace(",", ".", literal=True).cast(pl.Float64, strict=False)
+        # NaN marks a cell that is filled, but with no number.
+        values = self.each(column, pl.when(CELL.is_not_null()).then(number.fill_null(math.nan)))
+        if values.count() == 0:
+            return values
         valid = values.is_finite() & ((values >= 0) | signed)
         if whole:
-            valid &= values % 1 == 0
+            valid &= self.each(column, number % 1 == 0)
         wanted = "a whole number" if whole else "a number"
         if not signed:
             wanted += " of 0 or more"
         remedy = f"use {wanted}, or leave it empty if it is unknown"
-        self.refuse(column, text.is_not_null() & ~valid.fill_null(False), remedy)
+        self.refuse(column, ~valid, remedy)
         return values
 
     def attempts(self) -> pl.Series:
         """The column of attempts. 1.0 is 1, from a program that holds its numbers as floats."""
-        return self.text("attempt").str.replace(r"^(\d+)[.,]0+$", "$1")
+        return self.each("attempt", CELL.str.replace(r"^(\d+)[.,]0+$", "$1").cast(pl.Categorical))
 
     def with_places(self, values: pl.DataFrame) -> pl.DataFrame:
         """Add the ROW and SOURCE columns to values parsed from this table, for error messages."""
-        return values.with_columns(self.cells[ROW].cast(pl.Int64), pl.lit(self.name).alias(SOURCE))
+        return values.with_columns(self.cells[ROW], pl.lit(self.name, pl.Categorical).alias(SOURCE))
 
     def answers(self, column: str) -> pl.Series:
         """A column of any text, in which a number's decimal comma becomes a point."""
         text = self.text(column)
         if not self.decimal_comma:
             return text
-        self.refuse_unclear_points(column, text)
+        self.refuse_unclear_points(column)
         return text.str.replace(r"^(-?\d+),(\d+)$", "$1.$2")
 
-    def parsed(self, column: str, parse: Callable[[str, str], object]) -> pl.Series:
+    def parsed(
+        self,
+        column: str,
+        parse: Callable[[str, str], object],
+        kind: type[pl.DataType] = pl.Categorical,
+    ) -> pl.Series:
         """Each cell through `parse(text, where)`, which sees each distinct text once."""
-        text = self.text(column)
-        first_uses = (text.is_first_distinct() & text.is_not_null()).arg_true()
-        if first_uses.is_empty():
+        text = self.each(column, CELL.cast(pl.Categorical))
+        if text.count() == 0:
             return text
+        first_uses = (text.is_first_distinct() & text.is_not_null()).arg_true()
         values = {}
         for index in first_uses:
             where = f"{self.place(index)}, column {quoted(column)}"
             values[text[index]] = parse(text[index], where)
-        return text.replace_strict(values)
+        return self.each(column, CELL.replace_strict(values, return_dtype=kind))
 
     def labels(self, column: str) -> pl.Series:
         """A column that names groups.
@@ -195,9 +237,8 @@ class Table:
         Spellings that differ in letter case, in width or by a final stop are one name. The most
         common stands for the others, with a warning.
         """
-        if column not in self.cells:
-            return self.text(column)
-        text = self.text(column).str.normalize("NFC").alias("label")
+        written = CELL.str.normalize("NFC")
+        text = self.each(column, written.cast(pl.Categorical)).alias("label")
         commonest_first = text.drop_nulls().value_counts().sort("count", "label", descending=True)
         usual_by_key: dict[str, str] = {}
         respelt = {}
@@ -211,20 +252,21 @@ class Table:
                 )
         if not respelt:
             return text
-        return text.replace(respelt)
+        return self.each(column, written.replace(respelt).cast(pl.Categorical))
 
-    def refuse_unclear_points(self, column: str, numbers: pl.Series) -> None:
+    def refuse_unclear_points(self, column: str, number: pl.Expr = CELL) -> None:
         """Refuse 1.250 where it may mean 1250: in a file that may write decimals with commas.
 
         Args:
-            column: The column, for the message.
-            numbers: Its cells, without any unit.
+            column: The column.
+            number: Its cell, without any unit.
         """
-        digits = numbers.str.strip_prefix("-")
-        has_point = digits.str.contains(r"^\d*\.\d")
-        unclear = has_point & digits.str.contains(r"^[1-9]\d{0,2}(\.\d{3})+$")
+        digits = number.str.strip_prefix("-")
+        unclear = self.each(column, digits.str.contains(r"^[1-9]\d{0,2}(\.\d{3})+$"))
+        if not unclear.any():
+            return
         # One number such as 2.5 or 0.125 shows that the column's points mark decimals.
-        if not unclear.any() or (has_point & ~unclear).any():
+        if (self.each(column, digits.str.contains(r"^\d*\.\d")) & ~unclear).any():
             return
         if self.decimal_comma or self._shows_decimal_comma():
             remedy = (
@@ -235,20 +277,27 @@ class Table:
 
     def _shows_decimal_comma(self) -> bool:
         """Whether any cell, of any wanted column, is a number such as 2,5."""
-        matches = pl.exclude(ROW).str.contains(_CLEAR_DECIMAL_COMMA)
-        return bool(self.cells.select(pl.any_horizontal(matches).any()).item())
+        columns = [*self.cells.drop(ROW).columns, *self.packed]
+        return any(
+            self.each(name, CELL.str.contains(_CLEAR_DECIMAL_COMMA)).any() for name in columns
+        )
 
     def _refuse_unclear_commas(self, column: str) -> None:
         """Refuse the commas of a column of numbers, unless they can only mark decimals."""
-        text = self.text(column)
-        has_comma = text.str.contains(",", literal=True)
+        has_comma = self.each(column, CELL.str.contains(",", literal=True))
         if not has_comma.any():
             return
-        if text.str.contains(".", literal=True).any():
+        if self.each(column, CELL.str.contains(".", literal=True)).any():
             self.refuse(column, has_comma, "the column has both commas and points; use one")
-        all_like_thousands = text.filter(has_comma).str.contains(r"^[1-9]\d*,\d{3}$").all()
-        if all_like_thousands and not self.decimal_comma:
+        like_thousands = self.each(column, CELL.str.contains(r"^[1-9]\d*,\d{3}$"))
+        if like_thousands.filter(has_comma).all() and not self.decimal_comma:
             self.refuse(column, has_comma, "the comma may mark decimals or thousands; use a point")
+
+
+def _compressed(column: pl.Series) -> bytes:
+    content = io.BytesIO()
+    column.to_frame().write_parquet(content, compression_level=1, statistics=False)
+    return content.getvalue()
 
 
 def place_of(row: Mapping[str, Any]) -> str:

@@ -1,5 +1,6 @@
 """Deadlines from the `deadline` setting, from files of observed ones, and from a table's column."""
 
+import io
 import math
 import os
 import re
@@ -13,7 +14,7 @@ from thinkclock.core.errors import InputError, counted, quoted
 from thinkclock.core.notices import Note
 from thinkclock.core.policy import UNNAMED_SCENARIO
 from thinkclock.core.time import parse_duration
-from thinkclock.formats.cells import ROW, Table
+from thinkclock.formats.cells import CELL, ROW, Table
 from thinkclock.formats.files import read_text
 from thinkclock.formats.request_log import RequestLog, request_log_at
 from thinkclock.formats.tables import SUFFIXES, Columns, from_delimited, is_delimited, read_table
@@ -80,7 +81,9 @@ def deadline_column(table: Table, column: str = "deadline", unit_s: float = 1) -
         column: The column, whose cells are bare numbers or durations such as 250ms.
         unit_s: The unit of a bare number, in seconds.
     """
-    has_units = table.text(column).str.contains(r"\d\s*[a-zA-Z]+$").any()
+    if column not in table:
+        return table.numbers(column)
+    has_units = table.each(column, CELL.str.contains(r"\d\s*[a-zA-Z]+$")).any()
     if has_units:
         return _durations(table, column, unit_s)
     seconds = table.numbers(column) * unit_s
@@ -114,7 +117,7 @@ def _logged_deadlines(log: RequestLog, notes: list[Note]) -> tuple[Observed, dic
 
 def _durations(table: Table, column: str, unit_s: float) -> pl.Series:
     """The seconds in a column where at least one cell carries its unit."""
-    table.refuse_unclear_points(column, table.text(column).str.replace(r"\s*[a-zA-Z]+$", ""))
+    table.refuse_unclear_points(column, CELL.str.replace(r"\s*[a-zA-Z]+$", ""))
 
     def seconds_in(text: str, where: str) -> float:
         if table.decimal_comma:
@@ -123,7 +126,7 @@ def _durations(table: Table, column: str, unit_s: float) -> pl.Series:
             return parse_duration(f"{text}s", where) * unit_s
         return parse_duration(text, where)
 
-    return table.parsed(column, seconds_in)
+    return table.parsed(column, seconds_in, pl.Float64)
 
 
 def _split_scenario(setting: str) -> tuple[str | None, str]:
@@ -148,8 +151,8 @@ def _observed_table(path: Path) -> Table:
     text = read_text(path)
     first_line = text.lstrip().partition("\n")[0]
     if _BARE_VALUE.fullmatch(first_line):
-        return from_delimited(f"deadline\n{text}", _COLUMNS, str(path), first_row=0)
-    return from_delimited(text, _COLUMNS, str(path))
+        return from_delimited(io.StringIO(f"deadline\n{text}"), _COLUMNS, str(path), first_row=0)
+    return from_delimited(io.StringIO(text), _COLUMNS, str(path))
 
 
 def without_totals(table: Table, values: pl.Series) -> pl.Series:

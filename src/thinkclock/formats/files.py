@@ -10,7 +10,7 @@ import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, BinaryIO, TextIO
 
 from thinkclock.core.errors import InputError
 
@@ -36,19 +36,32 @@ def check_file(path: Path) -> None:
 
 
 def read_text(path: Path) -> str:
+    """The whole text of a file, as `open_text` gives it."""
+    with open_text(path) as file:
+        return file.read()
+
+
+@contextmanager
+def open_text(path: Path) -> Iterator[TextIO]:
     """The text of a UTF-8 file, without a byte-order mark, and with every line end a newline.
 
     A file whose name ends in .gz is unpacked first.
     """
     check_file(path)
-    try:
-        if path.suffix.lower() == _GZIP:
-            return io.TextIOWrapper(io.BytesIO(_unpacked(path)), encoding="utf-8-sig").read()
-        return path.read_text(encoding="utf-8-sig")
-    except UnicodeDecodeError as error:
-        raise InputError(
-            f"{path} is not UTF-8 text (byte {error.start}); save it as UTF-8."
-        ) from None
+    with io.TextIOWrapper(_open_bytes(path), encoding="utf-8-sig") as file:
+        try:
+            yield file
+        except UnicodeDecodeError as error:
+            # The error knows only the bytes that were read last.
+            byte = file.buffer.tell() - len(error.object) + error.start
+            raise InputError(f"{path} is not UTF-8 text (byte {byte}); save it as UTF-8.") from None
+
+
+def _open_bytes(path: Path) -> BinaryIO:
+    """A file's unpacked content, in which a reader can go back to the start, even of a pipe."""
+    if path.suffix.lower() == _GZIP:
+        return io.BytesIO(_unpacked(path))
+    return path.open("rb") if path.is_file() else io.BytesIO(path.read_bytes())
 
 
 def form_of(path: Path) -> str:

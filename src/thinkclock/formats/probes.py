@@ -31,7 +31,7 @@ def probe_columns(renames: Mapping[str, str]) -> Columns:
 def holds_probes(table: Table, renames: Mapping[str, str]) -> bool:
     """Whether a table that was read as trials has the header of probes instead."""
     names = {*map(column_key, table.header), *renames}
-    is_trials = "budget" in table.cells or "seconds" in names or "output_tokens" in names
+    is_trials = "budget" in table or "seconds" in names or "output_tokens" in names
     return "thinking_tokens" in names and len(names & _TELLING) >= 2 and not is_trials
 
 
@@ -73,8 +73,7 @@ def _typed(table: Table) -> pl.DataFrame:
     for column in _REQUIRED:
         table.required(column)
     for column in ("scenario", "attempt"):
-        if table.text(column).is_not_null().any():
-            table.required(column, "fill it in, as other rows have one")
+        table.required_if_used(column)
     answers = table.text("answer")
     values = {
         "model": table.labels("model"),

@@ -6,6 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from pathlib import PurePath
 
+import numpy as np
 import polars as pl
 
 from thinkclock.core.budgets import Budget, Ending, overshoots
@@ -15,6 +16,8 @@ from thinkclock.core.notices import Note, Notice
 from thinkclock.core.reply import Identity
 from thinkclock.core.time import parse_clock
 from thinkclock.core.trials import (
+    BLOCK_ROWS,
+    CODED_COLUMNS,
     COLUMNS,
     IDENTITY,
     MISSING_COUNT,
@@ -22,7 +25,7 @@ from thinkclock.core.trials import (
     TOO_LONG_FOR_NO_TOKENS_S,
     Trials,
 )
-from thinkclock.formats.cells import ROW, Table, place_of
+from thinkclock.formats.cells import CELL, ROW, Table, place_of
 from thinkclock.formats.deadlines import deadline_column
 from thinkclock.formats.tables import Columns
 
@@ -66,7 +69,7 @@ def trial_columns(renames: Mapping[str, str]) -> Columns:
     remedy = "supply one row for each trial, or map your name with `columns` {}=THEIRS"
     only_for_probes = set(PROBE_COLUMNS) - set(COLUMNS)
     renames = {ours: theirs for ours, theirs in renames.items() if ours not in only_for_probes}
-    columns = Columns(_REQUIRED, optional, renames, remedy)
+    columns = Columns(_REQUIRED, optional, renames, remedy, pack=True)
     columns.check_renames("trials")
     return columns
 
@@ -77,6 +80,7 @@ def to_trials(tables: Sequence[Table]) -> Trials:
     for table in tables:
         frames.append(_typed(table))
         table.cells = table.cells.select(ROW)  # their text takes several times the memory
+        table.packed.clear()
     frames, notes = _with_models_named(frames, [table.name for table in tables])
     frames, repeats = _with_repeats_named(frames, tables)
     notes += [f"{listed(runs)} are runs of one model, shown side by side." for runs in repeats]
@@ -141,13 +145,13 @@ def _typed(table: Table) -> pl.DataFrame:
     remedy = 'use true or false, or say in "error" why the trial has no result'
     table.refuse("correct", correct.is_null() & errors.is_null(), remedy)
     for column in ("scenario", "model", "attempt"):
-        if table.text(column).is_not_null().any():
-            table.required(column, "fill it in, as other rows have one")
+        table.required_if_used(column)
+    table.required("task")
 
     values = {
         "model": table.labels("model"),
         "scenario": table.labels("scenario"),
-        "task": table.required("task").str.normalize("NFC"),
+        "task": table.each("task", CELL.str.normalize("NFC").cast(pl.Categorical)),
         "budget": budget_column(table),
         "attempt": table.attempts(),
         "correct": correct,
@@ -167,7 +171,7 @@ def _typed(table: Table) -> pl.DataFrame:
         "episode_score": table.numbers("episode_score", signed=True),
         "loss_cause": table.parsed("loss_cause", _checked_cause),
     }
-    return table.with_places(pl.DataFrame(values).cast(COLUMNS))
+    return table.with_places(pl.DataFrame(values).cast(CODED_COLUMNS))
 
 
 def _numbers_or_warning(table: Table, column: str, *, whole: bool = False) -> pl.Series:
@@ -176,7 +180,7 @@ def _numbers_or_warning(table: Table, column: str, *, whole: bool = False) -> pl
         return table.numbers(column, whole=whole)
     except InputError as error:
         table.warnings.append(Notice("column_unreadable", column=column, error=str(error)))
-        return table.text(column).clear(table.cells.height)
+        return pl.Series(dtype=pl.Float64).clear(table.cells.height)
 
 
 def _checked_cause(text: str, where: str) -> str:
@@ -188,9 +192,9 @@ def _checked_cause(text: str, where: str) -> str:
 
 def _costs(table: Table) -> pl.Series:
     """The cost column in dollars, without the "$" that a spreadsheet may save."""
-    if "cost" not in table.cells:
+    if "cost" not in table:
         return table.numbers("cost")
-    unsigned = table.text("cost").str.strip_chars("$ \u00a0")
+    unsigned = table.each("cost", CELL.str.strip_chars("$ \u00a0"))
     return _numbers_or_warning(
         replace(table, cells=table.cells.with_columns(cost=unsigned)), "cost"
     )
@@ -198,28 +202,35 @@ def _costs(table: Table) -> pl.Series:
 
 def _endings(table: Table) -> pl.Series:
     """The "ending" column. If no cell is brief or full, it is ignored with a warning."""
-    text = table.text("ending")
-    if text.drop_nulls().str.to_lowercase().is_in([ending.value for ending in Ending]).any():
+    is_ending = table.each("ending", CELL.str.to_lowercase().is_in([each.value for each in Ending]))
+    if is_ending.any():
         return table.parsed("ending", lambda cell, where: Ending.parse(cell, where).value)
-    if text.is_not_null().any():
+    if is_ending.is_not_null().any():
         table.warnings.append(Notice("ending_column_unused", file=table.name))
-    return text.clear(text.len())
+    return pl.Series(dtype=pl.Categorical).clear(table.cells.height)
 
 
 def _errors(table: Table) -> pl.Series:
     """The column of errors, with null wherever a cell only says that there was none."""
-    text = table.text("error")
-    if "error" not in table.cells:
-        return text
-    words = text.str.to_lowercase().str.replace_all(r"[\W_]", "")
-    says_none = words.is_in(_NO_ERROR_WORDS) | text.str.contains(_NO_ERROR_MARKS)
-    return text.set(says_none.fill_null(False), None)
+    words = CELL.str.to_lowercase().str.replace_all(r"[\W_]", "")
+    says_none = words.is_in(_NO_ERROR_WORDS) | CELL.str.contains(_NO_ERROR_MARKS)
+    return table.each("error", pl.when(~says_none).then(CELL).cast(pl.Categorical))
 
 
 def _refuse_duplicates(frame: pl.DataFrame) -> None:
     """Refuse a trial that is listed twice. Without attempt numbers, a repeat is an attempt."""
+    if frame["attempt"].is_null().all():
+        return
     # Comparing whole identities takes much memory, so only rows that share a hash get that far.
-    may_repeat = frame.select(IDENTITY).hash_rows().is_duplicated()
+    identities = frame.select(IDENTITY)
+    hashes = np.empty(frame.height, np.uint64)
+    for start in range(0, frame.height, BLOCK_ROWS):
+        hashes[start : start + BLOCK_ROWS] = identities.slice(start, BLOCK_ROWS).hash_rows()
+    hashes.sort()
+    shared = pl.Series(hashes[1:][hashes[1:] == hashes[:-1]])
+    if shared.is_empty():
+        return
+    may_repeat = identities.hash_rows().is_in(shared.implode())
     numbered = frame.filter(may_repeat & frame["attempt"].is_not_null())
     repeats = numbered.filter(~pl.struct(IDENTITY).is_first_distinct())
     if repeats.is_empty():
@@ -250,6 +261,8 @@ def _refuse_missing_budgets(frame: pl.DataFrame) -> None:
 
 def _failed_budget_warnings(frame: pl.DataFrame) -> list[Notice]:
     """A warning if some budgets have nothing but errors, whose score of 0 says nothing of them."""
+    if frame["error"].is_null().all():
+        return []
     by_budget = frame.group_by("budget", maintain_order=True)
     failed = by_budget.agg(pl.col("error").is_not_null().all()).filter("error")["budget"]
     if failed.drop_nulls().is_empty():
@@ -259,25 +272,24 @@ def _failed_budget_warnings(frame: pl.DataFrame) -> list[Notice]:
 
 def _count_warnings(frame: pl.DataFrame) -> Iterator[Notice]:
     """Warnings of counts and times that look wrong. They are kept as they were recorded."""
-    cap = pl.col("budget").cast(pl.Float64, strict=False)
-    is_one_reply = pl.col("played_clock").is_null()  # an episode's tokens are those of many replies
-    overshot = frame.select(
-        (is_one_reply & overshoots(pl.col("thinking_tokens"), cap)).sum()
-    ).item()
-    if overshot:
-        yield Notice("overshoot", trials=overshot)
 
-    too_late = frame.filter(pl.col("first_answer_seconds") > pl.col("seconds") + _ROUNDING_S).height
-    if too_late:
-        yield Notice("first_answer_after_end", trials=too_late)
+    def count(holds: pl.Expr) -> int:
+        return int(frame.lazy().select(holds.sum()).collect(engine="streaming").item())
+
+    cap = pl.col("budget").cast(pl.String).cast(pl.Float64, strict=False)
+    is_one_reply = pl.col("played_clock").is_null()  # an episode's tokens are those of many replies
+    if trials := count(is_one_reply & overshoots(pl.col("thinking_tokens"), cap)):
+        yield Notice("overshoot", trials=trials)
+
+    if trials := count(pl.col("first_answer_seconds") > pl.col("seconds") + _ROUNDING_S):
+        yield Notice("first_answer_after_end", trials=trials)
 
     for figure, is_impossible in _IMPOSSIBLE.items():
-        if trials := frame.select(is_impossible.sum()).item():
+        if trials := count(is_impossible):
             yield Notice("impossible_figure", trials=trials, figure=figure)
 
-    uncounted = frame.filter(MISSING_COUNT, pl.col("error").is_null()).height
-    if uncounted:
-        yield Notice("zero_tokens", trials=uncounted, seconds=TOO_LONG_FOR_NO_TOKENS_S)
+    if trials := count(MISSING_COUNT & pl.col("error").is_null()):
+        yield Notice("zero_tokens", trials=trials, seconds=TOO_LONG_FOR_NO_TOKENS_S)
 
 
 def _with_models_named(
@@ -304,7 +316,7 @@ def _with_models_named(
 
     named = list(frames)
     for index, name in zip(nameless, names, strict=True):
-        named[index] = frames[index].with_columns(model=pl.lit(name))
+        named[index] = frames[index].with_columns(model=pl.lit(name, pl.Categorical))
     return named, [f"Each file is taken as a model, and named after it: {listed(names)}."]
 
 
@@ -331,7 +343,7 @@ def _with_repeats_named(
         if is_distinct and _repeat_each_other([frames[index] for index in runs]):
             labels = {index: f"{model} ({name})" for index, name in zip(runs, names, strict=True)}
             for index, label in labels.items():
-                named[index] = frames[index].with_columns(model=pl.lit(label))
+                named[index] = frames[index].with_columns(model=pl.lit(label, pl.Categorical))
             repeats.append({label: tables[index] for index, label in labels.items()})
     return named, repeats
 

@@ -40,7 +40,7 @@ from thinkclock.planning.results import (
     Row,
     with_dominated_marked,
 )
-from thinkclock.planning.sweep import ALL_TASKS, Mask, Sweep
+from thinkclock.planning.sweep import Mask, Sweep
 from thinkclock.planning.timing import Rates
 
 
@@ -50,7 +50,7 @@ def choose(sweep: Sweep, question: Question) -> Plan:
     _check_enough_attempts(sweep, question.k)
     _check_constraints(sweep, question)
     warnings = list(_coverage_warnings(sweep, question.k))
-    comparisons = []
+    comparisons: list[Comparison] = []
     for clock in question.clocks:
         unknown = sweep.unknown_charges(clock)
         if unknown:
@@ -58,9 +58,8 @@ def choose(sweep: Sweep, question: Question) -> Plan:
                 Notice("unknown_times", needs=clock.needs, trials=unknown, clock=clock.label)
             )
         scored = _ScoredSweep.under(clock, sweep, question)
-        for scenario, tasks in _task_groups(sweep, question).items():
-            if scored.covers(tasks):
-                comparisons.append(scored.compare(scenario, tasks))
+        scenarios = filter(scored.covers, _scenarios_compared(sweep, question))
+        comparisons += map(scored.compare, scenarios)
     notes = []
     if any(clock.needs == "tokens" for clock in question.clocks):
         notes.append(Notice("token_source", sources=" and ".join(sweep.token_sources)))
@@ -74,14 +73,10 @@ def choose(sweep: Sweep, question: Question) -> Plan:
     )
 
 
-def _task_groups(sweep: Sweep, question: Question) -> dict[str | None, slice]:
+def _scenarios_compared(sweep: Sweep, question: Question) -> list[str | None]:
     """The groups of tasks that each get a comparison: all of them (None), then each scenario's."""
-    groups: dict[str | None, slice] = {None: ALL_TASKS}
-    if question.by_scenario:
-        for scenario, tasks in sweep.scenarios.items():
-            if scenario is not None:
-                groups[scenario] = tasks
-    return groups
+    named = [scenario for scenario in sweep.scenarios if scenario is not None]
+    return [None, *named] if question.by_scenario else [None]
 
 
 class _Option(NamedTuple):
@@ -126,29 +121,34 @@ class _ScoredSweep:
             upper_bound = np.fmax(rates.pass_k, sweep.score_errors_as_passes(*conditions).pass_k)
         return cls(sweep, question, clock, rates, upper_bound)
 
-    def covers(self, tasks: slice) -> bool:
-        """Whether any of these tasks has enough attempts to be scored."""
-        return not np.isnan(self.rates.pass_k[tasks]).all()
+    def covers(self, scenario: str | None) -> bool:
+        """Whether any of a scenario's tasks has enough attempts to be scored."""
+        return not np.isnan(self.rates.pass_k[self.sweep.rows_of(scenario)]).all()
 
-    def compare(self, scenario: str | None, tasks: slice) -> Comparison:
-        """A row for each arm that was tried on these tasks, and the best of them."""
+    def compare(self, scenario: str | None) -> Comparison:
+        """A row for each arm that was tried on a scenario's tasks, and the best of them."""
+        tasks = self.sweep.rows_of(scenario)
         tried = np.flatnonzero(~np.isnan(self.rates.pass_k[tasks]).all(axis=0))
-        options = [self._option(tasks, column) for column in tried.tolist()]
+        options = [self._option(scenario, column) for column in tried.tolist()]
         rows = with_dominated_marked([option.row for option in options])
         arms = [row.arm for row in rows]
-        pass_k = self.rates.pass_k[tasks][:, tried]
 
         # Comparing an arm that was dropped early would shrink the shared tasks to its few.
         compared = ~(self.sweep.dropped | self.sweep.replaced)[tried]
         if not compared.any():
             compared[:] = True
         compared = _within_constraints(rows, compared, self.question)
-        pass_1 = self.rates.pass_1[tasks][:, tried[compared]]
-        best = _best(list(compress(options, compared)), pass_k[:, compared], pass_1, self.question)
+        best = _best(
+            list(compress(options, compared)),
+            self.rates.pass_k[tasks].take(tried[compared], axis=1),
+            self.rates.pass_1[tasks].take(tried[compared], axis=1),
+            self.question,
+        )
 
         errors = int(self.sweep.error_counts[tasks].sum())
         if not errors:
             return Comparison(self.clock, scenario, rows, best)
+        pass_k = self.rates.pass_k[tasks][:, tried]
         upper_bound = self.upper_bound[tasks][:, tried]
         # An arm that breaks a constraint cannot win, even if its errors had passed.
         is_excluded = np.array([not row.qualifies for row in rows])
@@ -165,8 +165,9 @@ class _ScoredSweep:
         ties = tuple(arm for arm in arms if arm in best.ties or arm in effect.added_ties)
         return Comparison(self.clock, scenario, rows, replace(best, ties=ties), effect)
 
-    def _option(self, tasks: slice, column: int) -> _Option:
+    def _option(self, scenario: str | None, column: int) -> _Option:
         """One arm's figures: means over those of the tasks that have enough attempts at it."""
+        tasks = self.sweep.rows_of(scenario)
         scored = ~np.isnan(self.rates.pass_k[tasks, column])
 
         def of_tasks(matrix: Floats) -> Floats:
@@ -176,7 +177,6 @@ class _ScoredSweep:
             return float(of_tasks(matrix).mean())
 
         arm = self.sweep.arms[column]
-        facts = self.sweep.facts
         steps = self.question.steps
         pass_1 = mean(self.rates.pass_1)
         low, high = interval(of_tasks(self.rates.pass_k))
@@ -187,11 +187,12 @@ class _ScoredSweep:
         if isinstance(self.clock, Paused):
             on_time_low = on_time_high  # nothing can be late, however few the tasks
         task_numbers = self.sweep.scored_tasks(tasks, column, self.question.k)
+        facts = self.sweep.facts(scenario, column, self.question.k)
         cost = mean_cost(self.sweep, task_numbers, column)
         cost_per_success = None
         if cost.mean is not None and pass_1 > 0:
             cost_per_success = cost.mean / pass_1
-        times = self.sweep.times(self.clock, task_numbers, column)
+        times = self.sweep.times(self.clock, scenario, column, self.question.k)
         row = Row(
             model=arm.model,
             budget=arm.budget,
@@ -205,16 +206,16 @@ class _ScoredSweep:
             pass_at_k=mean(self.rates.pass_at_k),
             pass_at_k_low=pass_at_k_low,
             pass_at_k_high=pass_at_k_high,
-            wrong=mean(facts.wrong),
-            late=max(0.0, mean(facts.right) - pass_1),
-            no_answer=mean(facts.no_answer),
-            error=mean(facts.error),
+            wrong=facts.wrong,
+            late=max(0.0, facts.right - pass_1),
+            no_answer=facts.no_answer,
+            error=facts.error,
             on_time=on_time,
             on_time_low=on_time_low,
             on_time_high=on_time_high,
             chain=chain(pass_1, steps) if steps else None,
-            mean_tokens=_mean_of_known(of_tasks(facts.tokens)),
-            mean_seconds=_mean_of_known(of_tasks(facts.seconds)),
+            mean_tokens=facts.tokens,
+            mean_seconds=facts.seconds,
             p50_seconds=times.p50_s,
             p95_seconds=times.p95_s,
             mean_cost=cost.mean,
@@ -244,13 +245,6 @@ def _within_constraints(rows: Sequence[Row], compared: Mask, question: Question)
 
     nearest = min(np.flatnonzero(compared).tolist(), key=distance)
     return np.asarray(np.arange(len(rows)) == nearest)
-
-
-def _mean_of_known(values: Floats) -> float | None:
-    """The mean of the values that are not NaN, or None if all are."""
-    if np.isnan(values).all():
-        return None
-    return float(np.nanmean(values))
 
 
 def _best(options: list[_Option], pass_k: Floats, pass_1: Floats, question: Question) -> Best:
@@ -337,7 +331,8 @@ class Ranking:
 
     def __init__(self, pass_k: Floats) -> None:
         self._pass_k = pass_k
-        self.shared = pass_k[~np.isnan(pass_k).any(axis=1)]
+        is_untried = np.isnan(pass_k)
+        self.shared = pass_k[~is_untried.any(axis=1)] if is_untried.any() else pass_k
         self.means = np.array([self.scores(column).mean() for column in range(pass_k.shape[1])])
 
     @property
@@ -530,7 +525,7 @@ def with_episode_figures(
     comparison: Comparison, sweep: Sweep, k: int, scale: ScoreScale, *, by_cause: bool
 ) -> Comparison:
     """A comparison whose rows have their mean scores, and if asked, their losses by cause."""
-    tasks = ALL_TASKS if comparison.scenario is None else sweep.scenarios[comparison.scenario]
+    tasks = sweep.rows_of(comparison.scenario)
     rows = []
     for row in comparison.rows:
         column = sweep.arms.index(row.arm)

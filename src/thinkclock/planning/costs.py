@@ -11,7 +11,7 @@ from thinkclock.core.errors import InputError, counted
 from thinkclock.core.notices import Notice
 from thinkclock.core.prices import Price, Prices
 from thinkclock.core.reply import Floats
-from thinkclock.core.trials import MISSING_COUNT, Trials
+from thinkclock.core.trials import BLOCK_ROWS, MISSING_COUNT, Trials
 from thinkclock.planning.estimators import t_interval
 from thinkclock.planning.sweep import Indices, Sweep
 
@@ -30,13 +30,8 @@ def priced(trials: Trials, prices: Prices) -> Trials:
     frame = trials.frame
     _check_cached_within_prompt(frame)
     price_by_model = prices.of_models(frame["model"].unique().sort().to_list())
-    dollars = np.full(frame.height, np.nan)
-    for model, price in price_by_model.items():
-        if price is not None:
-            is_of_model = frame["model"].eq_missing(model)
-            dollars[is_of_model.to_numpy()] = _dollars(frame.lazy().filter(is_of_model), price)
-
-    cost = frame["cost"].fill_null(pl.Series(dollars, nan_to_null=True))
+    blocks = [_costs(block, price_by_model) for block in frame.iter_slices(BLOCK_ROWS)]
+    cost = pl.concat(blocks, rechunk=True)
     with_costs = replace(
         trials,
         frame=frame.with_columns(cost),
@@ -44,6 +39,16 @@ def priced(trials: Trials, prices: Prices) -> Trials:
     )
     unpriced = [model for model, price in price_by_model.items() if price is None]
     return _with_unknown_costs_noted(with_costs, **_causes(with_costs.frame, unpriced))
+
+
+def _costs(frame: pl.DataFrame, price_by_model: dict[str | None, Price | None]) -> pl.Series:
+    """Each trial's own cost, or else the one at its model's price."""
+    dollars = np.full(frame.height, np.nan)
+    for model, price in price_by_model.items():
+        if price is not None:
+            is_of_model = frame["model"].eq_missing(model)
+            dollars[is_of_model.to_numpy()] = _dollars(frame.lazy().filter(is_of_model), price)
+    return frame["cost"].fill_null(pl.Series(dollars, nan_to_null=True))
 
 
 def _dollars(trials: pl.LazyFrame, price: Price) -> Floats:
@@ -128,7 +133,7 @@ def mean_cost(sweep: Sweep, tasks: Indices, column: int) -> MeanCost:
     ran = trials[~sweep.errored[trials]]
     if np.isnan(sweep.dollars[ran]).sum() > MOST_UNKNOWN_SHARE * len(ran):
         return MeanCost()
-    costs = sweep.facts.cost[tasks, column]
+    costs = sweep.task_means(sweep.dollars[trials], tasks, column)
     known = costs[~np.isnan(costs)]
     if not len(known):
         return MeanCost()

@@ -4,7 +4,7 @@
 right and on time. Each estimate is the mean over all k-subsets of the attempts, in closed form.
 """
 
-from functools import cache
+from functools import cache, lru_cache, reduce
 
 import numpy as np
 from numpy.typing import NDArray
@@ -58,7 +58,7 @@ def _mean_minimum(chance: Floats, k: int) -> Floats:
     attempts = chance.shape[1]
     if attempts == k:
         # There is only one subset. This is the usual case, and needs no sorting.
-        return np.asarray(chance.min(axis=1))
+        return np.asarray(reduce(np.minimum, chance.T))
     ascending = np.sort(chance, axis=1)
     return np.asarray((ascending * _share_with_least_rank(attempts, k)).sum(axis=1))
 
@@ -132,7 +132,7 @@ def sign_flip_p(gaps: Floats) -> float:
     if not len(gaps):
         return 1.0
     if len(gaps) > _MOST_EXACT_GAPS:
-        return float(ndtr(-gaps.sum() / np.linalg.norm(gaps)))
+        return float(ndtr(-gaps.sum() / np.sqrt(np.square(gaps).sum())))
     sizes = np.rint(np.abs(gaps) / np.abs(gaps).max() * _GAP_LEVELS).astype(int).clip(1)
     # ways[s] counts the choices of signs whose negative sizes add up to s, up to the sum seen.
     ways = np.zeros(sizes[gaps < 0].sum() + 1)
@@ -194,26 +194,31 @@ def out_of_bag(scores: Floats, resamples: int, seed: int) -> float | None:
     tasks = len(scores)
     # The estimate's noise falls with the tasks as it does with the resamples.
     resamples = min(resamples, max(_FEWEST_RESAMPLES, _ENOUGH_DRAWS // tasks))
-    rng = np.random.default_rng(seed)
-    batch_size = max(1, _COUNTS_AT_ONCE // tasks)
     unseen_score = 0.0
     unseen_tasks = 0.0
-    for start in range(0, resamples, batch_size):
-        times_drawn = _resample(rng, tasks, min(batch_size, resamples - start))
+    for times_drawn in _batches_of_resamples(tasks, resamples, seed):
         chosen = first_best(times_drawn @ scores)
-        unseen = (times_drawn == 0).astype(np.float64)
+        unseen = times_drawn == 0
         unseen_by_budget = unseen @ scores
         unseen_score += unseen_by_budget[np.arange(len(chosen)), chosen].sum()
-        unseen_tasks += unseen.sum()
+        unseen_tasks += np.count_nonzero(unseen)
     if not unseen_tasks:
         return None
     return float(unseen_score / unseen_tasks)
 
 
-def _resample(rng: np.random.Generator, tasks: int, resamples: int) -> Floats:
+@lru_cache(maxsize=1)
+def _batches_of_resamples(tasks: int, resamples: int, seed: int) -> list[NDArray[np.uint8]]:
+    """All the resamples of a seed. They are kept, as each plan of a report draws the same."""
+    rng = np.random.default_rng(seed)
+    size = max(1, _COUNTS_AT_ONCE // tasks)
+    return [_resample(rng, tasks, min(size, resamples - at)) for at in range(0, resamples, size)]
+
+
+def _resample(rng: np.random.Generator, tasks: int, resamples: int) -> NDArray[np.uint8]:
     """Resamples by tasks: how often each task comes up in `tasks` draws with replacement."""
     draws = rng.integers(tasks, size=(resamples, tasks))
     # Offset each resample into its own range of bins, so that one bincount covers them all.
     draws += tasks * np.arange(resamples)[:, None]
     counts = np.bincount(draws.ravel(), minlength=resamples * tasks)
-    return counts.reshape(resamples, tasks).astype(np.float64)
+    return counts.reshape(resamples, tasks).astype(np.uint8)

@@ -439,7 +439,7 @@ def _policy_scores(fit: Fit, windows_s: Floats, deadlines: Deadlines) -> Floats:
     sweep = fit.sweep
     sigma = fit.clock.spread(sweep.usage)
     pass_1 = np.zeros(sweep.shape)
-    for block in sweep.blocks:
+    for block in sweep.blocks():
         # Every attempt in a cell has that cell's window.
         windows = windows_s[block.cells]
         chosen_and_on_time = chance_on_time_between(
@@ -556,7 +556,7 @@ def _models_by_deadline(fit: Fit, deadlines: Deadlines) -> list[tuple[float, str
     """The models that a fit chooses at these deadlines, each with the time left that it needs."""
     sweep = fit.sweep
     chosen = set()
-    for block in sweep.blocks:
+    for block in sweep.blocks():
         deadline = sweep.deadline(block, fit.clock, deadlines)
         windows_s = fit.windows(block.scenario if block.scenario in fit.groups else None)
         for column, window_s in zip(fit.columns, windows_s, strict=True):

@@ -12,7 +12,7 @@ from thinkclock.core.chat import Json
 from thinkclock.core.errors import counted
 from thinkclock.core.notices import Notice, spelt
 from thinkclock.core.prices import Price, format_dollars
-from thinkclock.core.trials import COLUMNS, PROBE_COLUMNS, Trials
+from thinkclock.core.trials import CODED_COLUMNS, COLUMNS, PROBE_COLUMNS, Trials
 from thinkclock.formats.probes import probe_columns, to_probes
 from thinkclock.formats.runs.folder import Run, read_run
 from thinkclock.formats.runs.tables import check_warnings, probe_notes, probe_table, run_table
@@ -79,7 +79,7 @@ class RunResult(Result):
     @property
     def table(self) -> pl.DataFrame:
         """A row for each trial, with its times as recorded."""
-        return self._trials.frame
+        return self._trials.frame.cast(COLUMNS)
 
     @property
     def probes(self) -> pl.DataFrame:
@@ -147,7 +147,7 @@ class RunResult(Result):
 def _graded_trials(run: Run, verdicts: Verdicts) -> Trials:
     """A run's trials as they were recorded, apart from those that await a verdict."""
     if run.trials and len(verdicts.awaited) == len(run.trials):
-        return Trials(pl.DataFrame(schema=COLUMNS), warnings=tuple(verdicts.warnings()))
+        return Trials(pl.DataFrame(schema=CODED_COLUMNS), warnings=tuple(verdicts.warnings()))
     trials = to_trials([run_table(run, trial_columns({}))])
     return single_stream(trials, as_recorded=True)
 

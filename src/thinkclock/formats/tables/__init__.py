@@ -6,7 +6,7 @@ Each form of file has a module here, and all give the same `Table` of text cells
 from pathlib import Path
 
 from thinkclock.formats.cells import Table
-from thinkclock.formats.files import form_of, json_records, read_text
+from thinkclock.formats.files import form_of, json_records, open_text, read_text
 from thinkclock.formats.tables.columns import Columns
 from thinkclock.formats.tables.records import from_frame, from_records, read_parquet
 from thinkclock.formats.tables.sheets import from_delimited, read_workbook
@@ -29,7 +29,8 @@ SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx", *JSON_SUFFIXES)
 def read_table(path: Path, columns: Columns) -> Table:
     """The wanted columns of a file, read in the form that its suffix names."""
     if is_delimited(path):
-        return from_delimited(read_text(path), columns, str(path))
+        with open_text(path) as file:
+            return from_delimited(file, columns, str(path))
     suffix = form_of(path)
     if suffix == ".parquet":
         return read_parquet(path, columns)

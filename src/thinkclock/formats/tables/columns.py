@@ -37,6 +37,7 @@ class Columns:
         aliases: For any of our names, others that will do if the file lacks it, best first.
         stand_ins: For a required column, an optional one that makes it needless.
         may_hold_json: The columns whose cells may be lists or objects, which become their JSON.
+        pack: Whether a reader may keep the cells as `Table.packed`, since there may be millions.
     """
 
     required: tuple[str, ...]
@@ -48,6 +49,7 @@ class Columns:
     aliases: Mapping[str, tuple[str, ...]] = field(default_factory=dict)
     stand_ins: Mapping[str, str] = field(default_factory=dict)
     may_hold_json: tuple[str, ...] = ()
+    pack: bool = False
 
     @property
     def names(self) -> tuple[str, ...]:

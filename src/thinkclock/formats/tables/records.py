@@ -8,6 +8,7 @@ from typing import Any
 import polars as pl
 
 from thinkclock.core.errors import InputError, quoted
+from thinkclock.core.trials import BLOCK_ROWS
 from thinkclock.formats.cells import ROW, Table, check_row_count
 from thinkclock.formats.files import check_file
 from thinkclock.formats.tables.columns import Columns, column_key
@@ -49,7 +50,7 @@ def from_records(records: Iterable[tuple[int, Any]], columns: Columns, name: str
         frame = pl.DataFrame(found, dict.fromkeys(found, pl.String))
     except (UnicodeError, TypeError):  # JSON can hold half of a surrogate pair; UTF-8 cannot.
         raise InputError(f"{name} holds a broken Unicode escape; save it as UTF-8.") from None
-    table = Table.tidied(name, frame.with_columns(pl.Series(ROW, numbers)), warnings)
+    table = Table.tidied(name, [frame.with_columns(pl.Series(ROW, numbers))], warnings)
     table.header = header
     table.list_cells = list_cells
     return table
@@ -94,8 +95,9 @@ def from_frame(frame: Any, columns: Columns, name: str = "the data frame") -> Ta
             if not isinstance(column.dtype, pl.Struct):
                 list_cells.update((at + 1, ours) for at in column.is_not_null().arg_true())
         else:
-            cells[ours] = _polars_text(column, f"{name}: {quoted(ours)}")
-    table = Table.tidied(name, pl.DataFrame(cells).with_row_index(ROW, offset=1), warnings)
+            cells[ours] = _plain_column(column, f"{name}: {quoted(ours)}")
+    blocks = pl.DataFrame(cells).with_row_index(ROW, offset=1).iter_slices(BLOCK_ROWS)
+    table = Table.tidied(name, blocks, warnings, pack=columns.pack)
     table.header = [str(each) for each in header]
     table.list_cells = list_cells
     return table
@@ -122,11 +124,11 @@ def read_parquet(path: Path, columns: Columns) -> Table:
     return table
 
 
-def _polars_text(column: pl.Series, where: str) -> pl.Series:
-    """A Polars column cast to text. Nested and temporal types are refused."""
+def _plain_column(column: pl.Series, where: str) -> pl.Series:
+    """A Polars column that can be cast to text. Nested and temporal types are refused."""
     if column.dtype.is_nested() or column.dtype.is_temporal():
         raise InputError(f"{where} is {column.dtype}; use text or numbers.")
-    return column.cast(pl.String)
+    return column
 
 
 def _json_text(column: pl.Series, where: str) -> pl.Series:

@@ -6,29 +6,28 @@ import re
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import chain, islice
-from operator import itemgetter
 from pathlib import Path
-from typing import Literal, TypeAlias
+from typing import Literal, TextIO, TypeAlias
 
 import fastexcel
 import numpy as np
 import polars as pl
 
 from thinkclock.core.errors import InputError, listed
+from thinkclock.core.trials import BLOCK_ROWS
 from thinkclock.formats.cells import ROW, Table
 from thinkclock.formats.files import check_packing, open_zip
 from thinkclock.formats.tables.columns import Columns
 
 HEADER_SEARCH_ROWS = 50
-_BATCH_ROWS = 50_000
-"""Rows become a frame this many at a time, since Python's strings take far more memory."""
+_BLOCK_CHARACTERS = 4_000_000
+"""Text becomes a frame about this much at a time, since Python's strings take far more memory."""
 
 Cells: TypeAlias = Sequence[str | None]
 Row: TypeAlias = tuple[int, Cells]
 """A row's number in its file, and its cells."""
 
 SEPARATORS = ",;\t|"
-_LINE = re.compile(r"[^\n]*\n|[^\n]+")
 _HEADER_SEARCH_CHARACTERS = 1_000_000
 
 _FILLED_CELL = re.compile(
@@ -47,36 +46,27 @@ _FORMULA_START = r"^([=+\-@\t\r])"
 """The characters that make a spreadsheet run a cell, as OWASP's "CSV Injection" lists them."""
 
 
-def from_rows(rows: Iterator[Row], columns: Columns, name: str) -> Table:
-    """The wanted columns of the rows under the header. `name` is the file's, for messages."""
-    header, body = _split_at_header(rows, columns, name)
+def _table(header: Cells, blocks: Iterable[pl.DataFrame], columns: Columns, name: str) -> Table:
+    """The wanted columns of the blocks under a header. `name` is the file's, for messages."""
     warnings = columns.check(header, name)
     positions = columns.match(header)
-    # Empty cells at the end, of the header or of a row, are only a spreadsheet's padding.
-    width = max(position for position, cell in enumerate(header) if cell) + 1
-    other_positions = {}
-    if columns.keep_others:
-        other_positions = {str(at): at for at in range(width) if at not in positions.values()}
-
-    frames = []
-    other_frames = []
-    names = [(cell or "").strip() for cell in header]
-    whole_rows: dict[int, dict[str, str | None]] = {}
-    for batch in _batches(_aligned(body, width, name)):
-        frames.append(_frame(batch, positions))
-        if other_positions:
-            other_frames.append(_frame(batch, other_positions))
-        if columns.keep_rows:
-            whole_rows |= {number: _named(names, row) for number, row in batch}
-
-    cells = pl.concat(frames) if frames else pl.DataFrame()
-    frames.clear()
-    table = Table.tidied(name, cells, warnings)
-    table.header = names
-    table.rows = whole_rows
-    if other_frames:
-        table.other_cells = _filled_cells(pl.concat(other_frames))
+    if columns.keep_others or columns.keep_rows:
+        blocks = list(blocks)
+    wanted = {ours: pl.col(str(position)) for ours, position in positions.items()}
+    cells = (block.select(ROW, **wanted) for block in blocks)
+    table = Table.tidied(name, cells, warnings, pack=columns.pack)
+    table.header = [(cell or "").strip() for cell in header]
+    if columns.keep_rows:
+        rows = pl.concat(blocks).iter_rows()
+        table.rows = {number: _named(table.header, row) for *row, number in rows}
+    if columns.keep_others and len(positions) < _width(header):
+        table.other_cells = _filled_cells(pl.concat(blocks).drop(map(str, positions.values())))
     return table
+
+
+def _width(header: Cells) -> int:
+    """How many columns a header has. Empty cells at the end are only a spreadsheet's padding."""
+    return max(position for position, cell in enumerate(header) if cell) + 1
 
 
 def _named(names: Sequence[str], cells: Cells) -> dict[str, str | None]:
@@ -90,17 +80,15 @@ def header_likeness(cells: Cells, columns: Columns) -> tuple[int, int]:
     return len(columns.match(cells)), len(filled)
 
 
-def _split_at_header(
-    rows: Iterator[Row], columns: Columns, name: str
-) -> tuple[Cells, Iterator[Row]]:
-    """The first of the top rows that looks most like the header, and all the rows under it."""
+def _split_at_header(rows: Iterator[Row], columns: Columns, name: str) -> tuple[Cells, list[Row]]:
+    """Take the top rows: the first that looks most like the header, and those under it."""
     top = list(islice(rows, HEADER_SEARCH_ROWS))
     if not any(any(cells) for _, cells in top):
         raise InputError(f"{name} has no rows; it needs a header and at least one row.")
     likeness = [header_likeness(cells, columns) for _, cells in top]
     index = likeness.index(max(likeness))
     _, header = top[index]
-    return header, chain(top[index + 1 :], rows)
+    return header, top[index + 1 :]
 
 
 def _aligned(rows: Iterable[Row], width: int, name: str) -> Iterator[Row]:
@@ -119,21 +107,14 @@ def _is_blank(cells: Cells) -> bool:
     return not any(cell.strip() for cell in cells if cell)
 
 
-def _batches(rows: Iterator[Row]) -> Iterator[list[Row]]:
-    while True:
-        batch = list(islice(rows, _BATCH_ROWS))
-        if not batch:
-            return
-        yield batch
-
-
-def _frame(rows: Sequence[Row], positions: Mapping[str, int]) -> pl.DataFrame:
-    """The columns of some rows at these named positions, and the rows' numbers."""
-    series = []
-    for name, position in positions.items():
-        series.append(pl.Series(name, [cells[position] for _, cells in rows], dtype=pl.String))
-    series.append(pl.Series(ROW, [number for number, _ in rows]))
-    return pl.DataFrame(series)
+def _block(rows: Iterable[Row], width: int, name: str) -> pl.DataFrame:
+    """Some rows as a frame: a column named after each position, and then the rows' numbers."""
+    aligned = list(_aligned(rows, width, name))
+    series = [
+        pl.Series(str(position), [cells[position] for _, cells in aligned], pl.String)
+        for position in range(width)
+    ]
+    return pl.DataFrame([*series, pl.Series(ROW, [number for number, _ in aligned], pl.Int64)])
 
 
 def _filled_cells(frame: pl.DataFrame) -> pl.DataFrame:
@@ -142,20 +123,50 @@ def _filled_cells(frame: pl.DataFrame) -> pl.DataFrame:
     return cells.select(ROW, pl.col("cell").str.strip_chars()).filter(pl.col("cell") != "")
 
 
-def from_delimited(text: str, columns: Columns, name: str, first_row: int = 1) -> Table:
+def from_delimited(file: TextIO, columns: Columns, name: str, first_row: int = 1) -> Table:
     """The wanted columns of delimited text, split by the separator that best shows its header.
 
     Args:
-        text: The text, with every line end a newline.
+        file: The text, with every line end a newline.
         columns: The columns to look for.
         name: The file, for messages.
         first_row: The number that messages give to the first row of the text.
     """
-    top = text[:_HEADER_SEARCH_CHARACTERS]
+    top = file.read(_HEADER_SEARCH_CHARACTERS)
+    file.seek(0)
     separator = max(SEPARATORS, key=lambda each: _best_header_likeness(top, each, columns))
-    table = from_rows(_rows(text, separator, name, first_row), columns, name)
+    header, top_rows = _split_at_header(_rows(file, separator, name, first_row), columns, name)
+    width = _width(header)
+
+    def blocks() -> Iterator[pl.DataFrame]:
+        yield _block(top_rows, width, name)
+        number = first_row + HEADER_SEARCH_ROWS
+        while lines := file.readlines(_BLOCK_CHARACTERS):
+            block = _plain_block(lines, separator, width, number)
+            if block is None:
+                # As many rows as lines: if a quoted cell spans lines, they reach further on.
+                rows = _rows(chain(lines, file), separator, name, number)
+                block = _block(islice(rows, len(lines)), width, name)
+            yield block
+            number += len(lines)
+
+    table = _table(header, blocks(), columns, name)
     table.decimal_comma = separator == ";"
     return table
+
+
+def _plain_block(lines: list[str], separator: str, width: int, number: int) -> pl.DataFrame | None:
+    """As `_block`, but far quicker. None unless each line is a whole row, with no quotes."""
+    text = pl.Series(lines).str.strip_suffix("\n")
+    is_plain = ~text.str.contains('"', literal=True)
+    is_plain &= text.str.count_matches(separator, literal=True) == width - 1
+    is_plain &= text.str.len_bytes() < csv.field_size_limit()
+    if not is_plain.all():
+        return None
+    fields = text.str.split_exact(separator, width - 1).struct
+    cells = fields.rename_fields([str(position) for position in range(width)]).struct.unnest()
+    numbers = pl.int_range(number, number + len(lines)).alias(ROW)
+    return cells.select(pl.all().str.strip_chars_start(" "), numbers)
 
 
 def _best_header_likeness(top: str, separator: str, columns: Columns) -> tuple[int, int]:
@@ -168,14 +179,13 @@ def _best_header_likeness(top: str, separator: str, columns: Columns) -> tuple[i
     return best
 
 
-def _rows(text: str, separator: str, name: str, first_row: int) -> Iterator[Row]:
-    """The numbered rows of the text. One with a quote that is not closed is refused."""
+def _rows(text: Iterable[str], separator: str, name: str, first_row: int) -> Iterator[Row]:
+    """The numbered rows of some lines. One with a quote that is not closed is refused."""
     # With one more line, a quote that is left open in the last row also runs past its line.
     row_lines: list[str] = []
 
     def lines() -> Iterator[str]:
-        # Not through StringIO, which would hold the text again at four bytes a character.
-        for line in chain(map(itemgetter(0), _LINE.finditer(text)), ["\n"]):
+        for line in chain(text, ["\n"]):
             row_lines.append(line)
             yield line
 
@@ -232,7 +242,11 @@ def read_workbook(path: Path, columns: Columns) -> Table:
             raise InputError(
                 f"{path} is not a readable workbook ({cause}); save it as CSV."
             ) from None
-    return from_rows(enumerate(sheet.iter_rows(), start=1), columns, str(path))
+    rows = enumerate(sheet.iter_rows(), start=1)
+    header, top_rows = _split_at_header(rows, columns, str(path))
+    batches = chain([top_rows], (islice(rows, BLOCK_ROWS) for _ in sheet.iter_slices(BLOCK_ROWS)))
+    blocks = (_block(batch, _width(header), str(path)) for batch in batches)
+    return _table(header, blocks, columns, str(path))
 
 
 def _refuse_stray_cells(sheet: bytes, path: Path) -> None:

@@ -294,8 +294,7 @@ def _whole_rows(table: Table) -> list[Json]:
 def _task_labels(table: Table) -> list[tuple[str, str | None, float | None]]:
     """Each row's id, scenario and deadline, which are checked a column at a time."""
     for column in ("id", "scenario"):
-        if table.text(column).is_not_null().any():
-            table.required(column, "fill it in, as other rows have one")
+        table.required_if_used(column)
     numbers = pl.Series(range(1, table.cells.height + 1)).cast(pl.String)
     labels = pl.DataFrame(
         {
@@ -395,7 +394,8 @@ def read_version1_tasks(path: Path, renames: Mapping[str, str] | None = None) ->
     answers = table.text("answer")
     if table.decimal_comma:
         answers = answers.str.replace(r"^(-?\d+),(\d+)$", "$1.$2")
-    rows = zip(table.required("prompt"), answers, _task_labels(table), strict=True)
+    table.required("prompt")
+    rows = zip(table.text("prompt"), answers, _task_labels(table), strict=True)
     whole_rows = _whole_rows(table)
     tasks = [
         Task(
