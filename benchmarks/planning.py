@@ -1,11 +1,16 @@
-"""The planner beside plain-Python loops that compute the same figures."""
+"""The planner beside plain-Python loops that compute the same figures, and on large files."""
 
 import hashlib
+import os
 import random
-import resource
+import sys
 from collections import defaultdict
+from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from math import comb
+from multiprocessing import get_context
+from pathlib import Path
+from tempfile import TemporaryDirectory
 
 import numpy as np
 import polars as pl
@@ -88,20 +93,49 @@ def plain_plan(rows, resamples):
 
 
 def million():
-    small, large = trials(100_000), trials(1_000_000)
+    large = trials(1_000_000)
     plan = partial(thinkclock.plan, deadline="5s", price="1,4")
-    small_s, _ = timed(lambda: plan(small), 3)
     large_s, result = timed(lambda: plan(large), 3)
     assert result.table.select("mean_cost", "p95_seconds").null_count().row(0) == (0, 0)
-    peak_gb = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024 / 1e9
     plain_s, expected = timed(partial(plain_plan, large.rows(), 2000))
     assert np.allclose(result.best.select("pass_k", "expected").row(0), expected, atol=1e-3)
     print(f"1 million trials, 2,000 resamples: {large_s:.2f} s; plain Python {plain_s:.1f} s")
     figure("  speed-up", plain_s / large_s, at_least=8)
-    figure("  peak memory of the process, GB", peak_gb, at_most=1)
-    figure("  time for ten times the trials", large_s / small_s, at_most=12)
+
+
+def write_trials(count, path):
+    trials(count).write_csv(path)
+
+
+def plan_file(path, *flags):
+    """The peak memory in GB, and the CPU seconds, of the command in a process of its own."""
+    command = [sys.executable, "-m", "thinkclock", "plan", path, *flags]
+    command += ["--deadline", "5s", "--price", "1,4"]
+    quiet = [(os.POSIX_SPAWN_OPEN, 1, os.devnull, os.O_WRONLY, 0)]
+    _, status, usage = os.wait4(
+        os.posix_spawn(sys.executable, command, os.environ, file_actions=quiet), 0
+    )
+    assert status == 0
+    return usage.ru_maxrss * 1024 / 1e9, usage.ru_utime + usage.ru_stime
+
+
+def files():
+    with TemporaryDirectory() as folder:
+        small, large = Path(folder, "small.csv"), Path(folder, "large.csv")
+        # A process inherits its parent's peak memory, so this one must not hold the trials.
+        with ProcessPoolExecutor(1, get_context("spawn")) as writer:
+            list(writer.map(write_trials, (1_000_000, 10_000_000), (small, large)))
+        small_gb, small_s = plan_file(small)
+        _, report_s = plan_file(small, "--report", Path(folder, "report.html"))
+        large_gb, large_s = plan_file(large)
+    print(f"1 million trials from CSV: {small_gb:.2f} GB, {small_s:.1f} s of CPU")
+    figure("  with a report, CPU seconds", report_s, at_most=10)
+    print(f"10 million trials from CSV: {large_s:.1f} s of CPU")
+    figure("  peak memory of the process, GB", large_gb, at_most=1)
+    figure("  CPU for ten times the trials", large_s / small_s, at_most=12)
 
 
 if __name__ == "__main__":
     grid()
+    files()
     million()
