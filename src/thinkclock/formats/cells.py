@@ -5,6 +5,7 @@ import math
 import unicodedata
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from itertools import chain, islice
 from typing import Any
 
 import polars as pl
@@ -21,6 +22,8 @@ CELL = pl.first()
 """In an expression for `Table.each`, the cell."""
 
 MAX_ROWS = 20_000_000
+_FEWEST_PACKED_BLOCKS = 3
+"""A smaller table is quicker to read as it is."""
 
 _OTHER_CELLS = pl.Schema({ROW: pl.Int64, "cell": pl.String})
 
@@ -96,12 +99,15 @@ class Table:
         pack: bool = False,
     ) -> "Table":
         """A table of these blocks of rows as text, less their padding and the empty rows."""
+        blocks = iter(blocks)
+        first = list(islice(blocks, _FEWEST_PACKED_BLOCKS))
+        pack &= len(first) == _FEWEST_PACKED_BLOCKS
         values = pl.exclude(ROW)
         tidy = values.cast(pl.String).str.strip_chars(_PADDING).replace("", None)
         rows = 0
         frames = []
         packed: dict[str, list[bytes]] = {}
-        for block in blocks:
+        for block in chain(first, blocks):
             if block.is_empty():
                 continue
             rows += block.height
