@@ -98,6 +98,24 @@ def test_a_small_file_that_unpacks_to_a_huge_one_is_refused(write):
         thinkclock.plan(write(packed, "trials.csv.gz"))
 
 
+@pytest.mark.parametrize(
+    ("row", "column"),
+    [
+        ("512,true,,0,500,0.01", "seconds"),
+        ("512,true,,2,500,0", "cost"),
+        ("512,true,,9,0,0.01", "output_tokens"),
+        ("high,true,,,0,0.01", "output_tokens"),
+        ("0,true,,0,0,0", None),
+        ("512,,timeout,9,0,0", None),
+    ],
+)
+def test_a_zero_that_the_rest_of_its_row_contradicts_is_warned_of(write, row, column):
+    table = write(f"task,budget,correct,error,seconds,output_tokens,cost\na,{row}\n")
+    notices = thinkclock.plan(table).notices
+    found = [each["figures"]["figure"] for each in notices if each["code"] == "impossible_figure"]
+    assert [figure.split('"')[1] for figure in found] == ([column] if column else [])
+
+
 def test_a_figure_that_cannot_be_true_is_warned_of(write):
     table = write("task,correct,thinking_tokens,output_tokens\na,true,900,20\n", "trials.csv")
     assert "impossible_figure" in [notice["code"] for notice in thinkclock.plan(table).notices]

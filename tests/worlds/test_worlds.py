@@ -119,6 +119,12 @@ def test_a_desks_deadline_serves_the_tasks_without_one(own_s, result):
     assert outcome(world, 0, lambda _: "1", TokenClock(10), 160) == result
 
 
+def test_a_desk_expects_nothing_of_a_ticket_with_no_gold():
+    world = open_world("desk", {"tickets": 1}, [Task("t", Request.of_prompt("say 1"), None)], auto)
+    outcome(world, 0, lambda _: "1", TokenClock(10), 1000)
+    assert world.explain_mistake() == "Ticket 1 expired before its reply."
+
+
 def test_gymnasium_takes_the_idle_action_while_the_model_thinks():
     world, bare = (
         open_world("gym:CartPole-v1", {"step_s": 0.5, "idle_action": 1}, (), auto),

@@ -1,7 +1,7 @@
 """`plan`: the best budget, from trials."""
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
@@ -12,7 +12,7 @@ from thinkclock.api.question import (
     DeadlineOption,
     QuestionSettings,
     Words,
-    capacity_question,
+    capacity_questions,
     clocks_of,
 )
 from thinkclock.api.results.base import call_text
@@ -113,7 +113,8 @@ def plan(
             a request, on average. It needs no deadline or times.
         capacity: Also say how many requests a second one server carries with this share right
             and on time, such as 0.75. Of stop rules, the one that carries the most is then
-            chosen. Needs `deadline`, and `speed` or `per_stream`.
+            chosen. If nothing reaches that share, the command exits with code 1 and saves no
+            policy. Needs `deadline`, and `speed` or `per_stream`.
         per_stream: For `capacity`, what each other stream adds to `latency`, such as `0.25ms`.
         clock: What a trial is charged: `wall` (its seconds), `token` or `token:RATE` (its tokens,
             at so many a second) or `paused` (nothing). Write `paused,wall` to compare several. By
@@ -175,7 +176,7 @@ def plan(
     check_kind("`columns`", columns, Mapping, "a dict")
     reader = Reader(dict(columns) if columns else {}, score)
     sources = trials if isinstance(trials, list | tuple) else [trials]
-    load_question = capacity_question(capacity, per_stream, settings)
+    load_questions = capacity_questions(capacity, per_stream, settings)
     check_range("`mean_tokens`", mean_tokens, 1, MAX_BUDGET)
     own_rules = _named_rules(stop_rule)
     live_policy = None if policy is None else policy_of(policy)
@@ -199,10 +200,10 @@ def plan(
             tokens=math.inf if mean_tokens is None else mean_tokens,
             dollars=math.inf if max_cost is None else max_cost,
         )
-        return _plan_probes(probes[0], limit, own_rules, prices, settings, load_question, call)
+        return _plan_probes(probes[0], limit, own_rules, prices, settings, load_questions, call)
     assert measured is not None  # the sources hold one or the other
     read = priced(single_stream(measured, as_recorded=as_recorded), prices)
-    result = plan_trials(read, settings, call, probes=probes, load_question=load_question)
+    result = plan_trials(read, settings, call, probes=probes, load_questions=load_questions)
     return result if live_policy is None else result._with_score_of(live_policy)
 
 
@@ -225,7 +226,7 @@ def _plan_probes(
     own_rules: Mapping[str, StopRule],
     prices: Prices,
     settings: QuestionSettings,
-    load_question: CapacityQuestion | None,
+    load_questions: Sequence[CapacityQuestion],
     call: str,
 ) -> StoppingResult:
     """Fit a stop rule within a limit. Times and deadlines play no part."""
@@ -243,14 +244,13 @@ def _plan_probes(
             "times; leave out `deadline`, or `require`."
         )
     stopping = fit_stopping(probes, limit, price, settings.seed, own_rules)
-    if (settings.deadlines and load_question is None) or settings.k or settings.clock_names:
+    if (settings.deadlines and not load_questions) or settings.k or settings.clock_names:
         warnings = (*stopping.warnings, Notice("stop_rule_ignores_time"))
         stopping = replace(stopping, warnings=warnings)
-    capacities = None
-    if load_question is not None:
-        capacities = capacities_from_probes(stopping, load_question)
-        if isinstance(capacities.highest.choice, FittedRule):
-            stopping = stopping.recommending(capacities.highest.choice)
+    # There is one rule to recommend, so it is chosen for the first server.
+    capacities = [capacities_from_probes(stopping, each) for each in load_questions[:1]]
+    if capacities and isinstance(rule := capacities[0].highest.choice, FittedRule):
+        stopping = stopping.recommending(rule)
     return StoppingResult(stopping, settings, call, capacities=capacities)
 
 
@@ -261,7 +261,7 @@ def plan_trials(
     preface: Sequence[str] = (),
     *,
     probes: Sequence[Probes] = (),
-    load_question: CapacityQuestion | None = None,
+    load_questions: Sequence[CapacityQuestion] = (),
 ) -> PlanResult:
     """Plan on trials that have been read.
 
@@ -271,7 +271,7 @@ def plan_trials(
         call: What a report names as having made it.
         preface: Notes that come before the plan's own. They also tell a report what the data is.
         probes: Any that came with the trials.
-        load_question: What a capacity is asked for, if one is.
+        load_questions: What a capacity is asked for, on each server.
     """
     solve: Solver
     clock_names = settings.clock_names
@@ -312,9 +312,7 @@ def plan_trials(
     for each in probes:
         if each.model in (None, best.model) and each.can_be_scored:
             stopping = fit_stopping(each, MeanLimit(), None, settings.seed, own_rules={})
-    capacities = None
-    if load_question is not None:
-        capacities = _capacities(trials, answer.served, stopping, load_question)
+    capacities = list(_capacities_by_server(trials, answer, stopping, load_questions))
     warnings = [*(stopping.warnings if stopping else ()), *model_by_deadline(sweeps[0], answer)]
     budgets = BudgetPlan(
         answer.with_remarks(notes=clock_notes, warnings=warnings),
@@ -324,6 +322,23 @@ def plan_trials(
         episodes=trials.episodes,
     )
     return PlanResult(budgets, settings, call, stopping=stopping, capacities=capacities)
+
+
+def _capacities_by_server(
+    trials: Trials, plan: Plan, stopping: Stopping | None, questions: Sequence[CapacityQuestion]
+) -> Iterator[Capacities]:
+    """Each server's capacity, at the budget that is best under its own first load.
+
+    The first server is the one that the plan's budget and its policy are for.
+    """
+    for question in questions:
+        comparison = plan.served
+        if question is not questions[0]:
+            on_server = (each for each in plan.overall if each.load in question.server.loads)
+            comparison = next(on_server, plan.served)
+        is_probed_model = comparison.best.arm.model == plan.served.best.arm.model
+        found = _capacities(trials, comparison, stopping if is_probed_model else None, question)
+        yield replace(found, best=comparison.best)
 
 
 def _capacities(

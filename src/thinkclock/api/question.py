@@ -212,14 +212,14 @@ def _deadline_text(deadline: object) -> str:
     return str(deadline)
 
 
-def capacity_question(
+def capacity_questions(
     success: float | None, per_stream: str | None, settings: QuestionSettings
-) -> CapacityQuestion | None:
-    """The capacity question that `capacity` and `per_stream` ask; None if they are not given."""
+) -> list[CapacityQuestion]:
+    """What `capacity` and `per_stream` ask of each server; empty if they are not given."""
     if success is None:
         if per_stream:
             raise InputError("`per_stream` is for a server's capacity; add `capacity=0.75`.")
-        return None
+        return []
     check_kind("`capacity`", success, Real, "a number")
     if not 0 < success <= 1:
         raise InputError(
@@ -233,13 +233,13 @@ def capacity_question(
         )
     if settings.deadline_for is not DeadlineFor.LAST_TOKEN:
         raise InputError("`capacity` times whole answers; leave out `deadline_for`.")
-    return CapacityQuestion(_server(per_stream, settings), deadline, success)
+    return [CapacityQuestion(each, deadline, success) for each in _servers(per_stream, settings)]
 
 
-def _server(per_stream: str | None, settings: QuestionSettings) -> Server:
-    """The server's speed against concurrency, from a benchmark or `latency` and `per_stream`."""
+def _servers(per_stream: str | None, settings: QuestionSettings) -> list[Server]:
+    """Each server's speed against concurrency, from a benchmark or `latency` and `per_stream`."""
     if settings.speeds and not per_stream:
-        return Server.of_benchmark(settings.speeds)
+        return Server.all_of_benchmark(settings.speeds)
     if len(settings.walls) != 1 or not per_stream:
         raise InputError(
             "`capacity` needs to know how the server slows: give a benchmark of several loads as "
@@ -247,4 +247,4 @@ def _server(per_stream: str | None, settings: QuestionSettings) -> Server:
         )
     [wall] = settings.walls
     slowdown = BatchSlowdown(wall.latency_s, parse_duration(per_stream, "`per_stream`"))
-    return Server(slowdown, wall.first_token_s)
+    return [Server(slowdown, wall.first_token_s)]

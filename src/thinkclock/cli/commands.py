@@ -96,13 +96,14 @@ def plan(
     result = thinkclock.plan(trials, **settings)
     messages = []
     # The policy comes first, because the report shows it.
-    has_evidence = not result._nothing_passed
+    has_evidence = not result.nothing_passed
     if save and has_evidence and result.qualifies:
         result = result.with_policy(save)
         result.save_policy(save)
         messages.append(f"Saved {save}")
     elif save:
-        reason = "nothing passed" if result.qualifies else "no budget meets the limits"
+        target = "" if settings.get("capacity") is None else " and the target of --capacity"
+        reason = "nothing passed" if result.qualifies else f"no budget meets the limits{target}"
         messages.append(f"No policy was saved in {save}, since {reason}.")
     messages += _save_files(result, chart=chart, csv=csv, report=report, command=context.obj)
     _print_result(result, as_json, messages)

@@ -232,6 +232,7 @@ class ModelledWall(Clock):
         first_token_jitter: The lognormal sigma of the time to first token.
         load: The load at which a benchmark measured this speed, if one did.
         throughput: What the server carried then, if the benchmark tells.
+        run_label: The words of `load` that only label the benchmark's run, and name no server.
     """
 
     latency_s: float
@@ -240,6 +241,7 @@ class ModelledWall(Clock):
     first_token_jitter: float = 0.0
     load: str | None = None
     throughput: Throughput | None = None
+    run_label: str = ""
     needs = "tokens"
 
     @property
@@ -343,6 +345,7 @@ class Speed(NamedTuple):
         notes: What had to be left out of that log.
         throughput: What the server carried, if the benchmark tells.
         server: What tells its server from the others of the file, such as "vllm".
+        run_label: The words of `load` that only label its run, such as "rate10".
     """
 
     load: str
@@ -355,6 +358,7 @@ class Speed(NamedTuple):
     notes: tuple[Note, ...] = ()
     throughput: Throughput | None = None
     server: str = ""
+    run_label: str = ""
 
     @property
     def wall(self) -> ModelledWall:
@@ -366,6 +370,7 @@ class Speed(NamedTuple):
             first_token_jitter=self.first_token.sigma,
             load=self.load,
             throughput=self.throughput,
+            run_label=self.run_label,
         )
 
     def record(self) -> dict[str, object]:

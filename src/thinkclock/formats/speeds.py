@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections import Counter
+from collections import Counter, defaultdict
 from collections.abc import Iterator, Mapping, Sequence
 from itertools import pairwise
 from pathlib import Path
@@ -160,7 +160,9 @@ def _seconds(milliseconds: object, statistic: str) -> float:
 
 # `vllm bench serve`, and SGLang's bench_serving, which shares its keys
 
-_VLLM_SETTINGS = ("framework", "backend", "model_id", "label", "tag")
+_VLLM_LABELS = ("label", "tag")
+"""Free text, with which people name a server, or just one run."""
+_VLLM_SETTINGS = ("framework", "backend", "model_id", *_VLLM_LABELS)
 _MEAN_LATENCY_KEYS = ("mean_e2e_latency_ms", "mean_e2el_ms")
 """The mean time of a whole request, as SGLang and vLLM name it."""
 
@@ -188,14 +190,26 @@ _ANNOUNCED = ("request_rate", "ramp_up_strategy", "max_concurrency")
 
 def _vllm_speeds(runs: Sequence[Figures], path: Path) -> list[Speed]:
     """The speed of each run in which any request gave output."""
+    of_runs = [name for name in _VLLM_LABELS if _labels_runs(name, runs)]
+    of_servers = [name for name in _VLLM_SETTINGS if name not in of_runs]
     return [
         _vllm_speed(run, _vllm_load(run, runs), path)._replace(
             throughput=_vllm_throughput(run),
-            server=" ".join(_varying_settings(run, runs, _VLLM_SETTINGS)),
+            server=" ".join(_varying_settings(run, runs, of_servers)),
+            run_label=" ".join(_varying_settings(run, runs, of_runs)),
         )
         for run in runs
         if _answered(run)
     ]
+
+
+def _labels_runs(name: str, runs: Sequence[Figures]) -> bool:
+    """Whether a setting only labels runs: the loads differ, and no value of it groups several."""
+    loads_by_value = defaultdict(set)
+    for run in filter(_answered, runs):
+        loads_by_value[str(run.get(name))].add((_rate(run), str(run.get("max_concurrency"))))
+    groups = loads_by_value.values()
+    return len(set().union(*groups)) > 1 and all(len(loads) == 1 for loads in groups)
 
 
 def _vllm_throughput(run: Figures) -> Throughput | None:

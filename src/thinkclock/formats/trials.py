@@ -30,6 +30,13 @@ _REQUIRED = ("task", "correct")
 _ROUNDING_S = 0.5
 """The tolerance when comparing two times, since a table may round one to whole seconds."""
 
+_WROTE_TOKENS = pl.col("output_tokens") > 0
+_THOUGHT_AND_ANSWERED = (
+    ~pl.col("budget").is_in(["0", "none"])
+    & pl.col("answered").fill_null(True)
+    & pl.col("error").is_null()
+    & pl.col("played_clock").is_null()
+)
 _IMPOSSIBLE = {
     '"thinking_tokens" is over "output_tokens", which should include it': (
         pl.col("thinking_tokens") > pl.col("output_tokens")
@@ -37,8 +44,11 @@ _IMPOSSIBLE = {
     '"first_token_seconds" is over "seconds"': (
         pl.col("first_token_seconds") > pl.col("seconds") + _ROUNDING_S
     ),
-    '"seconds" is 0 for over a thousand tokens': (
-        (pl.col("seconds") == 0) & (pl.col("output_tokens") > 1000)
+    '"seconds" is 0, though tokens were written': (pl.col("seconds") == 0) & _WROTE_TOKENS,
+    '"cost" is 0, though tokens were written': (pl.col("cost") == 0) & _WROTE_TOKENS,
+    # The slowest of these have a warning of their own.
+    '"output_tokens" is 0 for an answer under a budget that allows thinking': (
+        (pl.col("output_tokens") == 0) & _THOUGHT_AND_ANSWERED & ~MISSING_COUNT.fill_null(False)
     ),
 }
 

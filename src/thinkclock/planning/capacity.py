@@ -22,6 +22,7 @@ from thinkclock.core.reply import Floats
 from thinkclock.core.time import BatchSlowdown, Speed
 from thinkclock.core.trials import TASK, Trials
 from thinkclock.planning.estimators import ROUNDING_ERROR
+from thinkclock.planning.results import Best
 from thinkclock.planning.stopping import Stopping
 
 _MOST_STREAMS = 10_000
@@ -49,28 +50,41 @@ class Server:
         first_token_s: Its time to first token.
         most_streams: The highest load that was measured, past which nothing is claimed.
         name: What tells it from the others of its benchmark, if there are any.
+        loads: The names of the benchmark's loads on it.
     """
 
     slowdown: BatchSlowdown
     first_token_s: float = 0.0
     most_streams: float = _MOST_STREAMS
     name: str = ""
+    loads: tuple[str, ...] = ()
 
     @classmethod
-    def of_benchmark(cls, speeds: Sequence[Speed]) -> "Server":
-        """Fit the slowdown to the loads of a benchmark's first server, where under 5% failed."""
-        name = speeds[0].server
+    def all_of_benchmark(cls, speeds: Sequence[Speed]) -> list["Server"]:
+        """A benchmark's first server, and any others that were timed at enough loads."""
+        names = dict.fromkeys(speed.server for speed in speeds)
+        first, *others = (cls._fitted(name, speeds) for name in names)
+        if first is None:
+            which = f" for {speeds[0].server}" if speeds[0].server else ""
+            raise InputError(
+                "`capacity` needs the speed at two or more loads, and `speed` has no such pair"
+                f'{which}; benchmark several rates, or give `latency="10ms"` and '
+                '`per_stream="0.25ms"`.'
+            )
+        return [first, *filter(None, others)]
+
+    @classmethod
+    def _fitted(cls, name: str, speeds: Sequence[Speed]) -> "Server | None":
+        """Fit the slowdown to one server's loads, where under 5% failed. None if too few did."""
         own = [speed for speed in speeds if speed.server == name]
         sound = [speed for speed in own if speed.streams and speed.failed < 0.05]
         points = [(max(1.0, speed.streams or 0), speed.per_token.median_s) for speed in sound]
         slowdown = BatchSlowdown.fit(points)
         if slowdown is None:
-            raise InputError(
-                "`capacity` needs the speed at two or more loads, and `speed` has no such pair; "
-                'benchmark several rates, or give `latency="10ms"` and `per_stream="0.25ms"`.'
-            )
+            return None
         first_token_s = float(np.median([speed.first_token.median_s for speed in sound]))
-        return cls(slowdown, first_token_s, max(streams for streams, _ in points), name)
+        most_streams = max(streams for streams, _ in points)
+        return cls(slowdown, first_token_s, most_streams, name, tuple(each.load for each in own))
 
 
 class _Replies(NamedTuple):
@@ -192,12 +206,19 @@ class Capacities:
         by_strategy: The answer under each.
         highest: The highest of those whose setting is within the limits. A tie goes to the later.
         of_budget: The capacity of the budget that a plan on trials chose, as a fixed budget.
+        best: The plan's choice on this server, which that is for.
     """
 
     question: CapacityQuestion
     by_strategy: Sequence[Capacity]
     highest: Capacity
     of_budget: Capacity | None = None
+    best: Best | None = None
+
+    @property
+    def is_reached(self) -> bool:
+        """Whether any setting within the limits reaches the target success, at some load."""
+        return any(each and each.choice is not None for each in (self.highest, self.of_budget))
 
     @classmethod
     def of(

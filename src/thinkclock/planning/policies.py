@@ -5,20 +5,20 @@ from collections import defaultdict
 from collections.abc import Collection
 from dataclasses import dataclass, replace
 from itertools import groupby, pairwise
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
 from thinkclock.core.budgets import Budget
 from thinkclock.core.deadlines import Deadlines, Known
-from thinkclock.core.errors import InputError, listed
+from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import BUDGET_SPENT, Policy, Step
 from thinkclock.core.reply import Floats
 from thinkclock.core.time import Clock, ModelledWall, Paused, TokenClock, fit_wall, format_duration
 from thinkclock.planning.costs import mean_cost
 from thinkclock.planning.estimators import ROUNDING_ERROR, first_best, gain_interval, interval
-from thinkclock.planning.results import Plan, Question
+from thinkclock.planning.results import Arm, Plan, Question
 from thinkclock.planning.sweep import ALL_TASKS, Indices, Mask, Sweep
 from thinkclock.planning.timing import Draws, chance_on_time_between
 
@@ -268,21 +268,23 @@ class Fit:
         budget = self.sweep.arms[column].budget
         assert budget is not None
         trials = self._timed_in(column)
-        typical_s, slow_s = np.quantile(self.charge_s[trials], [_TYPICAL_QUANTILE, _SLOW_QUANTILE])
+        task_numbers = np.arange(len(self.shared))[self.groups[group]]
+        own = trials & np.isin(self.sweep.task_of, task_numbers)
+        # A scenario with no timed trial at this budget borrows the times of all tasks.
+        times_s = self.charge_s[own if own.any() else trials]
+        typical_s, slow_s = np.quantile(times_s, [_TYPICAL_QUANTILE, _SLOW_QUANTILE])
         return Step(
             from_s=float(from_s),
             budget=budget,
             typical_s=_four_digits(typical_s),
             slow_s=_four_digits(slow_s),
             answer_tokens=None if budget.ending is None else self._long_answer_tokens(trials),
-            spent_share=self._spent_share(budget, trials, self.groups[group]),
+            spent_share=self._spent_share(budget, own),
         )
 
-    def _spent_share(self, budget: Budget, trials: Mask, tasks: slice) -> float | None:
-        """The share of some tasks' trials that spent a budget of tokens, if they have counts."""
-        task_numbers = np.arange(len(self.shared))[tasks]
-        of_tasks = trials & np.isin(self.sweep.task_of, task_numbers)
-        thinking_tokens = self.sweep.trials.frame["thinking_tokens"].filter(of_tasks).drop_nulls()
+    def _spent_share(self, budget: Budget, trials: Mask) -> float | None:
+        """The share of some trials that spent a budget of tokens, if they have counts."""
+        thinking_tokens = self.sweep.trials.frame["thinking_tokens"].filter(trials).drop_nulls()
         if not budget.tokens or thinking_tokens.is_empty():
             return None
         spent = (thinking_tokens >= BUDGET_SPENT * budget.tokens).sum()
@@ -366,6 +368,7 @@ class Gain:
         gain: The first minus the second.
         low, high: The 95% interval of the gain.
         steps_dropped: Whether the fixed budget is better, so that a plain policy is saved.
+        fixed_arm: The fixed budget that the same choice, by pass^1, gives on all the tasks.
     """
 
     policy: float
@@ -374,6 +377,13 @@ class Gain:
     low: float
     high: float
     steps_dropped: bool
+    fixed_arm: Arm
+
+    def record(self) -> dict[str, Any]:
+        """The gain as JSON."""
+        record = dict(vars(self))
+        arm = record.pop("fixed_arm")
+        return record | {"fixed_budget": arm.budget_value, "fixed_ending": arm.ending}
 
 
 def cross_validated_gain(fit: Fit, deadlines: Deadlines, draws: Draws) -> Gain | None:
@@ -381,7 +391,8 @@ def cross_validated_gain(fit: Fit, deadlines: Deadlines, draws: Draws) -> Gain |
     folds = np.unique(fit.fold_of[fit.shared])
     if len(folds) < 2:
         return None
-    fixed = _fixed_budget_scores(fit, folds, deadlines, draws)[fit.shared]
+    fixed_arm, fixed_by_task = _best_fixed_budget(fit, folds, deadlines, draws)
+    fixed = fixed_by_task[fit.shared]
     policy = _held_out_scores(fit, deadlines)[fit.shared]
     gaps = policy - fixed
     low, high = gain_interval(gaps)
@@ -394,6 +405,7 @@ def cross_validated_gain(fit: Fit, deadlines: Deadlines, draws: Draws) -> Gain |
         low=low,
         high=high,
         steps_dropped=bool(is_like_for_like and gaps.mean() < -ROUNDING_ERROR),
+        fixed_arm=fixed_arm,
     )
 
 
@@ -402,8 +414,10 @@ def _is_one_deadline(deadlines: Deadlines) -> bool:
     return isinstance(deadlines.default, Known) and not deadlines.by_scenario
 
 
-def _fixed_budget_scores(fit: Fit, folds: Indices, deadlines: Deadlines, draws: Draws) -> Floats:
-    """Each task's pass^1 at the one budget that does best on the tasks of the other folds."""
+def _best_fixed_budget(
+    fit: Fit, folds: Indices, deadlines: Deadlines, draws: Draws
+) -> tuple[Arm, Floats]:
+    """The budget with the best pass^1, and each task's pass^1 at the best on the other folds."""
     rates = fit.sweep.score(fit.clock, deadlines, 1, draws)
     on_time = np.nanmean(rates.on_time[:, fit.columns], axis=0)
     # The fixed budget is held to the same limits as the policy.
@@ -416,7 +430,8 @@ def _fixed_budget_scores(fit: Fit, folds: Indices, deadlines: Deadlines, draws: 
         held_out = fit.fold_of == fold
         chosen = first_best(pass_1[fit.shared & ~held_out].mean(axis=0))
         scores[held_out] = pass_1[held_out, chosen]
-    return scores
+    column = np.array(fit.columns)[qualifies][first_best(pass_1[fit.shared].mean(axis=0))]
+    return fit.sweep.arms[int(column)], scores
 
 
 def _held_out_scores(fit: Fit, deadlines: Deadlines) -> Floats:
@@ -512,6 +527,26 @@ def _windows_of(policy: Policy, fit: Fit) -> Floats:
     return windows_s
 
 
+def departures_from_best(policy: Policy, plan: Plan) -> list[str]:
+    """Where a policy does not give the plan's best budget, in phrases such as "0 for chat".
+
+    A deadline that varies is expected to pick several budgets, of which the best should be one.
+    """
+    best = plan.served.best.arm.budget
+    deadlines = plan.question.deadlines
+    scenarios = [each.scenario for each in plan.scenarios if each.clock == plan.served.clock]
+    phrases = []
+    for scenario in scenarios or [None]:
+        deadline = deadlines.of(scenario)
+        steps = policy.steps_of(scenario)
+        if isinstance(deadline, Known):
+            steps = (policy.step(float(np.median(deadline.seconds)), scenario),)
+        if all(step.budget != best for step in steps):
+            budgets = " or ".join(str(step.budget) for step in steps)
+            phrases.append(budgets if scenario is None else f"{budgets} for {quoted(scenario)}")
+    return phrases
+
+
 def model_by_deadline(sweep: Sweep, plan: Plan) -> list[Notice]:
     """A warning if the best model depends on the deadline, with what choosing by it would gain."""
     clock, best = plan.served.clock, plan.served.best
@@ -536,11 +571,13 @@ def model_by_deadline(sweep: Sweep, plan: Plan) -> list[Notice]:
     held = _held_out_scores(Fit(sweep, clock, [best.arm.model], question), deadlines)[shared]
     gain = float((free - held).mean())
     low, high = gain_interval(free - held)
-    (_, first), *later = choices
+    (_, first), (second_from_s, _), *_ = choices
+    ranges = [f"{first} below {format_duration(second_from_s)}"]
+    ranges += [f"{name} from {format_duration(from_s)}" for from_s, name in choices[1:]]
     return [
         Notice(
             "best_model_by_deadline",
-            models=[first, *(f"{name} from {format_duration(from_s)}" for from_s, name in later)],
+            models=ranges,
             model=best.arm.model or "unnamed",
             pass_1=float(free.mean()),
             one_model=float(held.mean()),

@@ -16,7 +16,7 @@ from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.time import Clock, ModelledWall, Paused, RecordedWall, TokenClock
 from thinkclock.planning.estimators import ROUNDING_ERROR
-from thinkclock.planning.results import Best, Comparison, Plan, Row, Solver
+from thinkclock.planning.results import Comparison, Plan, Row, Solver
 
 Clocks: TypeAlias = tuple[Clock, ...]
 
@@ -217,32 +217,45 @@ class RequirementCheck:
         """The factor on the deadlines that reaches the requirement, if any does, and the advice."""
         deadlines = plan.question.deadlines
 
-        def best_under(under: Clock, factor: float) -> Best:
+        def compared_under(under: Clock, factor: float) -> Comparison:
             variant = plan.question.variant(under, deadlines.scaled(factor))
-            return self._solve(variant).overall[0].best
+            return self._solve(variant).overall[0]
 
         def is_enough(factor: float) -> bool:
-            best = best_under(clock, factor)
+            best = compared_under(clock, factor).best
             return (best.pass_k if best.qualifies else 0.0) >= self._goal
 
         if plan.played:
             return None, Notice("replay_episodes")
-        unhurried = best_under(Paused(), 1)
-        if not unhurried.qualifies:
+        unhurried = compared_under(Paused(), 1)
+        if not unhurried.best.qualifies:
             return None, Notice("cost_limit_binds")
         # `own_factor` is the multiple that these deadlines are of those that were first asked.
         multiple = deadlines.own_factor
-        if clock not in self._needed and unhurried.pass_k >= self._goal:
+        if clock not in self._needed and unhurried.best.pass_k >= self._goal:
             self._needed[clock] = _bisect(lambda each: is_enough(each / multiple), multiple)
         needed = self._needed.get(clock)
         if needed is None:
-            return None, Notice("unreachable", pass_k=unhurried.pass_k)
+            return None, _unreachable(plan, unhurried)
         too_little, enough = (each / multiple for each in needed)
         # The true factor lies between the two, so rounding up the lower one may already reach it.
         factor = _with_round_deadline(too_little, deadlines)
         if factor < enough and not is_enough(factor):
             factor = _with_round_deadline(enough, deadlines)
         return factor, _how_to_reach(str(deadlines.scaled(factor)), clock, enough)
+
+
+def _unreachable(plan: Plan, unhurried: Comparison) -> Notice:
+    """That more time would not be enough, with the cost limit if that rules out a better budget."""
+    notice = Notice("unreachable", pass_k=unhurried.best.pass_k)
+    constraints = plan.question.constraints
+    too_dear = [row for row in unhurried.rows if constraints.excess_cost(row.mean_cost)]
+    dearer = max(too_dear, key=lambda row: row.pass_k, default=None)
+    if dearer is None or dearer.pass_k <= unhurried.best.pass_k + ROUNDING_ERROR:
+        return notice
+    return notice.with_figures(
+        max_cost=constraints.max_cost, dearer=plan.name(dearer.arm), dearer_pass_k=dearer.pass_k
+    )
 
 
 def _bisect(is_enough: Callable[[float], bool], too_little: float) -> tuple[float, float] | None:

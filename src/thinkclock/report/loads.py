@@ -31,7 +31,8 @@ def load_of(comparison: Comparison) -> Load:
     if found is None:
         return Load("", clock.latency_s, clock.load)
     amount = math.inf if found["number"] == "all" else float(found["number"])
-    return Load(found["server"], amount, found["load"])
+    server = found["server"].removesuffix(clock.run_label).strip()
+    return Load(server, amount, found["load"])
 
 
 def in_order_of_load(comparisons: Sequence[Comparison]) -> list[Comparison]:

@@ -134,6 +134,10 @@ POLICIES = {
         "The policy[ in {file}] is fitted to {runs:list}, whose grading may be broken. Do not "
         "serve it before you have read some replies."
     ),
+    "policy_departs_from_best": (
+        "The policy[ in {file}] gives {budgets:list}, and not the recommended {best}. A policy "
+        "chooses by pass^1, and keeps to any limits, for each scenario and time left."
+    ),
     "probe_prefix_guessed": (
         "The table does not say how its probes were worded, so the policy starts answers with "
         '{prefix:quoted}. If they had other words, edit "brief_prefix".'
@@ -229,8 +233,9 @@ NOTES = {
     "replay_episodes": "Episodes cannot be rescored; play them at another speed to see.",
     "cost_limit_binds": "No deadline or serving speed would help, since the cost limit binds.",
     "unreachable": (
-        "No deadline or serving speed would reach it: with all the time it needs, it is "
-        "{pass_k:.1%}."
+        "No deadline or serving speed would reach it[ at {max_cost:dollars} a request]: with all "
+        "the time it needs, it is {pass_k:.1%}.[ Without `max_cost`, {dearer} would then reach "
+        "{dearer_pass_k:.1%}.]"
     ),
     "reached_under_clock": "It is reached within {deadline}, or under {clock}.",
     "reached_if_faster": (

@@ -57,23 +57,25 @@ def details(plan: Plan) -> str:
 
 
 def about_choice(plan: Plan, comparison: Comparison) -> str:
-    """What the limits cost, and the best budget's latency, cost and statistical confidence."""
+    """The best budget's latency, cost and statistical confidence, then what the limits cost."""
     best = comparison.best
-    sentences = [_what_the_headline_hides(plan, comparison)]
-    if best.works and not plan.invalid_reason:
-        sentences += [
-            _times(plan, comparison),
-            _costs(comparison),
-            _lead_over_rivals(plan, comparison),
-            _best_for_one_attempt(plan, comparison),
-        ]
-        if comparison.error_effect.could_win:
-            sentences.append("Trials that ended in an error could change this choice.")
-        if best.expected is not None:
-            what = f"a {plan.metric} of " if plan.question.k > 1 else ""
-            sentences.append(f"Expect {what}about {percent(best.expected)}% on new tasks.")
-        if plan.question.steps:
-            sentences.append(_chain(plan, comparison))
+    if not best.works or plan.invalid_reason:
+        return _what_the_headline_hides(plan, comparison)
+    sentences = [
+        _spread_of_scenarios(plan, comparison),
+        _times(plan, comparison),
+        _costs(comparison),
+        _lead_over_rivals(plan, comparison),
+    ]
+    if comparison.error_effect.could_win:
+        sentences.append("Trials that ended in an error could change this choice.")
+    if best.expected is not None:
+        what = f"a {plan.metric} of " if plan.question.k > 1 else ""
+        sentences.append(f"Expect {what}about {percent(best.expected)}% on new tasks.")
+    if plan.question.steps:
+        sentences.append(_chain(plan, comparison))
+    # Other budgets come last, so that every "it" above is the recommended one.
+    sentences += [_best_for_one_attempt(plan, comparison), _price_of_limits(plan, comparison)]
     return " ".join(filter(None, sentences))
 
 
@@ -116,7 +118,10 @@ def policy_gain(gain: Gain | None) -> str:
         )
     verdict = ""
     if gain.steps_dropped:
-        verdict = " So its steps are dropped, and the policy is the plan's budget alone."
+        verdict = (
+            " So its steps are dropped, and the policy is that budget alone: "
+            f"{gain.fixed_arm.budget_name}."
+        )
     elif gain.gain < -ROUNDING_ERROR:
         verdict = " Its steps stay, since they keep the on-time limit at each deadline."
     elif gain.low <= 0 < gain.gain - ROUNDING_ERROR:
@@ -390,9 +395,7 @@ def _lead_over_rivals(plan: Plan, comparison: Comparison) -> str:
         return f"It ties with {listed(tied)}."
     if best.is_sampled and rivals:
         within = " within the limits" if plan.question.constraints else ""
-        # Under limits, the sentence before this one is about another budget.
-        subject = f"The choice, {plan.name(best.arm)}," if within else "It"
-        return f"{subject} beats every other budget{within} by more than chance would."
+        return f"It beats every other budget{within} by more than chance would."
     return ""
 
 

@@ -42,9 +42,11 @@ def headline(stopping: Stopping, capacities: Capacities | None) -> str:
     highest = capacities.highest
     if highest.choice is None:
         within = f" within {limit}" if limit else ""
+        name = capacities.question.server.name
+        where = f" on {name}" if name else ""
         return (
-            f"No rule{within} gets {_target(capacities)}, at any load. The most successful with "
-            f"no deadline is {rule}."
+            f"No rule{within} gets {_target(capacities)}{where}, at any load. The most successful "
+            f"with no deadline is {rule}."
         )
     cut = "" if highest.strategy == "fixed" else ", or else in time for the deadline"
     return (
@@ -61,9 +63,10 @@ def details(stopping: Stopping, capacities: Capacities | None) -> str:
         return ""
     sentences = [] if capacities is None else [f"With no deadline, {_success(stopping)}."]
     sentences.append(_saving(chosen.rule, to_the_end=stopping.fixed[-1]))
+    # The folds choose by success alone, so their figure is not that of a rule chosen by capacity.
     if capacities is None:
         sentences.append(_nearly_as_good(stopping))
-    sentences.append(f"Expect about {percent(chosen.held_out.success.mean())}% on new tasks.")
+        sentences.append(f"Expect about {percent(chosen.held_out.success.mean())}% on new tasks.")
     return " ".join(filter(None, sentences))
 
 
@@ -102,7 +105,8 @@ def budget_capacity(name: str, capacities: Capacities) -> str:
     if own is None or highest.requests_per_s > own.requests_per_s:
         cut = "" if highest.strategy == "fixed" else ", cut at the deadline"
         rates.append(f"{_rate(highest)} a second at {highest.setting or 'any setting'}{cut}")
-    return f"{start} {', and '.join(rates)} (modelled)."
+    verdict = "" if capacities.is_reached else " No budget reaches that share, at any load."
+    return f"{start} {', and '.join(rates)} (modelled).{verdict}"
 
 
 def lead(stopping: Stopping, details: str) -> dict[str, str]:
@@ -268,7 +272,13 @@ def _points(gain: float) -> str:
     return f"{gain * 100:+z.1f}"
 
 
-def capacity_section(answer: Capacities) -> Section:
+def capacity_sections(answers: Sequence[Capacities]) -> Iterator[Section]:
+    """A section for each server."""
+    for number, answer in enumerate(answers):
+        yield _capacity_section(answer, chart_id=f"capacity{number or ''}")
+
+
+def _capacity_section(answer: Capacities, chart_id: str) -> Section:
     """A server's capacity in requests a second under each strategy, and how it was modelled."""
     question = answer.question
     capacities = answer.by_strategy
@@ -291,8 +301,9 @@ def capacity_section(answer: Capacities) -> Section:
     grid = Grid(title, header, [_row(each) for each in capacities], labels=2)
     charts = {}
     if any(each.curve for each in capacities):
-        charts["capacity"] = _capacity_chart(question, capacities)
-    return Section("Capacity", [grid, method], charts)
+        charts[chart_id] = _capacity_chart(question, capacities)
+    heading = f"Capacity on {question.server.name}" if question.server.name else "Capacity"
+    return Section(heading, [grid, method], charts)
 
 
 def _capacity_chart(question: CapacityQuestion, capacities: Sequence[Capacity]) -> Spec:

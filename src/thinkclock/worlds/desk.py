@@ -160,7 +160,8 @@ class Desk(World):
         if ticket is None or ticket.right is not False:
             return None
         fault = "expired before its reply" if ticket.reply is None else "got a wrong answer"
-        return f"Ticket {ticket.number} {fault}. Expected: {ticket.task.answer}"
+        expected = "" if ticket.task.answer is None else f" Expected: {ticket.task.answer}"
+        return f"Ticket {ticket.number} {fault}.{expected}"
 
     @property
     def lost_most_by_expiry(self) -> bool:

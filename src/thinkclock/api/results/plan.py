@@ -27,6 +27,7 @@ from thinkclock.planning.policies import (
     Gain,
     LiveScore,
     cross_validated_gain,
+    departures_from_best,
     score_live_policy,
 )
 from thinkclock.planning.results import LEAST_VISIBLE_RATE, Arm, Plan, Solver
@@ -83,7 +84,8 @@ class PlanResult(ChartedResult):
         model: Its model, if the trials name one.
         threshold: For a stop rule, the confidence above which thinking stops.
         policy: The `Policy` to serve, which is fitted when it is first read.
-        qualifies: Whether any choice meets `on_time`, `max_cost` and `mean_tokens`.
+        qualifies: Whether any choice meets `on_time`, `max_cost`, `mean_tokens` and `capacity`.
+        nothing_passed: Whether no choice within the limits is ever right and on time.
         met: Whether the best choice meets those, and `require`, under every clock.
         best: A Polars data frame with the choice for each clock and scenario.
         table: A Polars data frame with a row for each clock, scenario, model and budget. It has
@@ -109,7 +111,7 @@ class PlanResult(ChartedResult):
         call: str,
         *,
         stopping: Stopping | None = None,
-        capacities: Capacities | None = None,
+        capacities: Sequence[Capacities] = (),
     ) -> None:
         """Made by `plan`, `simulate` and `demo`, not by users.
 
@@ -118,7 +120,7 @@ class PlanResult(ChartedResult):
             settings: What was asked.
             call: The Python call that asked it.
             stopping: Beside budgets, the stop rule that was fitted to their run's probes.
-            capacities: What a server carries, if that was asked.
+            capacities: What each server carries, if that was asked. The choice is for the first.
         """
         self._answer = answer
         self._settings = settings
@@ -168,7 +170,9 @@ class PlanResult(ChartedResult):
 
     @property
     def qualifies(self) -> bool:
-        """Whether any choice meets the limits, so that there is a policy."""
+        """Whether any choice meets the limits and any `capacity`, so that there is a policy."""
+        if self._capacities and not self._capacities[0].is_reached:
+            return False
         if isinstance(self._answer, Stopping):
             return self._answer.qualifies
         return self._answer.plan.served.best.qualifies
@@ -180,7 +184,7 @@ class PlanResult(ChartedResult):
             success = float(self._answer.chosen.held_out.success.mean())
             return self.qualifies and success >= (self._settings.require or 0)
         within_limits = all(each.best.qualifies for each in self._answer.plan.overall)
-        return within_limits and all(requirement.met for requirement in self._requirements)
+        return self.qualifies and within_limits and all(each.met for each in self._requirements)
 
     @property
     def own_rules(self) -> pl.DataFrame:
@@ -212,7 +216,8 @@ class PlanResult(ChartedResult):
         It is fitted under the first clock that charges time, or else to the recorded seconds.
         It keeps to `on_time` and `max_cost`. If probes show that stopping when sure pays, and
         there is no `max_cost`, it holds their rules too. If its steps do worse than a fixed budget
-        on held-out tasks, it holds `budget` alone. Any warning about it is logged.
+        on held-out tasks, it holds that budget alone: the best by pass^1, which may not be
+        `budget`. Any warning about it is logged.
 
         Raises:
             InputError: If this is a plan on a stated curve or on episodes, if the trials have
@@ -267,7 +272,7 @@ class PlanResult(ChartedResult):
         return scored
 
     @property
-    def _nothing_passed(self) -> bool:
+    def nothing_passed(self) -> bool:
         """Whether no choice within the limits is ever right and on time."""
         answer = self._answer
         if isinstance(answer, Stopping):
@@ -292,11 +297,16 @@ class PlanResult(ChartedResult):
         return policy, gain
 
     def _policy_warnings(self, path: FilePath | None) -> Iterator[Notice]:
-        """Warnings about the policy: no evidence, suspect grading, or its probes' answer prefix."""
+        """Warnings about the policy: its evidence, its budgets, or its probes' answer prefix."""
         policy, _ = self._fitted
         answer = self._answer
-        if self._nothing_passed:
+        if self.nothing_passed:
             yield Notice("policy_from_no_success")
+        elif isinstance(answer, BudgetPlan):
+            budgets = departures_from_best(policy, answer.plan)
+            best = answer.plan.served.best.arm.budget_name
+            if budgets:
+                yield Notice("policy_departs_from_best", file=path, budgets=budgets, best=best)
         if isinstance(answer, BudgetPlan) and answer.sweep and answer.sweep.trials.suspect_runs:
             runs = answer.sweep.trials.suspect_runs
             yield Notice("policy_from_suspect_grading", file=path, runs=runs)
@@ -310,7 +320,8 @@ class PlanResult(ChartedResult):
 
         Returns:
             `rows` and `best`, as in `table` and `best`; `stopping`, from probes; `capacity`, and
-            `best_capacity` for the very budget or rule that is chosen;
+            `best_capacity` for the very budget or rule that is chosen, both on the first server;
+            `capacity_by_server`, with those two for each `server` of a benchmark;
             `policy_score`, for a given policy; `notes`, `warnings` and `notices`; and `policy`
             and `policy_gain`, which take time to fit, and so are None except in the copy from
             `with_policy`, or after `save_policy`.
@@ -340,15 +351,21 @@ class PlanResult(ChartedResult):
             "stopping": None if self._stopping is None else self._stopping.record(),
             **self._capacity_keys(),
             "policy": None if policy is None else policy_document(policy),
-            "policy_gain": None if gain is None else asdict(gain),
+            "policy_gain": None if gain is None else gain.record(),
             "policy_score": None if self._live_score is None else asdict(self._live_score),
             **self._warning_keys(),
         }
 
     def _capacity_keys(self) -> dict[str, Any]:
-        capacities = self._capacities
-        if capacities is None:
-            return {"capacity": [], "best_capacity": None}
+        records = [self._capacity_record(each) for each in self._capacities]
+        first = records[0] if records else {"capacity": [], "best_capacity": None}
+        by_server = [
+            {"server": each.question.server.name or None} | record
+            for each, record in zip(self._capacities, records, strict=True)
+        ]
+        return first | {"capacity_by_server": by_server}
+
+    def _capacity_record(self, capacities: Capacities) -> dict[str, Any]:
         own = capacities.highest if isinstance(self._answer, Stopping) else capacities.of_budget
         return {
             "capacity": [each.record() for each in capacities.by_strategy],
@@ -379,16 +396,18 @@ class PlanResult(ChartedResult):
 
     def _opening(self) -> tuple[str, str]:
         """The headline, and the paragraph that follows it."""
-        answer, capacities = self._answer, self._capacities
+        answer = self._answer
         if isinstance(answer, Stopping):
+            capacities = self._capacities[0] if self._capacities else None
             details = stopping_report.details(answer, capacities)
             if self.qualifies and not self.met:
                 details += f" That is below the required {self._settings.require:.1%}."
             return stopping_report.headline(answer, capacities), details
         headline = sentences.headline(answer.plan)
-        if capacities is not None and answer.plan.served.best.works:
-            name = answer.plan.name(answer.plan.served.best.arm)
-            headline += f" {stopping_report.budget_capacity(name, capacities)}"
+        for each in self._capacities:
+            if each.best is not None and each.best.works:
+                name = answer.plan.name(each.best.arm)
+                headline += f" {stopping_report.budget_capacity(name, each)}"
         return headline, sentences.details(answer.plan)
 
     def _parts(self) -> Iterator[str | Grid]:
@@ -404,8 +423,7 @@ class PlanResult(ChartedResult):
             yield page.Section("The policy in use", [sentences.live_score(self._live_score)])
         if self._stopping is not None:
             yield from stopping_report.sections(self._stopping)
-        if self._capacities is not None:
-            yield stopping_report.capacity_section(self._capacities)
+        yield from stopping_report.capacity_sections(self._capacities)
         if self._settings.speeds:
             yield page.Section("Serving speed", [tables.speed_grid(self._settings.speeds)])
         if self._shows_policy:
@@ -477,7 +495,7 @@ def _fit_policy(answer: BudgetPlan, settings: QuestionSettings) -> tuple[Policy,
             f"add one to the log's name, as in requests.jsonl#{logged_models[0]}."
         )
     served = plan.served
-    model, budget = served.best.arm
+    model = served.best.arm.model
     question = plan.question
     is_timed = not isinstance(served.clock, Paused)
     if not is_timed and np.isnan(answer.sweep.usage.seconds).all():
@@ -487,8 +505,8 @@ def _fit_policy(answer: BudgetPlan, settings: QuestionSettings) -> tuple[Policy,
     if not is_timed:
         return fit.policy(), None
     gain = cross_validated_gain(fit, question.deadlines, question.draws)
-    if gain is not None and gain.steps_dropped and budget is not None:
-        return fit.plain_policy(budget), gain
+    if gain is not None and gain.steps_dropped and gain.fixed_arm.budget is not None:
+        return fit.plain_policy(gain.fixed_arm.budget), gain
     return fit.policy(), gain
 
 
