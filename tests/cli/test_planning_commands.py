@@ -130,7 +130,7 @@ SAVED = {"r.html", "c.svg", "t.csv"}
         ([*PLAN, *SAVE, "--save", "p.json"], SAVED | {"p.json"}),
         (["simulate", "--curve", "saturating:192", "--json", "--csv", "t.csv"], {"t.csv"}),
         (["reproduce", "--out", "."], {"study.json", "study.csv", "latency.png", "latency.svg"}),
-        (["demo", "--out", "."], {"report.html", "chart.png", "trials.csv"}),
+        (["demo", "--out", "."], {"report.html", "race.png", "chart.png", "trials.csv"}),
     ],
     ids=["plan", "simulate", "reproduce", "demo"],
 )
