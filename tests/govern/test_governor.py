@@ -81,7 +81,8 @@ def test_the_callers_limit_covers_both_calls_of_a_cut(governed):
     assert ask(governor, 99, max_tokens=100)[0].output_tokens == 100
 
 
-@pytest.mark.parametrize("control", Control)
+# A handover takes its speed from its second call, and test_handover.py has it under noise.
+@pytest.mark.parametrize("control", [Control.CUT, Control.BUDGET, Control.EFFORT])
 def test_it_recovers_within_20_requests_when_the_speed_halves(governed, control, caplog):
     steps = (
         {0: "low", 0.45: "medium", 1.05: "high"}

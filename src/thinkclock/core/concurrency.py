@@ -104,11 +104,6 @@ def in_virtual_time(work: Coroutine[Any, Any, Result]) -> Result:
         return runner.run(work)
 
 
-def loop_time_s() -> float:
-    """The time on the running event loop's clock, which may be virtual."""
-    return asyncio.get_running_loop().time()
-
-
 def is_event_loop_running() -> bool:
     """Whether this thread is running an event loop, which a blocking call would hold up."""
     try:

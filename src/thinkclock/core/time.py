@@ -1,5 +1,6 @@
 """Time: durations from text and back, and the clocks that charge a reply for what it used."""
 
+import asyncio
 import math
 import re
 from abc import ABC, abstractmethod
@@ -423,3 +424,8 @@ class BatchSlowdown:
     def token_s(self, streams: float) -> float:
         """The time per token of each stream, when `streams` of them run at once."""
         return self.alone_s + self.per_stream_s * max(0.0, streams - 1)
+
+
+def loop_time_s() -> float:
+    """The time on the running event loop's clock, which may be virtual."""
+    return asyncio.get_running_loop().time()

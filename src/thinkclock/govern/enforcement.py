@@ -9,10 +9,10 @@ from enum import StrEnum
 from statistics import fmean
 
 from thinkclock.core.budgets import Budget, Ending, most_tokens
-from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import BUDGET_SPENT, Policy, Step, StopReason
 from thinkclock.core.reply import Identity
+from thinkclock.core.time import loop_time_s
 from thinkclock.models.protocol import (
     Control,
     Model,

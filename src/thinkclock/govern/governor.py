@@ -11,13 +11,12 @@ from typing import TYPE_CHECKING
 
 from thinkclock.core.budgets import BOXED_PREFIX, Budget, most_tokens, take_ceiling
 from thinkclock.core.chat import Form, Json, Request
-from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.policy import Policy, Segment, Step, StopReason
 from thinkclock.core.probes import Above, StopRule
 from thinkclock.core.tasks import FinalAnswer
-from thinkclock.core.time import DeadlineFor, format_duration
+from thinkclock.core.time import DeadlineFor, format_duration, loop_time_s
 from thinkclock.formats.policies import policy_hash
 from thinkclock.govern.attempt import Chunks, GovernedAttempt
 from thinkclock.govern.decide import Admission, Situation

@@ -12,7 +12,7 @@ from contextlib import asynccontextmanager, contextmanager
 from dataclasses import dataclass, field
 from statistics import median
 
-from thinkclock.core.concurrency import loop_time_s
+from thinkclock.core.time import loop_time_s
 from thinkclock.govern.latency import RECENT
 from thinkclock.govern.outcome import DeadlineError, OverloadedError
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from itertools import count
 from typing import NamedTuple
 
-from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.reply import End
+from thinkclock.core.time import loop_time_s
 from thinkclock.models.protocol import Answer, Call, Events, Model, Thinking
 
 RIGHT = "right"

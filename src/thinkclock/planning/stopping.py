@@ -257,7 +257,9 @@ class Stopping:
 
     def policy(self) -> Policy:
         """A policy with one step, which the frontier and the deadline cut short."""
-        budget = Budget(self.chosen.rule.cap, ending=Ending.BRIEF)
+        # The chosen rule may be the one for a busy server. The step has to allow an idle one's.
+        longest = self.frontier[-1] if self.pays else self.chosen.rule
+        budget = Budget(longest.cap, ending=Ending.BRIEF)
         plain = Policy(
             steps=(Step(0.0, budget, 0.0, 0.0, answer_tokens=_long_answer_tokens(self.probes)),),
             model=self.probes.model,

@@ -21,10 +21,10 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from thinkclock.core.chat import Json
-from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.errors import InputError, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.records import Arm
+from thinkclock.core.time import loop_time_s
 from thinkclock.formats.policies import policy_text
 from thinkclock.formats.serve_config import ProxySettings
 from thinkclock.govern.governor import AsyncGovernor

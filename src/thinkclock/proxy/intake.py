@@ -12,9 +12,8 @@ from starlette.requests import Request
 
 from thinkclock.core import defaults
 from thinkclock.core.chat import MAX_DEPTH, Json, parse_strictly
-from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.errors import InputError, listed, quoted, suggestion
-from thinkclock.core.time import format_duration, parse_duration
+from thinkclock.core.time import format_duration, loop_time_s, parse_duration
 from thinkclock.formats.serve_config import MIB, ProxySettings
 from thinkclock.govern.outcome import Slo, parse_calls_left
 from thinkclock.proxy.wires.base import Refusal, invalid, take

@@ -15,8 +15,8 @@ from starlette.requests import Request
 from starlette.types import Send
 
 from thinkclock.core.chat import Json
-from thinkclock.core.concurrency import loop_time_s
 from thinkclock.core.reply import End
+from thinkclock.core.time import loop_time_s
 from thinkclock.govern.shadow import untouched_reply
 from thinkclock.models.chat_stream import ChunkReader, EventReader, HasServer
 from thinkclock.models.protocol import Call, ModelError, ended_early

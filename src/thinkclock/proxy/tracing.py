@@ -11,7 +11,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
-from thinkclock.core.concurrency import loop_time_s
+from thinkclock.core.time import loop_time_s
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.wires.base import HttpOutcome
 
