@@ -11,7 +11,6 @@ from thinkclock.core.time import loop_time_s
 from thinkclock.models.protocol import Answer, Call, Events, Model, Thinking
 
 RIGHT = "right"
-_CHUNK_TOKENS = 8
 _SAME_TOKEN = 1e-4
 """Progress this near to a goal has reached it, but for rounding."""
 
@@ -101,16 +100,22 @@ class ReplayedServer(Model):
         traces: Each trace's answers, from that with no thinking to that at its end.
         batch: Its speed.
         first_token_s: The wait before each call joins the batch.
+        chunk_tokens: How much thinking it streams at a time.
     """
 
     name = "replayed"
 
     def __init__(
-        self, traces: Mapping[str, Sequence[RecordedAnswer]], batch: Batch, first_token_s: float
+        self,
+        traces: Mapping[str, Sequence[RecordedAnswer]],
+        batch: Batch,
+        first_token_s: float,
+        chunk_tokens: int,
     ) -> None:
         self._traces = traces
         self._batch = batch
         self._first_token_s = first_token_s
+        self._chunk_tokens = chunk_tokens
 
     async def stream(self, call: Call) -> Events:
         answers = self._traces[call.request.prompt]
@@ -122,7 +127,8 @@ class ReplayedServer(Model):
         # A token is one character here, so a prefilled thought shows how far the thinking got.
         reached = thinking + len(call.thought or "")
         answer = [each for each in answers if each.thinking_tokens <= reached][-1]
-        sizes = [min(left, _CHUNK_TOKENS) for left in range(thinking, 0, -_CHUNK_TOKENS)]
+        step = self._chunk_tokens
+        sizes = [min(left, step) for left in range(thinking, 0, -step)]
         chunks: list[Thinking | Answer] = [Thinking("." * size, size) for size in sizes]
         chunks += [Answer(RIGHT if answer.correct else "wrong", 1)]
         chunks += [Answer("", answer.answer_tokens - 1)]

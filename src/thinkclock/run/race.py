@@ -28,6 +28,9 @@ DEADLINES_S = (3, 12)
 FIRST_TOKEN_S = 0.2
 TOKEN_S = 0.02
 PER_STREAM_S = 0.0005
+CHUNK_TOKENS = 8
+WHOLE_THOUGHT = 10**6
+"""A baseline never looks at the thinking, so one chunk gives it the same score far sooner."""
 FIXED_BUDGETS = (0, 64, 128, 160, 192, 224, 256, 320, 384, 512)
 GUESSED_TOKEN_S = (0.024, 0.026, 0.028, 0.03)
 """The times per token, under load, by which a team might turn each deadline into a budget."""
@@ -51,8 +54,9 @@ def run_race() -> Json:
     """Serve the same requests in each way. Gives the scores as `ways`, with what was modelled."""
     traces = _read_traces()
 
-    def score(way: Callable[[ReplayedServer], Ask]) -> Score:
-        return in_virtual_time(_serve(traces, way))
+    def score(way: Callable[[ReplayedServer], Ask], chunk_tokens: int = WHOLE_THOUGHT) -> Score:
+        server = ReplayedServer(traces, Batch(TOKEN_S, PER_STREAM_S), FIRST_TOKEN_S, chunk_tokens)
+        return in_virtual_time(_serve(list(traces), way(server)))
 
     fixed = {tokens: score(partial(_with_timeout, Budget(tokens))) for tokens in FIXED_BUDGETS}
     best = max(fixed, key=lambda tokens: fixed[tokens].right)
@@ -61,7 +65,7 @@ def run_race() -> Json:
         "A timeout": score(partial(_with_timeout, Budget())),
         f"A {best}-token budget": fixed[best],
         "A budget per deadline": max(by_deadline, key=lambda each: each.right),
-        "thinkclock": score(_governed),
+        "thinkclock": score(_governed, CHUNK_TOKENS),
     }
     return {
         "ways": [{"way": name, **each._asdict()} for name, each in ways.items()],
@@ -116,9 +120,8 @@ def _governed(server: ReplayedServer) -> Ask:
     return ask
 
 
-async def _serve(traces: Traces, way: Callable[[ReplayedServer], Ask]) -> Score:
+async def _serve(prompts: Sequence[str], ask: Ask) -> Score:
     """Send seeded requests at random moments, each with a deadline of its own."""
-    ask = way(ReplayedServer(traces, Batch(TOKEN_S, PER_STREAM_S), FIRST_TOKEN_S))
     answers: Counter[str | None] = Counter()
 
     async def send(request: Request, deadline_s: float) -> None:
@@ -130,8 +133,8 @@ async def _serve(traces: Traces, way: Callable[[ReplayedServer], Ask]) -> Score:
 
     draw = random.Random(0)
     async with asyncio.TaskGroup() as requests:
-        for name in draw.choices(list(traces), k=REQUESTS):
+        for prompt in draw.choices(prompts, k=REQUESTS):
             await asyncio.sleep(draw.expovariate(REQUESTS_PER_S))
-            requests.create_task(send(Request.of_prompt(name), draw.uniform(*DEADLINES_S)))
+            requests.create_task(send(Request.of_prompt(prompt), draw.uniform(*DEADLINES_S)))
     right, late = answers[RIGHT], answers[None]
     return Score(right, REQUESTS - right - late, late)
