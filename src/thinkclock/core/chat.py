@@ -356,7 +356,7 @@ class Request:
             "tool_choice": self.tool_choice,
             "response_format": self.response_format,
         }
-        return {name: value for name, value in fields.items() if value is not None}
+        return without_nulls(fields)
 
     @property
     def form(self) -> Form:
@@ -430,7 +430,7 @@ def check_request(request: Request) -> None:
     _ = request.stop_sequences
 
 
-def without_nulls(fields: Json) -> Json:
+def without_nulls(fields: Mapping[str, Any]) -> Json:
     """The fields that are set."""
     return {name: value for name, value in fields.items() if value is not None}
 

@@ -11,7 +11,15 @@ import anthropic
 import httpx2
 
 from thinkclock.core.budgets import EFFORT_TOKENS, Budget, effort_within
-from thinkclock.core.chat import CACHE_MARK, MEGABYTE, Json, Picture, Request, ToolCall
+from thinkclock.core.chat import (
+    CACHE_MARK,
+    MEGABYTE,
+    Json,
+    Picture,
+    Request,
+    ToolCall,
+    without_nulls,
+)
 from thinkclock.core.errors import quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.reply import End, Identity
@@ -477,7 +485,7 @@ def _translated(request: Request, budget: Budget) -> Json:
         "top_k": extra.get("top_k"),
         CACHE_MARK: request.extra.get(CACHE_MARK),
     }
-    return {name: value for name, value in fields.items() if value is not None}
+    return without_nulls(fields)
 
 
 def _system(conversation: Conversation) -> str | list[Json]:

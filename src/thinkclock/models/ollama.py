@@ -11,7 +11,7 @@ from contextlib import contextmanager
 
 import httpx2
 
-from thinkclock.core.chat import Json, Picture, ToolCall
+from thinkclock.core.chat import Json, Picture, ToolCall, without_nulls
 from thinkclock.core.reply import End, Identity
 from thinkclock.models.answers import (
     tool_call_delta,
@@ -137,7 +137,7 @@ class Ollama(Model):
             "num_predict": request.max_tokens,
             "num_ctx": self._context_for(call),
         }
-        return {name: value for name, value in options.items() if value is not None}
+        return without_nulls(options)
 
     def _context_for(self, call: Call) -> int:
         """A `num_ctx` that fits a call. It only grows; Ollama caps it at the model's limit."""

@@ -1,6 +1,6 @@
 """Each API's `usage` object. The others are first put in the terms of Chat Completions."""
 
-from thinkclock.core.chat import Json
+from thinkclock.core.chat import Json, without_nulls
 from thinkclock.core.reply import End, PromptCounts, whole_output
 
 PROMPT_DETAILS = "prompt_tokens_details"
@@ -48,7 +48,7 @@ def usage_of_response(usage: Json) -> Json:
 
 def updated_counts(earlier: Json, later: Json | None) -> Json:
     """A Messages stream's counts, which come in two parts. Either may have 0 for "not known"."""
-    given = {name: count for name, count in (later or {}).items() if count is not None}
+    given = without_nulls(later or {})
     return given | earlier | {name: count for name, count in given.items() if count}
 
 

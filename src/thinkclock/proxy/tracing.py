@@ -11,6 +11,7 @@ from opentelemetry import trace
 from opentelemetry.trace.propagation.tracecontext import TraceContextTextMapPropagator
 from opentelemetry.util.types import AttributeValue
 
+from thinkclock.core.chat import without_nulls
 from thinkclock.core.time import loop_time_s
 from thinkclock.proxy.backends import Backend
 from thinkclock.proxy.wires.base import HttpOutcome
@@ -82,7 +83,7 @@ def _attributes(outcome: HttpOutcome, backend: Backend) -> dict[str, AttributeVa
         "thinkclock.stopped_by": reply.stopped_by if reply else None,
         "thinkclock.time_left_s": reply.time_left_s if reply else None,
     }
-    return {name: value for name, value in attributes.items() if value is not None}
+    return without_nulls(attributes)
 
 
 def _stages(outcome: HttpOutcome) -> list[tuple[str, float, float, int]]:

@@ -14,6 +14,7 @@ from datetime import datetime
 from pathlib import Path
 from typing import Any, NamedTuple, TypeAlias
 
+from thinkclock.core.chat import without_nulls
 from thinkclock.core.errors import InputError
 from thinkclock.core.notices import Notice
 from thinkclock.core.reply import whole_output
@@ -320,7 +321,7 @@ def _prompt_tokens(usage: Mapping[str, Any]) -> int:
     Inspect's input tokens leave out those read from a cache or written to it. For some providers
     older versions left them in, which shows in the total.
     """
-    counts: dict[str, int] = {name: count for name, count in usage.items() if count is not None}
+    counts: dict[str, int] = without_nulls(usage)
     stated = counts.get("input_tokens", 0)
     cache = counts.get("input_tokens_cache_read", 0)
     cache += counts.get("input_tokens_cache_write", 0)

@@ -14,7 +14,7 @@ from typing import Any
 
 import polars as pl
 
-from thinkclock.core.chat import Json, Request
+from thinkclock.core.chat import Json, Request, without_nulls
 from thinkclock.core.errors import InputError, listed, quoted
 from thinkclock.core.notices import Notice
 from thinkclock.core.tasks import CHOICE_LETTERS, Task, TaskKey, is_list_of_texts
@@ -243,7 +243,7 @@ def _unwrapped(records: Iterable[tuple[int, Any]]) -> Iterator[tuple[int, Any]]:
         for wrapper in _REQUEST_WRAPPERS:
             request = record.get(wrapper) if isinstance(record, dict) else None
             if isinstance(request, dict) and "messages" in request:
-                record = request | {k: value for k, value in record.items() if value is not None}
+                record = request | without_nulls(record)
                 del record[wrapper]
                 if "custom_id" in record:
                     record["id"] = record.pop("custom_id")
